@@ -1,0 +1,35 @@
+# make bench [SCENARIO=name] [DATA=path] [ARGS="--repeats 5"]
+# Targets use the active Python if it has the dependencies, and otherwise build .venv.
+PYTHON ?= $(shell command -v python || command -v python3)
+
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+# Passed through the environment, so that spaces and quotes in a path stay text.
+export SCENARIO DATA
+
+# Sets $$python for the rest of the line. $(1) names the extras that the target needs.
+environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
+selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
+
+.PHONY: help install bench test lint
+
+help:
+	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
+	@echo "make test     run the tests"
+	@echo "make lint     run ruff, mypy and the import rules"
+	@echo "make install  only set up the environment, and print its Python"
+
+install:
+	@$(call environment) && echo "$$python"
+
+bench:
+	@$(call environment) && exec "$$python" -m trainsweep run $(selection) $(ARGS)
+
+test:
+	@$(call environment) && exec "$$python" -m pytest tests $(ARGS)
+
+lint:
+	@$(call environment,dev) && \
+	"$$python" -m ruff check . && \
+	"$$python" -m ruff format --check . && \
+	"$$python" -m mypy && \
+	"$$python" -c "from importlinter.cli import lint_imports_command as lint; lint()"

@@ -1,0 +1,6 @@
+"""`python -m trainsweep`."""
+
+from trainsweep.cli.app import main
+
+if __name__ == "__main__":
+    main()

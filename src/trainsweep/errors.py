@@ -1,0 +1,20 @@
+"""The errors that are shown as a sentence, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file, option or workload is wrong. The message says where, and what would work."""
+
+
+class Unsupported(RuntimeError):
+    """These settings cannot take effect on this machine or workload, so the case is skipped."""
+
+
+def choices_hint(wrong: object, choices: Iterable[str]) -> str:
+    """The sentences that follow a wrong name: the valid ones, and the likeliest."""
+    valid = list(choices)
+    hint = f"Valid choices: {', '.join(valid)}."
+    likely = get_close_matches(str(wrong).lower(), valid, n=1, cutoff=0.5)
+    return f"{hint} Did you mean {likely[0]}?" if likely else hint

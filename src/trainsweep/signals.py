@@ -1,0 +1,26 @@
+"""SIGTERM, handled as Ctrl-C is: finished work is saved, and children end."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import NoReturn
+
+
+class Terminated(KeyboardInterrupt):
+    pass
+
+
+def exit_status(interruption: KeyboardInterrupt) -> int:
+    return 128 + (signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT)
+
+
+@contextlib.contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    def interrupt(*_: object) -> NoReturn:
+        raise Terminated
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
