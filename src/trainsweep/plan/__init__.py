@@ -1,0 +1,1 @@
+"""What to run: settings, scenarios and cases. Plain data, without torch or pandas."""

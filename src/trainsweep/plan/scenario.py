@@ -1,0 +1,112 @@
+"""A scenario: workloads, a baseline, grids of settings, and how to measure them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainsweep import suite
+from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.axes import Reader, checked, number, whole_number
+from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
+from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
+
+NUMBERS: dict[str, Reader] = {
+    "repeats": whole_number(1),
+    "seed": whole_number(0),
+    "min_time": number(above=0),
+    "timeout": number(above=0),
+    "setup_timeout": number(above=0),
+}
+_KEYS = ("workload", *NUMBERS, "data", "baseline", "grid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    name: str
+    source: str
+    """What error messages call the scenario: its file, as the user wrote it."""
+    workloads: tuple[WorkloadRef, ...]
+    baseline: dict[str, Any] = field(default_factory=dict)
+    grids: tuple[Grid, ...] = ()
+    data: Path | None = None
+    repeats: int = 3
+    seed: int = 0
+    min_time: float = 2.0
+    timeout: float = 300.0
+    setup_timeout: float = 900.0
+
+
+def find_scenario(text: str, default: str) -> Scenario:
+    """A shipped scenario, a TOML file, or a workload, which gets the `default` scenario's grids."""
+    shipped = suite.scenarios()
+    if text in shipped:
+        return replace(read_scenario(shipped[text]), source=f"scenario {text}")
+    if names_workload(text):
+        workload = find_workload(text, Path(), "the workload")
+        scenario = read_scenario(shipped[default])
+        return replace(scenario, name=workload.name, source=text, workloads=(workload,))
+    if Path(text).suffix or Path(text).is_file():
+        return read_scenario(Path(text))
+    hint = choices_hint(
+        text, [*dict.fromkeys([*shipped, *suite.workloads()]), "FILE.toml", "FILE.py"]
+    )
+    raise InputError(f'"{text}" is not a scenario or a workload. {hint}')
+
+
+def read_scenario(path: Path) -> Scenario:
+    document = read_toml(path)
+    for key in document:
+        if key not in _KEYS:
+            raise InputError(
+                f"{path}: {key} is not a scenario key. {choices_hint(key, _KEYS)}"
+                " Settings go under [baseline] or [[grid]]."
+            )
+    data = document.get("data")
+    if data is not None and not isinstance(data, str):
+        raise InputError(f"{path}: data must be a path in quotes.")
+    return Scenario(
+        name=path.stem,
+        source=str(path),
+        workloads=_read_workloads(document.get("workload"), path),
+        baseline=read_baseline(document, str(path)),
+        grids=_read_grids(document.get("grid", []), path),
+        data=None if data is None else path.parent / Path(data).expanduser(),
+        **{
+            key: checked(read, document[key], f"{path}: {key}")
+            for key, read in NUMBERS.items()
+            if key in document
+        },
+    )
+
+
+def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:
+    texts = value if isinstance(value, list) else [value]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise InputError(
+            f'{path}: it needs a workload: a name or a list of names, as in workload = "small_cnn".'
+            f" {choices_hint('', [*suite.workloads(), 'FILE.py', 'FILE.py:FUNCTION'])}"
+        )
+    found = tuple(dict.fromkeys(find_workload(t, path.parent, f"{path}: workload") for t in texts))
+    names = [workload.name for workload in found]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{path}: two workloads are called {name}. Rename one file.")
+    return found
+
+
+def _read_grids(value: Any, path: Path) -> tuple[Grid, ...]:
+    tables = value if isinstance(value, list) else [value]
+    places = [
+        f"{path}: grid[{i}]" if len(tables) > 1 else f"{path}: grid" for i in range(len(tables))
+    ]
+    return tuple(
+        read_grid(flatten(table, where), f"{where}.")
+        for table, where in zip(tables, places, strict=True)
+    )
+
+
+def with_overrides(scenario: Scenario, overrides: Grid) -> Scenario:
+    """`--set` replaces its keys in every grid, or forms the only grid."""
+    if not overrides:
+        return scenario
+    return replace(scenario, grids=tuple(grid | overrides for grid in scenario.grids or ({},)))

@@ -1,0 +1,84 @@
+"""The syntax of a scenario: its TOML, its tables of settings, and `--set`."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from trainsweep.errors import InputError
+from trainsweep.plan.axes import ARG_PREFIX, checked, reader_for
+from trainsweep.textfile import read_text
+
+Grid = dict[str, list[Any]]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(read_text(path, limit_mb=1))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{path}: it is nested too deeply to parse.") from None
+    if not document:
+        raise InputError(f"{path}: it is empty.")
+    return document
+
+
+def flatten(table: Any, where: str) -> dict[str, Any]:
+    """A table of settings, with TOML's nested `args` spelled as `args.NAME`."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table of settings.")
+    flat = dict(table)
+    if isinstance(flat.get("args"), dict):
+        flat |= {ARG_PREFIX + name: value for name, value in flat.pop("args").items()}
+    return flat
+
+
+def read_baseline(document: dict[str, Any], file: str) -> dict[str, Any]:
+    baseline = {}
+    for key, value in flatten(document.get("baseline", {}), f"{file}: baseline").items():
+        where = f"{file}: baseline.{key}"
+        read = reader_for(key, where)
+        if isinstance(value, list):
+            raise InputError(f"{where} is a list, but a baseline is one case. Move it to a grid.")
+        baseline[key] = checked(read, value, where)
+    return baseline
+
+
+def read_grid(table: dict[str, Any], prefix: str) -> Grid:
+    grid = {}
+    for key, values in table.items():
+        where = prefix + key
+        read = reader_for(key, where)
+        if not isinstance(values, list):
+            grid[key] = [checked(read, values, where)]
+        elif values:
+            grid[key] = [checked(read, value, f"{where}[{i}]") for i, value in enumerate(values)]
+        else:
+            raise InputError(f"{where} is an empty list. Give it a value, or remove the key.")
+    return grid
+
+
+def read_overrides(options: Iterable[str]) -> Grid:
+    """The grid that `--set KEY=V1,V2` options spell."""
+    table: dict[str, Any] = {}
+    for option in options:
+        key, equals, text = (part.strip() for part in option.partition("="))
+        if not equals or not text:
+            raise InputError(f"--set {option}: write KEY=VALUE, as in --set num_workers=0,4.")
+        if key in table:
+            raise InputError(f"--set {key} is given twice. List its values once: {key}=V1,V2.")
+        values = _literal(f"[{text}]")
+        if not isinstance(values, list):
+            values = [_literal(word.strip()) for word in text.split(",")]
+        table[key] = values[0] if len(values) == 1 else values
+    return read_grid(table, "--set ")
+
+
+def _literal(text: str) -> Any:
+    """A TOML value, or else the text itself: on a command line, words need no quotes."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return {"True": True, "False": False}.get(text, text)
+    return value if isinstance(value, int | float | str | list) else text

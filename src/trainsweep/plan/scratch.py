@@ -1,0 +1,11 @@
+"""The temporary folder that a run's trials share, for prepared data and compiled kernels."""
+
+from pathlib import Path
+
+SCRATCH_VARIABLE = "TRAINSWEEP_SCRATCH"
+
+
+def cache_variables(scratch: Path, case_number: int) -> dict[str, str]:
+    """Each case compiles into a cache of its own, so its first trial is always cold."""
+    folder = scratch / f"compiled-{case_number}"
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}

@@ -1,0 +1,53 @@
+"""Which settings a machine can run, decided before any process is spent on them."""
+
+from dataclasses import dataclass
+
+from trainsweep.plan.settings import Settings
+
+_NEED_CUDA = ("pin_memory", "tf32", "cudnn_benchmark", "cuda_graph", "sleep_on_sync")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: int = 0
+    """Usable GPUs: 0 when training on the CPU."""
+    capability: int = 0
+    """The major number of the card's compute capability."""
+
+
+def obstacle(settings: Settings, hardware: Hardware) -> str | None:
+    """Why these settings cannot take effect on this hardware, or None if they can."""
+    if settings.parallel == "ddp":
+        return 'parallel = "ddp" is not available in this release.'
+    if not hardware.gpus:
+        needed = [key for key in _NEED_CUDA if getattr(settings, key)]
+        needed += ["DataParallel"] if settings.parallel == "dp" else []
+        return f"A CUDA device is needed for {', '.join(needed)}." if needed else None
+    for name, wanted, least in (
+        ("bf16", settings.amp == "bf16", 8),  # older cards only emulate it
+        ("tf32", settings.tf32, 8),
+        ("compile", settings.compile, 7),  # Triton's floor
+    ):
+        if wanted and hardware.capability < least:
+            return f"{name} needs compute capability {least}; this card has {hardware.capability}."
+    return _data_parallel_obstacle(settings, hardware) if settings.parallel == "dp" else None
+
+
+def replica_count(settings: Settings, hardware: Hardware) -> int:
+    """With one GPU, "all" means two replicas on it, which shows DataParallel's overhead."""
+    if settings.parallel == "none":
+        return 1
+    return max(hardware.gpus, 2) if settings.devices == "all" else settings.devices
+
+
+def _data_parallel_obstacle(settings: Settings, hardware: Hardware) -> str | None:
+    if settings.devices != "all" and settings.devices > hardware.gpus:
+        return f"devices = {settings.devices}, but this machine has {hardware.gpus}."
+    if settings.cuda_graph:
+        return "A CUDA graph cannot capture DataParallel, which starts threads in every step."
+    if settings.compile:
+        return "DataParallel's replicas run in threads of their own, which compile does not reach."
+    replicas = replica_count(settings, hardware)
+    if settings.batch_size != "max" and settings.batch_size < replicas:
+        return f"A batch of {settings.batch_size} cannot be split among {replicas} replicas."
+    return None

@@ -1,0 +1,53 @@
+"""Naming a workload, and what is known of it without importing torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainsweep import suite
+from trainsweep.errors import InputError, choices_hint
+
+DEFAULT_FUNCTION = "workload"
+
+
+@dataclass(frozen=True)
+class WorkloadRef:
+    """The function that builds a workload. Built-in ones are files like any other."""
+
+    file: str
+    function: str = DEFAULT_FUNCTION
+
+    @property
+    def name(self) -> str:
+        stem = Path(self.file).stem
+        return stem if self.function == DEFAULT_FUNCTION else f"{stem}:{self.function}"
+
+
+@dataclass(frozen=True)
+class WorkloadFacts:
+    """What a child process found by building the workload once."""
+
+    baseline: Mapping[str, Any]
+    arg_defaults: Mapping[str, Any]
+    data: Mapping[str, Any]
+    shuffled: bool = True
+
+
+def names_workload(text: str) -> bool:
+    return text in suite.workloads() or text.endswith(".py") or ".py:" in text
+
+
+def find_workload(text: str, folder: Path, where: str) -> WorkloadRef:
+    """Resolve a built-in name, `file.py` or `file.py:function`."""
+    built_in = suite.workloads()
+    if text in built_in:
+        return WorkloadRef(str(built_in[text]))
+    if not names_workload(text):
+        hint = choices_hint(text, [*built_in, "FILE.py", "FILE.py:FUNCTION"])
+        raise InputError(f'{where} is "{text}", which is not a workload. {hint}')
+    name, _, function = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    file = folder / Path(name).expanduser()
+    if not file.is_file():
+        raise InputError(f'{where} is "{text}", but there is no file {file}.')
+    return WorkloadRef(str(file.absolute()), function or DEFAULT_FUNCTION)
