@@ -1,0 +1,84 @@
+"""Batches: any nesting of tuples, lists and mappings."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def is_text(value: Any) -> bool:
+    """A column of strings, one for each sample. It counts as a single leaf."""
+    return type(value) in (list, tuple) and bool(value) and all(isinstance(v, str) for v in value)
+
+
+def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nesting, in the same container types, with each leaf changed."""
+    if isinstance(batch, Tensor) or is_text(batch):
+        return change(batch)
+    if isinstance(batch, tuple | list):
+        items = [map_leaves(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        changed = {key: map_leaves(value, change) for key, value in batch.items()}
+        if type(batch) is dict or not isinstance(batch, MutableMapping):
+            return changed
+        clone = copy.copy(batch)
+        for key, value in changed.items():
+            clone[key] = value
+        return clone
+    return change(batch)
+
+
+def leaves(batch: Any) -> list[Any]:
+    if isinstance(batch, Tensor) or is_text(batch):
+        return [batch]
+    if isinstance(batch, tuple | list | Mapping):
+        items = batch.values() if isinstance(batch, Mapping) else batch
+        return [leaf for item in items for leaf in leaves(item)]
+    return [batch]
+
+
+def tensors(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def with_leaves(template: Any, new: Iterable[Any]) -> Any:
+    remaining = iter(new)
+    return map_leaves(template, lambda _: next(remaining))
+
+
+def to_device(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(batch, move)
+
+
+def channels_last(leaf: Any) -> Any:
+    """Only images, which have four dimensions, have such a layout."""
+    if isinstance(leaf, Tensor) and leaf.dim() == 4:
+        return leaf.contiguous(memory_format=torch.channels_last)
+    return leaf
+
+
+def digest(batch: Any) -> str:
+    """A hash of the contents. Of an object that it cannot look into, only the type counts."""
+    hashed = hashlib.sha256()
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor):
+            flat = leaf.detach().to_dense().cpu().flatten().contiguous()
+            hashed.update(flat.clone().view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray | np.generic | Image.Image):
+            hashed.update(leaf.tobytes())
+        elif leaf is None or isinstance(leaf, str | bytes | int | float) or is_text(leaf):
+            hashed.update(repr(leaf).encode())
+        else:
+            hashed.update(type(leaf).__name__.encode())
+    return hashed.hexdigest()[:16]

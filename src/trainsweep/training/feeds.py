@@ -1,0 +1,176 @@
+"""Feeds bring batches to the device. This one uses a DataLoader; `resident.py` holds the others."""
+
+import itertools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from trainsweep.errors import Unsupported
+from trainsweep.plan.settings import Settings
+from trainsweep.training.batches import digest, leaves, to_device
+from trainsweep.training.order import Order, Pass
+from trainsweep.training.pacing import Pacer
+from trainsweep.training.workload import Workload, is_stream, length
+
+Counted = tuple[int, Any]
+"""A batch, after the number of samples that went into it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The data as one case reads it."""
+
+    workload: Workload
+    settings: Settings
+    batch_size: int
+    device: torch.device
+    seed: int
+
+    @property
+    def dataset(self) -> Any:
+        raw = self.settings.transform_on == "device"
+        return self.workload.raw_dataset if raw else self.workload.dataset
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        return self.workload.collate or default_collate
+
+    @property
+    def epoch_samples(self) -> int | None:
+        """None for a stream of unknown length."""
+        size, steps = length(self.dataset), self.workload.steps_per_epoch
+        sizes = [] if size is None else [self.order(size).samples]
+        return min([*sizes, steps * self.batch_size] if steps else sizes, default=None)
+
+    def order(self, size: int) -> Order:
+        return Order(
+            size=size,
+            batch_size=self.batch_size,
+            accumulation=self.settings.accumulation_steps,
+            shuffle=self.workload.shuffle and not is_stream(self.dataset),
+            drop_last=self.workload.drop_last,
+            seed=self.seed,
+        )
+
+
+class Feed:
+    depth = 0
+    """How many batches it may have ready ahead of the loop."""
+    start_method: str | None = None
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.wait_seconds = 0.0
+        """The time that the host has spent waiting for batches."""
+        self.notes: list[str] = []
+
+    def batches(self, plan: Pass) -> Iterator[Counted]:
+        arrivals = self._arrivals(plan)
+        while True:
+            began = time.perf_counter()
+            arrival = next(arrivals, None)
+            self.wait_seconds += time.perf_counter() - began
+            if arrival is None:
+                return
+            yield arrival[0], self._deliver(arrival[1])
+
+    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+        raise NotImplementedError
+
+    def _deliver(self, batch: Any) -> Any:
+        """Kept out of `wait_seconds`: a copy to the card waits for the card, not for data."""
+        return batch
+
+
+class LoaderFeed(Feed):
+    def __init__(self, source: Source, pacer: Pacer) -> None:
+        super().__init__(source)
+        settings = source.settings
+        self._pacer = pacer
+        self._pinning_checked = not settings.pin_memory
+        self._copies_checked = settings.num_workers < 2
+        # With its own generator, the loader leaves the model's random numbers (dropout) alone.
+        self._generator = torch.Generator()
+        options: dict[str, Any] = {}
+        if settings.num_workers:
+            self.depth = settings.num_workers * settings.prefetch_factor
+            self.start_method = multiprocessing.get_start_method()
+            options = {
+                "prefetch_factor": settings.prefetch_factor,
+                "persistent_workers": settings.persistent_workers,
+                "multiprocessing_context": self.start_method,
+            }
+        self._sampler: _Sampler | None = None
+        if is_stream(source.dataset):
+            options |= {"batch_size": source.batch_size, "drop_last": source.workload.drop_last}
+        else:
+            self._sampler = options["batch_sampler"] = _Sampler(source.order(len(source.dataset)))
+        self._loader = DataLoader(
+            source.dataset,
+            collate_fn=CountingCollate(source.collate),
+            num_workers=settings.num_workers,
+            pin_memory=settings.pin_memory,
+            generator=self._generator,
+            **options,
+        )
+
+    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+        self._generator.manual_seed(hash((self.source.seed, plan.epoch)) % 2**63)
+        if self._sampler is None:
+            yield from self._stream(plan)
+        else:
+            self._sampler.plan = plan
+            yield from self._loader
+
+    def _stream(self, plan: Pass) -> Iterator[Counted]:
+        first = None
+        arrivals = itertools.islice(self._loader, self.source.workload.steps_per_epoch)
+        for number, arrival in enumerate(arrivals, start=1):
+            if not self._copies_checked and number == 1:
+                first = digest(arrival)
+            elif not self._copies_checked:
+                self._copies_checked = True
+                if digest(arrival) == first:
+                    self.notes.append(
+                        "Two workers sent the same batch, so each sample is trained on once for"
+                        " each worker. Split the stream by torch.utils.data.get_worker_info()."
+                    )
+            yield arrival
+            if plan.is_cut_at(number, self.source.settings.accumulation_steps):
+                return
+
+    def _deliver(self, batch: Any) -> Any:
+        pinned = self.source.settings.pin_memory
+        if not self._pinning_checked:
+            self._pinning_checked = True
+            if not any(hasattr(leaf, "pin_memory") for leaf in leaves(batch)):
+                raise Unsupported("pin_memory has no effect: the batch holds no tensor to pin.")
+        if not pinned:
+            self._pacer.before_blocking_call()
+        return to_device(batch, self.source.device, non_blocking=pinned)
+
+
+@dataclass(frozen=True)
+class CountingCollate:
+    """Counts samples before collation, where no tensor's shape can mislead."""
+
+    collate: Callable[[list[Any]], Any]
+
+    def __call__(self, samples: list[Any]) -> Counted:
+        return len(samples), self.collate(samples)
+
+
+class _Sampler:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self.plan = Pass(0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        indices = self._order.indices(self.plan)
+        for begin, end in self._order.spans(self.plan):
+            yield indices[begin:end].tolist()

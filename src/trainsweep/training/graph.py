@@ -1,0 +1,202 @@
+"""The step as a CUDA graph: recorded once, then replayed without Python."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from trainsweep.errors import InputError, Unsupported
+from trainsweep.training import capture
+from trainsweep.training.batches import is_text, leaves, map_leaves
+from trainsweep.training.graph_checks import ReplayCheck, host_side_unchanged, options_of
+from trainsweep.training.learner import Learner
+from trainsweep.training.preparation import captures_update
+
+# One to build the optimizer's state, one to compile and tune, and one to look for waits.
+WARM_UP_UPDATES = 3
+
+
+class GraphedLearner:
+    """Runs a `Learner`'s full batches by replay, and its short ones eagerly.
+
+    The warm-up that capture needs is the training's own first updates, on its own batches, so it
+    leaves no trace to undo. There is a graph for a batch that ends an update and, with
+    accumulation, one for a batch that does not.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._cuda = capture.CudaCapture(learner.device)
+        self._whole = captures_update(learner.settings)
+        self._inputs: Any = None
+        self._slots: list[Any] = []
+        self._graphs: dict[bool, tuple[Callable[[], None], Tensor]] = {}
+        self._warm_updates = 0
+        self._between_updates = True
+        self._options: dict[str, Any] = {}
+        if self._whole and learner.workload.scheduler is not None:
+            self._require_tensor_rates()
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+
+    @property
+    def captured(self) -> bool:
+        return bool(self._graphs)
+
+    def run(self, batch: Any, count: int, *, update: bool, correction: float = 1.0) -> Tensor:
+        if count != self._learner.batch_size:
+            loss = self._learner.run(batch, count, update=False)
+            inside = False
+        else:
+            self._load(batch)
+            inside = update and self._whole and correction == 1.0
+            if not self._graphs and self._between_updates and self._warm_updates >= WARM_UP_UPDATES:
+                self._capture()
+            if self._graphs:
+                loss = self._replay(inside)
+            else:
+                loss = self._warm_up(inside)
+                self._warm_updates += update and correction == 1.0
+        if update and not inside:
+            self._learner.update(correction)
+        self._between_updates = update
+        return loss
+
+    def update(self, correction: float = 1.0) -> None:
+        self._learner.update(correction)
+        self._between_updates = True
+
+    def after_scheduler_step(self) -> None:
+        if self._graphs and self._whole:
+            for name, value in options_of(self._learner.optimizer).items():
+                if self._options.get(name) != value:
+                    raise Unsupported(
+                        f"A CUDA graph would freeze {name}, which the scheduler changes."
+                        " Schedule the learning rate alone, or leave cuda_graph off."
+                    )
+
+    def _eager(self, update: bool) -> Tensor:
+        return self._learner.run(self._inputs, self._learner.batch_size, update=update)
+
+    def _replay(self, update: bool) -> Tensor:
+        replay, loss = self._graphs[update]
+        replay()
+        return loss.clone()  # the next replay overwrites it
+
+    def _warm_up(self, update: bool) -> Tensor:
+        with self._cuda.aside():
+            if self._warm_updates < WARM_UP_UPDATES - 1:
+                with self._text_explained():
+                    return self._eager(update)
+            with host_side_unchanged(self._learner), _explained(), self._cuda.waits_forbidden():
+                return self._eager(update)
+
+    def _capture(self) -> None:
+        learner = self._learner
+        steps = learner.settings.accumulation_steps
+        inputs = [(slot, slot.clone()) for slot in self._slots if isinstance(slot, Tensor)]
+
+        def reload() -> None:
+            for slot, values in inputs:  # the step may have transformed them in place
+                slot.copy_(values)
+
+        def one_update(step: Callable[[bool], Tensor]) -> Tensor:
+            for number in range(1, steps + 1):
+                reload()
+                loss = step(self._whole and number == steps)
+            if not self._whole:
+                learner.update()
+            return loss
+
+        with self._cuda.aside():
+            check = ReplayCheck(learner, partial(one_update, self._eager))
+        endings = {self._whole, self._whole and steps == 1}
+        with _explained():
+            self._graphs = {e: self._cuda.record(partial(self._eager, e)) for e in sorted(endings)}
+        self._options = options_of(learner.optimizer)
+        check.require_same(partial(one_update, self._replay))
+        reload()
+
+    def _load(self, batch: Any) -> None:
+        """Copy the batch to the addresses that the graph reads."""
+        if self._inputs is None:
+            self._inputs = map_leaves(batch, _slot_for)
+            self._slots = leaves(self._inputs)
+            return
+        fields = leaves(batch)
+        if len(fields) != len(self._slots):
+            _refuse_change("its number of fields")
+        for slot, field in zip(self._slots, fields, strict=True):
+            if isinstance(slot, Tensor):
+                if not isinstance(field, Tensor) or field.dtype != slot.dtype:
+                    _refuse_change("a field's type")
+                if field.shape != slot.shape:
+                    _refuse_change(f"its shape, from {tuple(slot.shape)} to {tuple(field.shape)}")
+                slot.copy_(field)
+            elif not isinstance(slot, _Text) and (field == slot) is not True:
+                _refuse_change(f"a field of type {type(field).__name__}")
+
+    @contextlib.contextmanager
+    def _text_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, AttributeError) as error:
+            if _Text.__name__ in str(error):
+                _Text().refuse()
+            raise
+
+    def _require_tensor_rates(self) -> None:
+        rates = [group.get("lr") for group in self._learner.optimizer.param_groups]
+        if not all(isinstance(r, Tensor) and r.device == self._learner.device for r in rates):
+            raise Unsupported(
+                "A CUDA graph would freeze the scheduler's learning rate. Give the optimizer a"
+                " tensor, lr=torch.tensor(1e-3, device=device), or leave cuda_graph off."
+            )
+
+
+class _Text:
+    """Stands where a batch has strings. A step that reads them would replay the first batch's."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise Unsupported(
+            "The step reads strings from the batch, which a CUDA graph would freeze. Turn them"
+            " into tensors in the data set or in collate, or leave cuda_graph off."
+        )
+
+    __iter__ = __getitem__ = __len__ = __eq__ = __hash__ = refuse
+
+
+def _slot_for(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return _Text() if is_text(leaf) else leaf
+
+
+def _refuse_change(what: str) -> NoReturn:
+    raise Unsupported(
+        f"A CUDA graph replays fixed shapes, and the batch changes {what}. Pad every batch to one"
+        " shape and hold what varies in tensors, or leave cuda_graph off."
+    )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """The same step has already run eagerly, so what fails now fails because of the graph."""
+    try:
+        yield
+    except (Unsupported, InputError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, AssertionError) as error:
+        cause: BaseException = error
+        while cause.__context__ is not None:  # ending a broken capture raises over the real error
+            cause = cause.__context__
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise cause from None
+        raise Unsupported(
+            f"A CUDA graph cannot capture this step: {str(cause).partition(chr(10))[0]}. Remove"
+            " what waits for the GPU (.item(), .cpu(), print, `if` on a tensor, boolean masks,"
+            " tensors made from Python values), or leave cuda_graph off."
+        ) from cause

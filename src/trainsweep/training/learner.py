@@ -1,0 +1,137 @@
+"""The work of one step, run eagerly: forward, backward and update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainsweep.errors import InputError
+from trainsweep.training.batches import channels_last, map_leaves
+from trainsweep.training.feeds import Source
+from trainsweep.training.objective import Objective
+from trainsweep.training.pacing import Pacer
+from trainsweep.training.parallel import Replicated
+from trainsweep.training.preparation import captures_update, make_optimizer, needs_closure
+
+
+class Learner:
+    """Apart from the first step's checks, what it does on the host never depends on the step.
+
+    That is what lets a CUDA graph record it once and replay it.
+    """
+
+    def __init__(self, source: Source, replicas: list[int], pacer: Pacer) -> None:
+        self.workload = workload = source.workload
+        self.settings = settings = source.settings
+        self.device = device = source.device
+        self.batch_size = source.batch_size
+        self.objective = Objective(workload, settings, device)
+        self.optimizer = make_optimizer(workload, settings)
+        self.scaler = torch.amp.GradScaler(device.type) if settings.amp == "fp16" else None
+        self.skipped = torch.zeros((), dtype=torch.int64, device=device)
+        self.last_scale = torch.tensor(self.scaler.get_scale() if self.scaler else 1.0).to(device)
+        self._one = torch.ones((), device=device)
+        self._pacer = pacer
+        self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._replicated = None
+        if settings.parallel == "dp":
+            self._replicated = Replicated(self.objective, replicas, source.batch_size)
+        self._compiled: Callable[[Any], Tensor] | None = None
+        self._first_step = True
+        # A graph that ends before the update must leave its gradients at addresses that stay put.
+        self._keeps_gradients = settings.cuda_graph and (
+            settings.accumulation_steps > 1 or not captures_update(settings)
+        )
+        self._closure_batches: list[tuple[Any, int]] | None = None
+        if needs_closure(self.optimizer):
+            self._closure_batches = []
+
+    def run(self, batch: Any, count: int, *, update: bool, correction: float = 1.0) -> Tensor:
+        """One batch of `count` samples and then, if asked, the update."""
+        if self.settings.transform_on == "device" and self.workload.batch_transform:
+            batch = self.workload.batch_transform(batch)
+        if self.settings.channels_last:
+            batch = map_leaves(batch, channels_last)
+        if self._closure_batches is not None:
+            self._closure_batches.append((batch, count))
+        loss = self._backward(batch, count)
+        if update:
+            self.update(correction)
+        return loss
+
+    def update(self, correction: float = 1.0) -> None:
+        """`correction` turns the gradient of an update that fell short back into a mean."""
+        if self._closure_batches is not None:
+            self._update_by_closure(self._closure_batches, correction)
+        else:
+            self._finish_gradients(correction)
+            if self.scaler is None:
+                self.optimizer.step()
+            else:
+                self._scaled_step(self.scaler)
+        self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+
+    def _backward(self, batch: Any, count: int) -> Tensor:
+        loss: Tensor
+        if self._replicated is not None:
+            loss = self._replicated(batch, count).sum()
+        elif self._compiled is not None and count == self.batch_size:
+            loss = self._compiled(batch)  # a short last batch is not worth a second compilation
+        else:
+            loss = self.objective(batch)
+        if self._first_step:
+            self._after_first_forward(loss)
+        weighted = loss if self.settings.accumulation_steps == 1 else loss * self._weight(count)
+        (weighted if self.scaler is None else self.scaler.scale(weighted)).backward()
+        return loss.detach()
+
+    def _after_first_forward(self, loss: Tensor) -> None:
+        """The first pass runs uncompiled, so that its checks see the model itself."""
+        if not loss.requires_grad:
+            raise InputError(
+                "loss does not depend on the model's parameters. Compute it from the model that"
+                " it is given, without detach() or no_grad()."
+            )
+        self._first_step = self.objective.checks_precision = False
+        if self.settings.compile:
+            # Past its limit of variants, compile would fall back to eager with only a log line.
+            torch._dynamo.config.fail_on_recompile_limit_hit = True
+            self._compiled = torch.compile(self.objective)
+
+    def _weight(self, count: int) -> float:
+        steps = self.settings.accumulation_steps
+        return 1.0 if steps == 1 else count / (self.batch_size * steps)
+
+    def _finish_gradients(self, correction: float) -> None:
+        if correction != 1.0:
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(correction)
+        norm, value = self.workload.clip_grad_norm, self.workload.clip_grad_value
+        if self.scaler is not None and (norm or value):
+            self.scaler.unscale_(self.optimizer)
+        if norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, norm)
+        if value:
+            torch.nn.utils.clip_grad_value_(self._parameters, value)
+
+    def _scaled_step(self, scaler: torch.amp.GradScaler) -> None:
+        if not self.settings.fused_optimizer:
+            self._pacer.before_blocking_call()
+        scaler.step(self.optimizer)
+        scaler.update()
+        # A fused step runs even when it changes nothing, so a skip shows only as a lower scale.
+        scale = scaler.scale(self._one)
+        self.skipped += scale < self.last_scale
+        self.last_scale.copy_(scale)
+
+    def _update_by_closure(self, batches: list[tuple[Any, int]], correction: float) -> None:
+        def closure() -> Any:
+            self.optimizer.zero_grad()
+            total = sum(self._backward(b, count) * self._weight(count) for b, count in batches)
+            self._finish_gradients(correction)
+            return total * correction
+
+        self.optimizer.step(closure)
+        batches.clear()

@@ -1,0 +1,162 @@
+"""The one training loop: the loop that is timed, and the loop behind `Trainer`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from trainsweep.errors import InputError, Unsupported
+from trainsweep.plan.settings import Settings, effective
+from trainsweep.plan.support import obstacle, replica_count
+from trainsweep.training.batches import channels_last, map_leaves, to_device
+from trainsweep.training.feeds import Feed, LoaderFeed, Source
+from trainsweep.training.graph import GraphedLearner
+from trainsweep.training.learner import Learner
+from trainsweep.training.order import Pass
+from trainsweep.training.pacing import Pacer
+from trainsweep.training.parallel import replica_devices
+from trainsweep.training.preparation import hardware_of, place_model, set_backends
+from trainsweep.training.randomness import generators_kept
+from trainsweep.training.resident import ReusedFeed, resident_feed
+from trainsweep.training.workload import Workload
+
+
+class Loop:
+    def __init__(
+        self, workload: Workload, settings: Settings, device: torch.device, seed: int
+    ) -> None:
+        self.settings = settings = effective(settings)
+        self.source = _source(workload, settings, device, seed)
+        self.tf32 = set_backends(settings)
+        place_model(workload.model, settings, device)
+        self.pacer = Pacer(device, sleep=settings.sleep_on_sync)
+        self.replicas: list[int] = []
+        """The GPU that each copy of the model runs on."""
+        if device.type == "cuda":
+            self.replicas = replica_devices(device, replica_count(settings, hardware_of(device)))
+        self.learner = Learner(self.source, self.replicas, self.pacer)
+        self.graph = GraphedLearner(self.learner) if settings.cuda_graph else None
+        self.feed = _feed(self.source, self.pacer)
+        self.samples = 0
+        self.updates = 0
+        """Attempted: with fp16, `learner.skipped` of them changed nothing."""
+        self._runner = self.graph or self.learner
+        self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
+        self._count = self.source.batch_size
+        self._pending_batches = self._pending_samples = 0
+
+    @property
+    def between_updates(self) -> bool:
+        return not self._pending_batches
+
+    def batches(self, plan: Pass) -> Iterator[Any]:
+        """One pass. At its end, batches that fell short of an update still make one."""
+        empty = True
+        for count, batch in self.feed.batches(plan):
+            self._count, empty = count, False
+            yield batch
+        if empty:
+            raise InputError("dataset gave no batch. It is empty, or drop_last dropped it all.")
+        self._count = self.source.batch_size
+        if self._pending_batches:
+            self._runner.update(self._correction())
+            self._after_update()
+        self._schedule("epoch")
+
+    def step(self, batch: Any) -> Tensor:
+        count, self._count = self._count, self.source.batch_size
+        self.samples += count
+        self._pending_samples += count
+        self._pending_batches += 1
+        update = self._pending_batches == self.settings.accumulation_steps
+        correction = self._correction() if update else 1.0
+        loss = self._runner.run(batch, count, update=update, correction=correction)
+        if update:
+            self._after_update()
+        self.pacer.after_step()
+        return loss
+
+    def validate(self) -> float:
+        workload, source = self.source.workload, self.source
+        if workload.score is None:
+            raise InputError("The workload has no validation and score. Give it both.")
+        modes = [(module, module.training) for module in workload.model.modules()]
+        workload.model.eval()
+        try:
+            with torch.no_grad(), self.learner.objective.autocast(), generators_kept(source.device):
+                score = workload.score(workload.model, self._validation_batches())
+        finally:
+            for module, mode in modes:
+                module.training = mode
+        try:
+            result = float(score)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"score returned {type(score).__name__}. Return one number for the whole set."
+            ) from None
+        self._schedule("score", result)
+        return result
+
+    def _validation_batches(self) -> Iterator[Any]:
+        source = self.source
+        for batch in DataLoader(
+            source.workload.validation,
+            source.batch_size,
+            collate_fn=source.collate,
+            num_workers=self.settings.num_workers,
+        ):
+            placed = to_device(batch, source.device)
+            yield map_leaves(placed, channels_last) if self.settings.channels_last else placed
+
+    def _correction(self) -> float:
+        steps = self.settings.accumulation_steps
+        return 1.0 if steps == 1 else self.source.batch_size * steps / self._pending_samples
+
+    def _after_update(self) -> None:
+        self.updates += 1
+        self._pending_batches = self._pending_samples = 0
+        self._schedule("update")
+
+    def _schedule(self, interval: str, *score: float) -> None:
+        scheduler = self._scheduler
+        if scheduler is None or self.source.workload.scheduler_interval != interval:
+            return
+        # OneCycleLR raises past its last step, and a timing may well run that long.
+        if hasattr(scheduler, "total_steps") and scheduler.last_epoch + 1 >= scheduler.total_steps:
+            return
+        # A replay steps the optimizer unseen, and the scheduler would warn that nothing had.
+        self.learner.optimizer._opt_called = True  # type: ignore[attr-defined]
+        scheduler.step(*score)
+        if self.graph is not None:
+            self.graph.after_scheduler_step()
+
+
+def _source(workload: Workload, settings: Settings, device: torch.device, seed: int) -> Source:
+    if reason := obstacle(settings, hardware_of(device)):
+        raise Unsupported(reason)
+    if settings.transform_on == "device" and workload.raw_dataset is None:
+        raise Unsupported(
+            'transform_on = "device" needs the workload to give raw_dataset and batch_transform.'
+        )
+    if settings.batch_size == "max":
+        raise Unsupported(
+            'batch_size = "max" is found by `trainsweep run` and `trainsweep train`, in processes'
+            " that can afford to run out of memory. Give Trainer the number that they report."
+        )
+    return Source(
+        workload=workload,
+        settings=settings,
+        batch_size=settings.batch_size,
+        device=device,
+        seed=seed,
+    )
+
+
+def _feed(source: Source, pacer: Pacer) -> Feed:
+    if source.settings.reuse_batch:
+        return ReusedFeed(source)
+    if source.settings.data_on == "device":
+        return resident_feed(source)
+    return LoaderFeed(source, pacer)

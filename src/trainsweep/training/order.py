@@ -1,0 +1,73 @@
+"""Which samples make up each batch. It depends on the seed and the epoch, and on no setting."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Pass:
+    """One pass over the data: a whole epoch, or one with part of its middle left out.
+
+    A short pass still starts the workers, ends on the epoch's last batch and stops the workers.
+    It differs from a whole epoch by a number of full updates, and by nothing else.
+    """
+
+    epoch: int
+    start: float = 0.0
+    """Where in the epoch's order to begin, as a share of it. The order wraps around."""
+    max_updates: int | None = None
+    skip_multiple: int = 1
+    """Leave out a multiple of this many batches, so that workers finish as in a whole epoch."""
+
+    def cut(self) -> None:
+        """Skip to the end, from the next update that has not been asked of the loader yet."""
+        self.max_updates = 0
+
+    def is_cut_at(self, batches: int, accumulation: int) -> bool:
+        return (
+            self.max_updates is not None
+            and batches % accumulation == 0
+            and batches >= self.max_updates * accumulation
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    size: int
+    batch_size: int
+    accumulation: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+
+    @property
+    def samples(self) -> int:
+        """In one whole epoch."""
+        return self.size - self.size % self.batch_size if self.drop_last else self.size
+
+    @property
+    def _body(self) -> int:
+        """The samples that fill whole updates. The rest are the epoch's tail."""
+        return self.size - self.size % (self.batch_size * self.accumulation)
+
+    def indices(self, plan: Pass) -> NDArray[np.int64]:
+        if self.shuffle:
+            order = np.random.default_rng([self.seed, plan.epoch]).permutation(self.size)
+        else:
+            order = np.arange(self.size)
+        if shift := int(plan.start * self._body) // self.batch_size * self.batch_size:
+            order[: self._body] = np.roll(order[: self._body], -shift)
+        return order
+
+    def spans(self, plan: Pass) -> Iterator[tuple[int, int]]:
+        """Each batch as a slice of `indices`. Lazy, so that a pass can be cut while it runs."""
+        for number, begin in enumerate(range(0, self._body, self.batch_size)):
+            left = (self._body - begin) // self.batch_size
+            if plan.is_cut_at(number, self.accumulation) and left % plan.skip_multiple == 0:
+                break
+            yield begin, begin + self.batch_size
+        for begin in range(self._body, self.samples, self.batch_size):
+            yield begin, min(begin + self.batch_size, self.size)

@@ -1,0 +1,129 @@
+"""Making the device, the model and the optimizer what the settings ask, or saying why not."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainsweep.errors import InputError, Unsupported
+from trainsweep.plan.settings import Settings
+from trainsweep.plan.support import Hardware
+from trainsweep.training.workload import Workload
+
+
+def choose_device(wanted: str | torch.device | None) -> torch.device:
+    """`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one."""
+    name = str(wanted or "auto").lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
+        raise InputError(f'"{wanted}" is not a device. Valid choices: auto, cpu, cuda, cuda:N.')
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "it finds no usable GPU" if torch.version.cuda else "it is a build without CUDA"
+        raise InputError(f"The device is {name}, but torch {torch.__version__} cannot: {cause}.")
+    device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    if device.index >= torch.cuda.device_count():
+        raise InputError(
+            f"The device is {name}, but the last is cuda:{torch.cuda.device_count() - 1}."
+        )
+    torch.cuda.set_device(device)
+    return device
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    if device.type == "cpu":
+        return Hardware()
+    return Hardware(torch.cuda.device_count(), torch.cuda.get_device_capability(device)[0])
+
+
+def set_backends(settings: Settings) -> dict[str, bool]:
+    """Set the process-wide switches, and return what TF32 then reads as.
+
+    The old flags are written and the new ones read. After a new-style write, old-style reads
+    raise, and Inductor still makes some. Convolutions keep PyTorch's default, which allows TF32.
+    """
+    torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    cudnn: Any = torch.backends.cudnn
+    return {
+        "tf32_matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32_convolution": cudnn.conv.fp32_precision == "tf32",
+    }
+
+
+def place_model(model: nn.Module, settings: Settings, device: torch.device) -> None:
+    model.to(device)
+    ranks = {p.dim() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+    if settings.channels_last:
+        if 4 not in ranks:
+            raise Unsupported("channels_last has no effect: the model has no 2-D convolution.")
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not nn.parameter.is_lazy(tensor) and tensor.dim() == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+    if settings.cudnn_benchmark and max(ranks, default=0) < 3:
+        raise Unsupported("cudnn_benchmark has no effect: the model has no convolution.")
+    if not model.training:  # as from_pretrained leaves it
+        _start_training(model)
+
+
+def _start_training(module: nn.Module) -> None:
+    """Like `train()`, but a frozen network keeps its mode."""
+    parameters = list(module.parameters())
+    if not parameters or any(parameter.requires_grad for parameter in parameters):
+        module.training = True
+        for child in module.children():
+            _start_training(child)
+
+
+def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
+    parameters = [p for p in workload.model.parameters() if p.requires_grad]
+    if not parameters:
+        raise InputError("model has no parameter that requires a gradient. Unfreeze some.")
+
+    def build(**options: bool) -> Optimizer:
+        try:
+            optimizer = workload.optimizer(parameters, **options)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if not options or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise Unsupported(_rejected(options, f"rejects it ({error})")) from error
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"optimizer returned {type(optimizer).__name__}. Return an Optimizer.")
+        if not all(group.get(key) for group in optimizer.param_groups for key in options):
+            raise Unsupported(_rejected(options, "ignores it"))
+        return optimizer
+
+    options = {"fused": True} if settings.fused_optimizer else {}
+    optimizer = build(**options)
+    # SGD has no such option and needs none: it keeps no step count on the host.
+    if captures_update(settings) and optimizer.defaults.get("capturable") is False:
+        optimizer = build(**options, capturable=True)
+    if needs_closure(optimizer) and (settings.cuda_graph or settings.amp == "fp16"):
+        raise Unsupported(
+            f"{type(optimizer).__name__} evaluates the loss again inside its step, which neither a"
+            " CUDA graph nor fp16's loss scaling allows."
+        )
+    return optimizer
+
+
+def captures_update(settings: Settings) -> bool:
+    """Loss scaling reads a value back to the host, except with a fused optimizer."""
+    return settings.cuda_graph and (settings.amp != "fp16" or settings.fused_optimizer)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _rejected(options: dict[str, bool], problem: str) -> str:
+    return (
+        f"This case needs the optimizer option {' and '.join(f'{key}=True' for key in options)},"
+        f" and the workload's optimizer {problem}. If the optimizer has that option, pass it on:"
+        " lambda params, **options: Adam(params, **options)."
+    )

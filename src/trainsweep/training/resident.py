@@ -1,0 +1,244 @@
+"""Feeds whose data stays on the device: the whole set, or one batch."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from trainsweep.errors import InputError, Unsupported
+from trainsweep.training.batches import (
+    channels_last,
+    digest,
+    is_text,
+    leaves,
+    map_leaves,
+    tensors,
+    to_device,
+    with_leaves,
+)
+from trainsweep.training.feeds import Counted, Feed, Source
+from trainsweep.training.order import Pass
+from trainsweep.training.randomness import drawn_from, generator_states
+from trainsweep.training.workload import is_stream, length
+
+_PROBED_SAMPLES = 64
+_CHUNK_SAMPLES = 1024
+_BLOCK_BYTES = 16 * 2**20
+_FREE_MEMORY_SHARE = 0.8  # the model, its gradients and its activations need the rest
+
+
+class _Ragged(Exception):
+    """The samples do not stack into one tensor for each field."""
+
+
+def resident_feed(source: Source) -> Feed:
+    size = _size(source)
+    probed = _probe(source, size)
+    if source.workload.collate is None:
+        try:
+            return _ColumnFeed(source, size)
+        except _Ragged:
+            pass
+    if source.device.type == "cuda" and not tensors(probed):
+        raise Unsupported(
+            'data_on = "device" has nothing to move: the samples hold no tensors. Return tensors'
+            " from the data set."
+        )
+    return _SampleFeed(source, size)
+
+
+class _ColumnFeed(Feed):
+    """One tensor for each field. Many batches are gathered at once, then handed out as views."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        super().__init__(source)
+        self._template, self._columns = _read_columns(source, size)
+        self._order = source.order(len(self._columns[0]))
+        row_bytes = sum(column[0].nbytes for column in tensors(self._columns))
+        batches = _BLOCK_BYTES // max(row_bytes * source.batch_size, 1)
+        self._block_rows = min(max(batches, 1), 256) * source.batch_size
+
+    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+        indices = self._order.indices(plan)
+        on_device = torch.from_numpy(indices)
+        if self.source.device.type == "cuda":
+            on_device = on_device.pin_memory().to(self.source.device, non_blocking=True)
+        block: Iterator[tuple[Any, ...]] = iter(())
+        position = 0
+        for begin, end in self._order.spans(plan):
+            fields = next(block, None) if begin == position else None
+            if fields is None:
+                rows = slice(begin, begin + self._block_rows)
+                gathered = [self._gather(c, on_device[rows], indices[rows]) for c in self._columns]
+                block = zip(*gathered, strict=True)
+                fields = next(block)
+            position = end
+            yield end - begin, with_leaves(self._template, fields)
+
+    def _gather(self, column: Any, on_device: Tensor, on_host: Any) -> Sequence[Any]:
+        size = self.source.batch_size
+        if not isinstance(column, Tensor):
+            return [
+                [column[i] for i in on_host[b : b + size]] for b in range(0, len(on_host), size)
+            ]
+        rows: Tensor = column.index_select(0, on_device)
+        if self.source.settings.channels_last:
+            rows = channels_last(rows)
+        return torch.split(rows, size)
+
+
+class _SampleFeed(Feed):
+    """Each sample on its own, collated for each batch, since a custom collate may pad or draw."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        super().__init__(source)
+        self._samples = [to_device(s, source.device) for s in _read(source, range(size))]
+        self._order = source.order(len(self._samples))
+
+    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+        indices = self._order.indices(plan)
+        for begin, end in self._order.spans(plan):
+            samples = [self._samples[i] for i in indices[begin:end]]
+            try:
+                batch = self.source.collate(samples)
+            except (RuntimeError, TypeError) as error:
+                if self.source.device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise Unsupported(
+                    f"collate fails on samples that are on the GPU ({error}). Make it build its"
+                    ' tensors on the samples\' device, or keep data_on = "cpu".'
+                ) from error
+            yield end - begin, batch
+
+    def _deliver(self, batch: Any) -> Any:
+        # A collate may return the stored tensors themselves, which the loss must not overwrite.
+        return map_leaves(to_device(batch, self.source.device), _own_copy)
+
+
+class ReusedFeed(Feed):
+    """One full batch, again and again: what the model could do if data cost nothing."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        samples = list(
+            _read(source, range(min(source.batch_size, length(source.dataset) or 2**31)))
+        )
+        self._batch = len(samples), to_device(source.collate(samples), source.device)
+
+    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+        samples = self.source.epoch_samples
+        batches = None if samples is None else max(samples // self.source.batch_size, 1)
+        for number in itertools.islice(itertools.count(1), batches):
+            yield self._batch
+            if plan.is_cut_at(number, self.source.settings.accumulation_steps):
+                return
+
+
+def _own_copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _size(source: Source) -> int:
+    size = source.epoch_samples if is_stream(source.dataset) else len(source.dataset)
+    if size is None:
+        raise Unsupported(
+            'data_on = "device" cannot hold a stream that may never end. Give the data set a'
+            " __len__, or the workload steps_per_epoch."
+        )
+    return size
+
+
+def _read(source: Source, indices: Sequence[int]) -> Iterator[Any]:
+    """The samples at these indices or, of a stream, as many from its start."""
+    if not is_stream(source.dataset):
+        return (source.dataset[index] for index in indices)
+    stream = itertools.islice(source.dataset, len(indices))
+    try:
+        return itertools.chain([next(stream)], stream)
+    except StopIteration:
+        raise InputError("dataset is empty. It needs a sample or more.") from None
+
+
+def _probe(source: Source, size: int) -> list[Any]:
+    """A few samples, once it is known that the set is not random and that it fits."""
+    indices = np.linspace(0, size - 1, min(size, _PROBED_SAMPLES), dtype=int).tolist()
+    before = generator_states()
+    first = [digest(sample) for sample in _read(source, indices)]
+    samples = list(_read(source, indices))
+    drawn = drawn_from(before)
+    if drawn or first != [digest(sample) for sample in samples]:
+        cause = f"draws from {drawn[0]}'s generator" if drawn else "differs between two reads"
+        if source.workload.raw_dataset is None or source.settings.transform_on == "device":
+            remedy = "Give a raw_dataset that is not random and a batch_transform, and set"
+        else:
+            remedy = "Also set"
+        raise Unsupported(
+            f'data_on = "device" would freeze a random augmentation: the data set {cause}.'
+            f' {remedy} transform_on = "device".'
+        )
+    needed = size * sum(map(_bytes, leaves(samples))) / len(samples)
+    if source.device.type == "cuda":
+        free = torch.cuda.mem_get_info(source.device)[0]
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free * _FREE_MEMORY_SHARE:
+        raise Unsupported(
+            f"The data set does not fit on the device: it needs about {needed / 2**30:,.1f} GiB,"
+            f" and {free / 2**30:,.1f} GiB are free, of which training needs a share. Keep"
+            ' data_on = "cpu", or hold it as bytes with transform_on = "device".'
+        )
+    return samples
+
+
+def _bytes(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.numel() * leaf.element_size()
+    return int(getattr(leaf, "nbytes", sys.getsizeof(leaf)))
+
+
+def _read_columns(source: Source, size: int) -> tuple[Any, list[Any]]:
+    """The batch's nesting, and the whole set for each of its leaves."""
+    if type(source.dataset) is TensorDataset:
+        whole = [column.to(source.device).contiguous() for column in source.dataset.tensors]
+        return [None] * len(whole), whole
+    samples = _read(source, range(size))
+    template, columns, filled = None, list[Any](), 0
+    while chunk := list(itertools.islice(samples, _CHUNK_SAMPLES)):
+        try:
+            batch = source.collate(chunk)
+        except RuntimeError as error:
+            raise _Ragged from error
+        fields = leaves(batch)
+        if not filled:
+            template = map_leaves(batch, lambda _: None)
+            columns = [
+                f.new_empty((size, *f.shape[1:]), device=source.device)
+                if isinstance(f, Tensor)
+                else []
+                for f in fields
+            ]
+        if len(fields) != len(columns):
+            raise _Ragged
+        for column, field in zip(columns, fields, strict=True):
+            if isinstance(column, list) and is_text(field):
+                column.extend(field)
+            elif _same_rows(column, field):
+                column[filled : filled + len(chunk)] = field
+            else:
+                raise _Ragged
+        filled += len(chunk)
+    return template, [column[:filled] for column in columns]
+
+
+def _same_rows(column: Any, field: Any) -> bool:
+    return (
+        isinstance(column, Tensor)
+        and isinstance(field, Tensor)
+        and (column.shape[1:], column.dtype) == (field.shape[1:], field.dtype)
+    )

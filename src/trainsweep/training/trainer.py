@@ -1,0 +1,58 @@
+"""The training loop, as users drive it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainsweep.plan.settings import Settings
+from trainsweep.training.loop import Loop
+from trainsweep.training.order import Pass
+from trainsweep.training.preparation import choose_device
+from trainsweep.training.workload import Workload
+
+
+class Trainer:
+    """Trains a workload with given settings, by default its baseline.
+
+    `device` defaults to the GPU, if there is one. `seed` sets the order of samples, and defaults to
+    the seed last given to `torch.manual_seed`. A setting that cannot take effect raises
+    `RuntimeError` with the cause, here or in the first few steps. The settings `tf32` and
+    `cudnn_benchmark` are switches of the whole process.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings | None = None,
+        *,
+        device: str | torch.device | None = None,
+        seed: int | None = None,
+    ) -> None:
+        seed = torch.initial_seed() if seed is None else seed
+        self._loop = Loop(workload, settings or workload.baseline, choose_device(device), seed)
+        self._epochs = 0
+
+    @property
+    def model(self) -> nn.Module:
+        """The workload's own module, with no wrapper."""
+        return self._loop.source.workload.model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._loop.learner.optimizer
+
+    def batches(self) -> Iterator[Any]:
+        """The next epoch's batches, on the device. Give each to `step` before taking the next."""
+        self._epochs += 1
+        return self._loop.batches(Pass(self._epochs - 1))
+
+    def step(self, batch: Any) -> Tensor:
+        """Train on one batch. Returns its mean loss, detached, without waiting for the device."""
+        return self._loop.step(batch)
+
+    def validate(self) -> float:
+        """The workload's score on its validation set. Steps a scheduler that follows the score."""
+        return self._loop.validate()

@@ -1,0 +1,114 @@
+"""What is trained: model, data, loss and optimizer."""
+
+from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
+
+from trainsweep.errors import InputError
+from trainsweep.plan.axes import checked, number, one_of, whole_number
+from trainsweep.plan.settings import Settings
+
+_FUNCTIONS = {
+    "loss": "lambda model, batch: cross_entropy(model(batch[0]), batch[1])",
+    "optimizer": "partial(torch.optim.Adam, lr=1e-3)",
+    "collate": "lambda samples: ...",
+    "batch_transform": "lambda batch: ...",
+    "score": "lambda model, batches: ...",
+    "scheduler": "lambda optimizer: StepLR(optimizer, 10)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One training, apart from its settings. `docs/workloads.md` describes each field."""
+
+    model: nn.Module
+    dataset: Any
+    loss: Callable[[Any, Any], Tensor]
+    optimizer: Callable[..., Optimizer]
+    baseline: Settings = field(default_factory=Settings)
+    collate: Callable[[list[Any]], Any] | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    steps_per_epoch: int | None = None
+    raw_dataset: Any = None
+    batch_transform: Callable[[Any], Any] | None = None
+    validation: Any = None
+    score: Callable[[Any, Iterable[Any]], float | Tensor] | None = None
+    higher_is_better: bool = True
+    scheduler: Callable[[Optimizer], Any] | None = None
+    scheduler_interval: Literal["update", "epoch", "score"] = "update"
+    clip_grad_norm: float | None = None
+    clip_grad_value: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise InputError(f"model is {_kind(self.model)}. Give an nn.Module, as in MyNet().")
+        if not isinstance(self.baseline, Settings):
+            raise InputError(f"baseline is {_kind(self.baseline)}. Give Settings(batch_size=...).")
+        for name, example in _FUNCTIONS.items():
+            value = getattr(self, name)
+            if (value is not None or name in ("loss", "optimizer")) and not callable(value):
+                raise InputError(f"{name} is {_kind(value)}. Give a function, such as {example}.")
+        if type(self.loss).__module__ == "torch.nn.modules.loss":
+            raise InputError(f"loss is called with (model, batch). Write {_FUNCTIONS['loss']}.")
+        for name in ("dataset", "raw_dataset", "validation"):
+            if getattr(self, name) is not None or name == "dataset":
+                _check_dataset(name, getattr(self, name))
+        for name, read in (
+            ("steps_per_epoch", whole_number(1)),
+            ("scheduler_interval", one_of("update", "epoch", "score")),
+            ("clip_grad_norm", number(above=0)),
+            ("clip_grad_value", number(above=0)),
+        ):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checked(read, getattr(self, name), name))
+        self._check_pairs()
+
+    def _check_pairs(self) -> None:
+        for first, second in (("raw_dataset", "batch_transform"), ("validation", "score")):
+            if (getattr(self, first) is None) != (getattr(self, second) is None):
+                raise InputError(f"{first} and {second} work only together. Give both or neither.")
+        if self.raw_dataset is not None and length(self.raw_dataset) != length(self.dataset):
+            raise InputError(
+                f"raw_dataset has {length(self.raw_dataset)} samples and dataset has"
+                f" {length(self.dataset)}. They must be the same data."
+            )
+        if self.scheduler_interval == "score" and self.score is None:
+            raise InputError('scheduler_interval="score" needs validation and score.')
+        if self.steps_per_epoch is not None and not is_stream(self.dataset):
+            raise InputError(
+                "steps_per_epoch is for an IterableDataset. To shorten this data set's epochs,"
+                " wrap it in torch.utils.data.Subset."
+            )
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def length(dataset: Any) -> int | None:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):  # streams that define __len__ only to refuse it
+        return None
+
+
+def _check_dataset(name: str, dataset: Any) -> None:
+    if not is_stream(dataset) and not (
+        hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
+    ):
+        raise InputError(
+            f"{name} is {_kind(dataset)}. Give a data set with __getitem__ and __len__, or an"
+            " IterableDataset. trainsweep builds the DataLoader itself."
+        )
+    if length(dataset) == 0:
+        raise InputError(f"{name} is empty. Check its path and filters: it needs a sample or more.")
+
+
+def _kind(value: object) -> str:
+    return "a class" if isinstance(value, type) else f"of type {type(value).__name__}"
