@@ -1,0 +1,1 @@
+"""Readers of real data sets, and generated stand-ins for them."""

@@ -1,0 +1,94 @@
+"""CIFAR-10's two original batch formats: Python pickles and binary records."""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainsweep.data.images import SIDE
+from trainsweep.errors import InputError
+
+Records = tuple[NDArray[np.uint8], NDArray[np.int64]]
+_PIXEL_BYTES = 3 * SIDE * SIDE
+
+
+def parse_binary(raw: bytes, name: str) -> Records:
+    """Each record is a label byte, then the red, green and blue planes."""
+    if not raw or len(raw) % (_PIXEL_BYTES + 1):
+        raise InputError(
+            f"{name}: its {len(raw):,} bytes are not a whole number of CIFAR-10 records"
+            f" ({_PIXEL_BYTES + 1:,} bytes each). Is the file cut short?"
+        )
+    rows = np.frombuffer(raw, np.uint8).reshape(-1, _PIXEL_BYTES + 1)
+    return _records(rows[:, 1:], rows[:, 0], name)
+
+
+def parse_pickle(raw: bytes, name: str) -> Records:
+    try:
+        batch = _PlainUnpickler(io.BytesIO(raw), encoding="latin1").load()
+        fields = {k.decode() if isinstance(k, bytes) else k: v for k, v in batch.items()}
+        rows, labels = _array(fields["data"]), _array(fields["labels"])
+    except KeyError as error:
+        raise InputError(f"{name}: not a CIFAR-10 batch: it has no {error}.") from None
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"{name}: not a CIFAR-10 batch: {error}.") from None
+    if rows.dtype != np.uint8 or rows.shape[1:] != (_PIXEL_BYTES,) or not len(rows):
+        raise InputError(f"{name}: its data are not rows of {_PIXEL_BYTES:,} bytes.")
+    return _records(rows, labels, name)
+
+
+def _records(rows: NDArray[np.uint8], labels: NDArray[Any], name: str) -> Records:
+    if labels.shape != (len(rows),):
+        raise InputError(f"{name}: it has {len(rows):,} images but {labels.size:,} labels.")
+    if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() > 9:
+        raise InputError(f"{name}: CIFAR-10's labels are 0 to 9, and this file has others.")
+    return rows.reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), labels.astype(np.int64)
+
+
+class _Inert:
+    """Stands in for a numpy object while unpickling, and only remembers what it was given."""
+
+    state: Any = None
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _latin1(text: str | bytes, encoding: str = "latin1") -> bytes:
+    return text.encode("latin1") if isinstance(text, str) else text
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports nothing and calls nothing that the file names, not even numpy."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):
+            return _latin1
+        if module.split(".")[0] == "numpy" and name in (
+            "_reconstruct",
+            "_frombuffer",
+            "ndarray",
+            "dtype",
+        ):
+            return _Inert
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if not isinstance(value, _Inert):
+        return np.asarray(value)
+    if value.state is None:  # protocol 5
+        raw, dtype, shape, order = value.args[:4]
+    else:
+        _, shape, dtype, fortran, raw = value.state
+        order = "F" if fortran else "C"
+    kind = np.dtype(dtype.state[1] + dtype.args[0])
+    if kind.kind not in "iu":
+        raise ValueError(f"it holds an array of {kind}")
+    array: NDArray[Any] = np.frombuffer(_latin1(raw), kind).reshape(shape, order=order)
+    return array

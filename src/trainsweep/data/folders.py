@@ -1,0 +1,87 @@
+"""Folders of images, with a subfolder for each class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import IO
+
+from PIL import Image
+
+from trainsweep.errors import InputError
+
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".ppm", ".tif", ".tiff", ".gif"}
+_TEST_FOLDERS = ("test", "val", "valid", "validation")
+
+Labelled = list[tuple[PurePath, int]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    train: Labelled
+    test: Labelled
+    classes: list[str]
+
+
+def list_files(folder: Path) -> list[PurePath]:
+    """The files below a folder, relative to it and sorted. Linked folders are followed once."""
+    files: list[PurePath] = []
+
+    def visit(here: Path, relative: PurePath, above: frozenset[Path]) -> None:
+        real = here.resolve()
+        if real in above:
+            return
+        for entry in sorted(here.iterdir(), key=lambda path: path.name):
+            if entry.is_dir():
+                visit(entry, relative / entry.name, above | {real})
+            else:
+                files.append(relative / entry.name)
+
+    try:
+        visit(folder, PurePath(), frozenset())
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot read it: {error.strerror}.") from None
+    return [file for file in files if is_visible(file)]
+
+
+def is_visible(file: PurePath) -> bool:
+    return not any(part.startswith((".", "__MACOSX")) for part in file.parts)
+
+
+def image_layout(files: Sequence[PurePath], name: str) -> Layout | None:
+    """Understands `CLASS/*.jpg` and `train/CLASS/*.jpg`, also inside a wrapping folder."""
+    images = [f for f in files if f.suffix.lower() in _SUFFIXES and len(f.parts) > 1]
+    if not images:
+        return None
+    depth = 0
+    while (
+        len({file.parts[depth] for file in images}) == 1
+        and images[0].parts[depth] != "train"
+        and all(len(file.parts) > depth + 2 for file in images)
+    ):
+        depth += 1
+    tops = {file.parts[depth] for file in images}
+    train, test = images, []
+    if "train" in tops and any(f.parts[depth] == "train" and f.parts[depth + 2 :] for f in images):
+        test_top = next((top for top in _TEST_FOLDERS if top in tops), None)
+        train, test = (
+            [f for f in images if f.parts[depth] == top and f.parts[depth + 2 :]]
+            for top in ("train", test_top)
+        )
+        depth += 1
+    labels = {label: i for i, label in enumerate(sorted({file.parts[depth] for file in train}))}
+    for file in test:
+        if file.parts[depth] not in labels:
+            raise InputError(f"{name}: {file.parent} is not a class of the training images.")
+    return Layout(
+        [(file, labels[file.parts[depth]]) for file in train],
+        [(file, labels[file.parts[depth]]) for file in test],
+        list(labels),
+    )
+
+
+def open_rgb(file: Path | IO[bytes], name: object) -> Image.Image:
+    try:
+        with Image.open(file) as image:
+            return image.convert("RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise InputError(f"{name}: this image is broken. Remove or replace it.") from None
