@@ -1,0 +1,1 @@
+"""Readings of GPUs, processes and the machine. No torch."""

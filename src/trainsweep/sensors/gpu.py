@@ -1,0 +1,149 @@
+"""One GPU, through NVML. Support differs by card and by query, so any reading may be None."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+T = TypeVar("T")
+
+# Bits 0x1 (idle) and 0x2 (a clock setting) are also "clock events", but not throttling.
+_THROTTLING = {
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+
+
+@dataclass(frozen=True)
+class GpuSample:
+    utilization: float | None
+    memory_bytes: int | None
+    power_watts: float | None
+    temperature_celsius: int | None
+    throttling: tuple[str, ...] | None
+
+
+def driver_version() -> str | None:
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
+
+
+def installed_gpus() -> list[str]:
+    """The names of the cards that the driver sees, whether or not torch can use them."""
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [str(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
+    except pynvml.NVMLError:
+        return []
+
+
+class Gpu:
+    """Found by UUID: NVML's index is not CUDA's, and ignores CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, uuid: str) -> None:
+        self.missing: dict[str, str] = {}
+        """For each query that failed, NVML's reason."""
+        self._handle: Any = None
+        self._activity_samples: list[Any] = []
+        self._has_activity_start = False
+        for prefix in ("GPU-", "MIG-"):
+            try:
+                pynvml.nvmlInit()
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
+            except pynvml.NVMLError as error:
+                self.missing["nvml"] = str(error)
+            else:
+                self.missing.clear()
+                break
+
+    def sample(self) -> GpuSample:
+        return GpuSample(
+            self._ask("utilization", lambda h: float(pynvml.nvmlDeviceGetUtilizationRates(h).gpu)),
+            self._ask("memory", lambda h: int(pynvml.nvmlDeviceGetMemoryInfo(h).used)),
+            self._ask("power", lambda h: float(pynvml.nvmlDeviceGetPowerUsage(h) / 1000)),
+            self._ask("temperature", _temperature),
+            self._ask("throttling", _throttling),
+        )
+
+    def energy_joules(self) -> float | None:
+        """A running total. It takes milliseconds to read, so it stays out of the polling."""
+        return self._ask(
+            "energy", lambda h: float(pynvml.nvmlDeviceGetTotalEnergyConsumption(h) / 1000)
+        )
+
+    def processes(self) -> list[tuple[int, int | None]] | None:
+        """Each compute process and its memory. In a container the ids may be the host's."""
+        return self._ask(
+            "processes",
+            lambda h: [
+                (p.pid, p.usedGpuMemory) for p in pynvml.nvmlDeviceGetComputeRunningProcesses(h)
+            ],
+        )
+
+    def sm_activity(self) -> float | None:
+        """The percentage of multiprocessors busy since the last call. Hopper and later."""
+        return self._ask("sm_activity", self._sm_activity)
+
+    def close(self) -> None:
+        while self._activity_samples:
+            self._ask(
+                "sm_activity", lambda _: pynvml.nvmlGpmSampleFree(self._activity_samples.pop())
+            )
+
+    def _ask(self, name: str, query: Callable[[Any], T]) -> T | None:
+        if self._handle is None:
+            return None
+        try:
+            return query(self._handle)
+        except pynvml.NVMLError as error:
+            self.missing[name] = str(error)
+            return None
+
+    def _sm_activity(self, handle: Any) -> float | None:
+        if not self._activity_samples:
+            if not pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            self._activity_samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]
+        had_start, self._has_activity_start = self._has_activity_start, False
+        self._activity_samples.reverse()
+        pynvml.nvmlGpmSampleGet(handle, self._activity_samples[1])
+        self._has_activity_start = True
+        if not had_start:
+            return None
+        query = pynvml.c_nvmlGpmMetricsGet_t()
+        query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, 1
+        query.sample1, query.sample2 = self._activity_samples
+        query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
+        pynvml.nvmlGpmMetricsGet(query)
+        if query.metrics[0].nvmlReturn != pynvml.NVML_SUCCESS:
+            raise pynvml.NVMLError(query.metrics[0].nvmlReturn)
+        return float(query.metrics[0].value)
+
+
+def _temperature(handle: Any) -> int:
+    names = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+    return int(_new_or_old(names, handle, pynvml.NVML_TEMPERATURE_GPU))
+
+
+def _throttling(handle: Any) -> tuple[str, ...]:
+    names = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+    mask = _new_or_old(names, handle)
+    return tuple(name for bit, name in _THROTTLING.items() if mask & bit)
+
+
+def _new_or_old(names: tuple[str, str], *arguments: Any) -> Any:
+    """Old drivers and bindings lack the new name, and the old one is due for removal."""
+    try:
+        return getattr(pynvml, names[0])(*arguments)
+    except (AttributeError, pynvml.NVMLError_FunctionNotFound):
+        if not hasattr(pynvml, names[1]):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND) from None
+        return getattr(pynvml, names[1])(*arguments)

@@ -1,0 +1,86 @@
+"""The host: its CPU, the cores that this process may really use, and the commit under test."""
+
+import math
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def describe_host() -> dict[str, Any]:
+    return {
+        "cpu": cpu_name(),
+        "cores": os.cpu_count(),
+        "usable_cores": usable_cores(),
+        "cpu_quota": cpu_quota(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "system": platform.system(),
+        "architecture": platform.machine(),
+        "python": platform.python_version(),
+    }
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return " ".join(found[1].split()) if found else platform.processor() or platform.machine()
+
+
+def usable_cores() -> int:
+    return min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or 2**20))
+
+
+def cpu_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float | None:
+    """A container's limit in cores, which neither the core count nor the affinity mask shows."""
+    folders = {root, root / "cpu"}
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            folders |= {root / controllers / part for part in (group, *group.parents)}
+    quotas = []
+    for folder in folders:
+        version_1 = [_read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+        for fields in (_read(folder / "cpu.max").split(), version_1):
+            if len(fields) == 2 and all(field.isdecimal() for field in fields):
+                quotas.append(int(fields[0]) / int(fields[1]))
+    return min(quotas, default=None)
+
+
+def describe_commit(folder: Path) -> dict[str, Any]:
+    """The commit checked out around `folder`. Its project and branch are left out as private."""
+
+    def git(*arguments: str) -> str | None:
+        try:
+            done = subprocess.run(
+                ["git", "--no-optional-locks", *arguments],
+                cwd=folder,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=30,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return None
+        return done.stdout.strip()
+
+    commit, _, time = (git("log", "-1", "--format=%H %cI") or "").partition(" ")
+    changes = git("status", "--porcelain", "--untracked-files=no") if commit else None
+    return {
+        "id": commit or None,
+        "time": time or None,
+        "dirty": None if changes is None else bool(changes),
+    }
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,53 @@
+"""CPU time of a process and all its descendants, loader workers included."""
+
+import contextlib
+import os
+import resource
+
+import psutil
+
+
+class ProcessTree:
+    """Follows a tree cheaply: each reading inspects only the processes that are new."""
+
+    def __init__(self, root: int) -> None:
+        self._members: dict[int, psutil.Process] = {}
+        self._seen = set(psutil.pids())
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(root)
+            self._members = {p.pid: p for p in (process, *process.children(recursive=True))}
+        self._seen |= set(self._members)
+
+    def cpu_seconds(self) -> float:
+        """All that the tree has used. A process that has ended counts through its parent."""
+        self._refresh()
+        total = 0.0
+        for pid, process in list(self._members.items()):
+            try:
+                total += _own_seconds() if pid == os.getpid() else sum(process.cpu_times()[:4])
+            except psutil.Error:
+                del self._members[pid]
+                return self.cpu_seconds()  # its time has just moved to its parent
+        return total
+
+    def kill(self) -> None:
+        """End every member, those that left the process group too."""
+        self._refresh()
+        for process in self._members.values():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _refresh(self) -> None:
+        alive = set(psutil.pids())
+        for pid in sorted(alive - self._seen):
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.ppid() in self._members:
+                    self._members[pid] = process
+        self._seen = alive
+
+
+def _own_seconds() -> float:
+    """In microseconds, where /proc has ticks of 10 ms: a host that sleeps uses only a few."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)

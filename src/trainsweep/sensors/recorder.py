@@ -1,0 +1,133 @@
+"""Watches a timed window from outside its process, so that the training never pays for it."""
+
+import bisect
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainsweep.sensors.gpu import Gpu, GpuSample
+from trainsweep.sensors.processes import ProcessTree
+
+POLL_SECONDS = 0.2  # NVML refreshes utilisation no faster, and it describes the period just past
+_TIMELINE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class _Poll:
+    time: float
+    cpu_seconds: float
+    gpus: list[GpuSample]
+
+
+@dataclass(frozen=True)
+class _Mark:
+    time: float
+    own_cpu_seconds: float
+    energy_joules: float | None
+    sm_activity: float | None
+    """Since the mark before."""
+
+
+class Recorder:
+    """Marks cut the window into segments. Each has a weight: how often an epoch holds its like."""
+
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self._gpus = gpus
+        self._polls: list[_Poll] = []
+        self._marks: list[_Mark] = []
+        # Counted before the trial starts, as a container's process ids cannot tell us from others.
+        self._others = [self._process_count(ours=0)]
+
+    def poll(self, tree: ProcessTree) -> None:
+        samples = [gpu.sample() for gpu in self._gpus]
+        self._polls.append(_Poll(time.monotonic(), tree.cpu_seconds(), samples))
+
+    def mark(self, number: int) -> None:
+        if number == 0:  # a window that is timed again starts afresh
+            self._polls, self._marks = [], []
+        now, own = time.monotonic(), time.process_time()
+        energy = _total(gpu.energy_joules() for gpu in self._gpus)
+        activity = _mean(gpu.sm_activity() for gpu in self._gpus)
+        self._marks.append(_Mark(now, own, energy, activity))
+        self._others.append(self._process_count(ours=1))
+
+    def readings(self, weights: Sequence[float], samples: float) -> dict[str, Any]:
+        """`samples` is the number that the weighted segments train on."""
+        marks, times = self._marks, [mark.time for mark in self._marks]
+        segments = list(zip(weights, marks[:-1], marks[1:], strict=True))
+        polls = [p for p in self._polls if times[0] < p.time - POLL_SECONDS and p.time <= times[-1]]
+        poll_weights = [weights[bisect.bisect(times, p.time - POLL_SECONDS) - 1] for p in polls]
+        states = [gpu for poll in polls for gpu in poll.gpus]
+        utilization = [
+            _weighted_mean([poll.gpus[number].utilization for poll in polls], poll_weights)
+            for number in range(len(self._gpus))
+        ]
+        energy = _total(_energy(weight, a, b) for weight, a, b in segments)
+        energy = energy or None  # the counter moves ten times a second, so 0 means unread
+        durations = [weight * (b.time - a.time) for weight, a, b in segments]
+        # The power reading is an average over the last second, which blurs a short window.
+        power = _weighted_mean([_total(g.power_watts for g in p.gpus) for p in polls], poll_weights)
+        throttling = [gpu.throttling for gpu in states if gpu.throttling is not None]
+        return {
+            "gpu_utilization": _mean(utilization),
+            "gpu_utilization_each": utilization or None,
+            "sm_activity": _weighted_mean([b.sm_activity for _, _, b in segments], durations),
+            "gpu_memory_bytes": _largest(gpu.memory_bytes for gpu in states),
+            "gpu_power_watts": energy / sum(durations) if energy else power,
+            "energy_joules_per_sample": energy / samples if energy else None,
+            "gpu_temperature_celsius": _largest(gpu.temperature_celsius for gpu in states),
+            "throttling": sorted(set().union(*throttling)) if throttling else None,
+            "other_gpu_processes": _largest(self._others),
+            "missing_sensors": {k: v for gpu in self._gpus for k, v in gpu.missing.items()},
+            "sensor_cores": (marks[-1].own_cpu_seconds - marks[0].own_cpu_seconds)
+            / (times[-1] - times[0]),
+            "timeline": self._timeline(),
+        }
+
+    def _timeline(self) -> dict[str, list[float | None]]:
+        polls = [poll for poll in self._polls if poll.time <= self._marks[-1].time]
+        polls = polls[:: math.ceil(len(polls) / _TIMELINE_POINTS) or 1]
+        return {
+            "seconds": [round(poll.time - polls[0].time, 2) for poll in polls[1:]],
+            "cpu_cores": [
+                round(max(b.cpu_seconds - a.cpu_seconds, 0) / (b.time - a.time), 2)
+                for a, b in itertools.pairwise(polls)
+            ],
+            "gpu_utilization": [_mean(gpu.utilization for gpu in poll.gpus) for poll in polls[1:]],
+        }
+
+    def _process_count(self, ours: int) -> float | None:
+        found = (gpu.processes() for gpu in self._gpus)
+        return _largest(None if each is None else max(len(each) - ours, 0) for each in found)
+
+
+def _energy(weight: float, start: _Mark, end: _Mark) -> float | None:
+    if start.energy_joules is None or end.energy_joules is None:
+        return None
+    return weight * (end.energy_joules - start.energy_joules)
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    """None if any part is missing: a sum over some of the cards would pass for all of them."""
+    parts = list(values)
+    known = [part for part in parts if part is not None]
+    return sum(known) if known and len(known) == len(parts) else None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    parts = list(values)
+    total = _total(parts)
+    return None if total is None else total / len(parts)
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _weighted_mean(values: Sequence[float | None], weights: Sequence[float]) -> float | None:
+    known = [(v, w) for v, w in zip(values, weights, strict=True) if v is not None and w > 0]
+    return statistics.fmean([v for v, _ in known], [w for _, w in known]) if known else None
