@@ -1,0 +1,1 @@
+"""The result file and the journal that it is built from. No torch."""

@@ -1,0 +1,80 @@
+"""A result in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from trainsweep.plan.axes import ARG_PREFIX
+
+FORMAT = 1
+FAILURES = ("failed", "timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    id: str
+    workload: str | None = None
+    """None in a file that trainsweep did not write."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    status: str = "ok"
+    reason: str | None = None
+    seconds: float | None = None
+    """The median, for each sample."""
+    trials: tuple[float, ...] = ()
+    """One time for each process. Rounds in other people's files share one, and count as one."""
+    readings: Mapping[str, Any] = field(default_factory=dict)
+    cell: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def rate(self) -> float | None:
+        return 1 / self.seconds if self.seconds else None
+
+    @property
+    def args(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((k, v) for k, v in self.settings.items() if k.startswith(ARG_PREFIX))
+
+    @property
+    def notes(self) -> list[str]:
+        notes = self.readings.get("notes")
+        return [str(note) for note in notes] if self.workload and isinstance(notes, list) else []
+
+    def number(self, name: str) -> float | None:
+        """A numeric reading, or None where it is missing."""
+        value = self.readings.get(name)
+        return value if self.workload and type(value) in (int, float) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    file: str
+    label: str
+    cases: tuple[CaseResult, ...]
+    machine: Mapping[str, Any]
+    commit: Mapping[str, Any]
+    datetime: str | None
+    foreign: bool = False
+    """Written by pytest-benchmark for some other project."""
+    run_id: str | None = None
+    partial: bool = False
+    scenario: Mapping[str, Any] = field(default_factory=dict)
+    data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    baselines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Each workload's baseline settings, whether or not that case was measured."""
+
+    def baseline_of(self, case: CaseResult) -> CaseResult | None:
+        """The case with the baseline's settings, the same workload and the same arguments."""
+        return self._baseline_cases.get((case.workload, case.args))
+
+    @cached_property
+    def _baseline_cases(self) -> dict[tuple[str | None, Any], CaseResult]:
+        axes = {
+            name: [(k, v) for k, v in settings.items() if not k.startswith(ARG_PREFIX)]
+            for name, settings in self.baselines.items()
+        }
+        return {
+            (case.workload, case.args): case
+            for case in self.cases
+            if case.workload in axes
+            and all(case.settings.get(k) == v for k, v in axes[case.workload])
+        }

@@ -1,0 +1,102 @@
+import json
+
+import pytest
+
+from tests.support.results import around, case, document, result, save
+from trainsweep.errors import InputError
+from trainsweep.result.files import replacing, strict_json
+from trainsweep.result.journal import Journal, Trial
+from trainsweep.result.privacy import scrub
+from trainsweep.result.read import read_result
+
+
+def test_one_bad_trial_gives_the_case_its_status_and_keeps_the_others():
+    found = result(
+        case(around(100)), case([50, "timeout"], {"tf32": True}), case([], {"amp": "bf16"})
+    )
+    assert [(c.status, c.seconds, len(c.trials)) for c in found.cases] == [
+        ("ok", 0.01, 3),
+        ("timeout", None, 1),
+        ("not_run", None, 0),
+    ]
+    assert found.partial
+
+
+def test_readings_are_combined_as_each_deserves():
+    readings = {
+        "cpu_cores": [1, 9, 2],
+        "compile_seconds": [30, 2, 2],
+        "other_gpu_processes": [0, 0, 1],
+    }
+    (found,) = result(case(around(100), gpu_utilization=None, **readings)).cases
+    assert [found.number(name) for name in (*readings, "gpu_utilization")] == [2, 30, 1, None]
+
+
+def test_a_trial_is_on_disk_at_once_and_a_torn_last_line_is_dropped(tmp_path):
+    journal = Journal.create(tmp_path / "r.journal", {"format": 1})
+    trial = Trial(case="a", number=0, status="ok", seconds_per_sample=0.5)
+    journal.append(trial)
+    assert Journal.parse(journal.path, journal.path.read_text() + '{"case": "a", "nu').trials == [
+        trial
+    ]
+
+
+def test_a_failed_write_leaves_the_earlier_file(tmp_path):
+    def write_half():
+        with replacing(tmp_path / "r.json") as draft:
+            draft.write_text("ha")
+            raise OSError(28, "No space left on device")
+
+    (tmp_path / "r.json").write_text("earlier")
+    with pytest.raises(InputError, match="No space left"):
+        write_half()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_nan_is_written_as_null():
+    assert strict_json({"a": [float("nan"), float("inf"), 1.0]}) == '{"a": [null, null, 1.0]}'
+
+
+GOOD = json.dumps(document(case(around(100))))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "it is empty"),
+        (GOOD[:400], "it is truncated"),
+        ("hello", "it is not JSON"),
+        ("[1]", "not a valid result"),
+        ('{"benchmarks": 3}', "not a valid result"),
+        (GOOD.replace('"format": 1', '"format": 2'), "format 2.*Upgrade"),
+        (GOOD.replace('"median": 0.01', '"median": -1'), "has the time -1"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "r.json").write_text(text)
+    with pytest.raises(InputError, match=f"r.json: .*{cause}"):
+        read_result(tmp_path / "r.json")
+
+
+def test_a_result_from_a_powershell_redirect_reads_the_same(tmp_path):
+    path = save(tmp_path / "r.json", case(around(100)))
+    clean = read_result(path)
+    path.write_text(path.read_text(), encoding="utf-16")
+    assert read_result(path) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ("No such file: '/srv/ann lee/data/x.jpg'", "No such file: 'x.jpg'"),
+        ("at /srv/ann/net.py:12, 3/4 done", "at net.py:12, 3/4 done"),
+        (
+            "Enlarge /dev/shm, see https://example.org/a/b",
+            "Enlarge /dev/shm, see https://example.org/a/b",
+        ),
+    ],
+)
+def test_reasons_lose_their_absolute_paths(text, scrubbed):
+    assert scrub(text) == scrubbed
