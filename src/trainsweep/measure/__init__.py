@@ -1,0 +1,1 @@
+"""Trials: timing one, launching many, and the pytest plugin that drives them."""

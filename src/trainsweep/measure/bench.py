@@ -1,0 +1,229 @@
+"""A scenario made ready on this machine: its cases, and a way to run a trial of any of them."""
+
+import sys
+import tempfile
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from trainsweep.errors import InputError
+from trainsweep.measure.jobs import Job, Outcome
+from trainsweep.measure.launcher import Launcher, Limits
+from trainsweep.plan.axes import ARG_PREFIX, checked
+from trainsweep.plan.cases import Case, check_size, expand, make_case, shareable
+from trainsweep.plan.scenario import NUMBERS, Scenario, find_scenario, with_overrides
+from trainsweep.plan.scenario_file import read_overrides
+from trainsweep.plan.scratch import SCRATCH_VARIABLE, cache_variables
+from trainsweep.plan.settings import to_flat
+from trainsweep.plan.support import Hardware, obstacle, replica_count
+from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
+from trainsweep.result.journal import Trial
+from trainsweep.result.privacy import scrub
+from trainsweep.result.records import FORMAT
+from trainsweep.sensors.gpu import Gpu, driver_version, installed_gpus
+from trainsweep.sensors.machine import describe_commit, describe_host
+from trainsweep.sensors.recorder import Recorder
+from trainsweep.version import VERSION
+
+_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user asked for, on trainsweep's command line or on pytest's."""
+
+    scenario: str | None = None
+    overrides: Sequence[str] = ()
+    data: Path | None = None
+    device: str = "auto"
+    repeats: int | None = None
+    seed: int | None = None
+    label: str | None = None
+    out: Path | None = None
+
+
+class Bench:
+    """Building one checks all the input, so a mistake stops the run before any trial."""
+
+    def __init__(self, request: Request) -> None:
+        if sys.platform != "linux":
+            raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
+        self.request = request
+        self.scenario = _scenario(request, "cpu")  # a mistake should not wait for torch to load
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="trainsweep-", ignore_cleanup_errors=True
+        )
+        self.scratch = Path(self._scratch.name)
+        self.launcher = Launcher({SCRATCH_VARIABLE: self._scratch.name})
+        self._case_numbers: dict[str, int] = {}
+        try:
+            device = self._ask(Job(kind="machine", device=request.device), "")
+            self.hardware = Hardware(**device["hardware"])
+            self.scenario = _scenario(request, "default" if self.hardware.gpus else "cpu")
+            self.machine = device["machine"] | {"driver": driver_version()} | describe_host()
+            self.facts = {ref.name: self._facts(ref) for ref in self.scenario.workloads}
+            self.cases = expand(self.scenario, self.facts)
+        except BaseException:
+            self.close()
+            raise
+        self._uuids: list[str] = device["uuids"]
+        self.label: str = request.label or self.machine["gpu"] or self.machine["cpu"]
+        unused = [] if self.hardware.gpus else installed_gpus() or [device["other_accelerator"]]
+        self.warnings = [
+            f"This run uses the CPU, and leaves {name} unused."
+            for name in dict.fromkeys(unused)
+            if name
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.launcher.close()
+        self._scratch.cleanup()
+
+    def baseline(self, workload: WorkloadRef) -> Case:
+        return make_case(workload, self.facts[workload.name], self.scenario.baseline, {})
+
+    def obstacle(self, case: Case) -> str | None:
+        return obstacle(case.settings, self.hardware)
+
+    def trial(self, case: Case, number: int) -> Trial:
+        """Status "invalid" means that the workload itself is wrong, whatever the settings."""
+        if reason := self.obstacle(case):
+            return Trial(case=case.id, number=number, status="skipped", reason=reason)
+        gpus = [Gpu(uuid) for uuid in self._uuids[: replica_count(case.settings, self.hardware)]]
+        try:
+            recorder = Recorder(gpus)
+            outcome = self.launcher.run(self.trial_job(case, number), self.limits, recorder)
+        finally:
+            for gpu in gpus:
+                gpu.close()
+        return _trial(case, number, outcome, recorder)
+
+    def trial_job(self, case: Case, number: int) -> Job:
+        # No two trials start at the same sample, or the page cache would serve the second.
+        turn = self._place(case)
+        if not self.facts[case.workload.name].shuffled:  # then every epoch has the same order
+            turn = turn * self.scenario.repeats + number
+        start = turn * _GOLDEN_RATIO % 1
+        return self._job(case, "trial", number=number, start=start, min_time=self.scenario.min_time)
+
+    def header(self, cases: Sequence[Case]) -> dict[str, Any]:
+        """The first line of a journal: all that a result holds besides its trials."""
+        scenario = self.scenario
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "run_id": uuid.uuid4().hex[:12],
+            "datetime": datetime.now(UTC).isoformat(timespec="seconds"),
+            "label": self.label,
+            "scenario": {
+                "name": scenario.name,
+                "workloads": [workload.name for workload in scenario.workloads],
+                **{key: getattr(scenario, key) for key in NUMBERS},
+                "baseline": shareable(scenario.baseline),
+                "grids": [shareable(grid) for grid in scenario.grids],
+            },
+            "machine": self.machine,
+            "commit": describe_commit(Path(scenario.workloads[0].file).parent),
+            "data": {name: facts.data for name, facts in self.facts.items()},
+            "baselines": {
+                workload.name: shareable(to_flat(self.baseline(workload).settings))
+                for workload in scenario.workloads
+            },
+            "cases": [
+                {
+                    "name": case.id,
+                    "params": {"workload": case.workload.name, **shareable(to_flat(case.settings))},
+                    "cell": shareable(case.cell),
+                }
+                for case in cases
+            ],
+        }
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.scenario.timeout, self.scenario.setup_timeout)
+
+    def _base_job(self, kind: str, workload: WorkloadRef, **fields: Any) -> Job:
+        data = self.scenario.data
+        return Job(
+            kind=kind,
+            device=self.machine["device"],
+            workload=workload,
+            data=None if data is None else str(data.absolute()),
+            seed=self.scenario.seed,
+            **fields,
+        )
+
+    def _place(self, case: Case) -> int:
+        return self._case_numbers.setdefault(case.id, len(self._case_numbers))
+
+    def _job(self, case: Case, kind: str, **options: Any) -> Job:
+        return self._base_job(
+            kind,
+            case.workload,
+            settings=to_flat(case.settings),
+            environment=cache_variables(self.scratch, self._place(case)),
+            options=options,
+        )
+
+    def _facts(self, workload: WorkloadRef) -> WorkloadFacts:
+        scenario = self.scenario
+        keys = [key for table in (scenario.baseline, *scenario.grids) for key in table]
+        arguments = [key.removeprefix(ARG_PREFIX) for key in keys if key.startswith(ARG_PREFIX)]
+        job = self._base_job(
+            "workload", workload, settings=scenario.baseline, options={"arguments": arguments}
+        )
+        return WorkloadFacts(**self._ask(job, f"{scenario.source}: "))
+
+    def _ask(self, job: Job, where: str) -> dict[str, Any]:
+        outcome = self.launcher.run(job, self.limits)
+        if outcome.status != "ok":
+            reason = str(outcome.reason)
+            raise InputError(reason if reason.startswith(where.rstrip(" ")) else where + reason)
+        return outcome.value
+
+
+def _scenario(request: Request, default: str) -> Scenario:
+    scenario = find_scenario(request.scenario or default, default)
+    scenario = with_overrides(scenario, read_overrides(request.overrides))
+    for key in ("repeats", "seed"):
+        if (value := getattr(request, key)) is not None:
+            scenario = replace(scenario, **{key: checked(NUMBERS[key], value, f"--{key}")})
+    data = request.data.expanduser() if request.data else scenario.data
+    if data is not None and not data.exists():
+        where = "--data" if request.data else f"{scenario.source}: data"
+        raise InputError(f'{where} is "{data}", but there is no such file or folder.')
+    check_size(scenario)
+    return replace(scenario, data=data)
+
+
+def _trial(case: Case, number: int, outcome: Outcome, recorder: Recorder) -> Trial:
+    value = outcome.value
+    if outcome.status != "ok":
+        reason = scrub(str(outcome.reason))
+        return Trial(
+            case=case.id, number=number, status=outcome.status, reason=reason, readings=value
+        )
+    sensed = recorder.readings(value["weights"], value["samples"])
+    notes = list(value["notes"])
+    if sensed["other_gpu_processes"]:
+        notes.append("Another process was using the GPU, which skews every figure. Rerun alone.")
+    if sensed["throttling"]:
+        notes.append(f"The GPU was throttled: {', '.join(sensed['throttling'])}.")
+    return Trial(
+        case=case.id,
+        number=number,
+        status="ok",
+        seconds_per_sample=value["seconds_per_sample"],
+        readings=value["readings"] | sensed,
+        notes=notes,
+    )

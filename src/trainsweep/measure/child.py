@@ -1,0 +1,42 @@
+"""The life of one child process: do the job, report how it went, and exit."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from trainsweep.measure import probes, trial
+from trainsweep.measure.failures import explain
+from trainsweep.measure.jobs import Channel, Job, Outcome
+
+_KINDS: dict[str, Callable[..., dict[str, Any]]] = {
+    "machine": probes.describe_device,
+    "workload": probes.describe_workload,
+    "trial": trial.measure,
+}
+
+
+def execute(job: Job, channel: Channel) -> NoReturn:
+    own_pid = os.getpid()
+    try:
+        faulthandler.enable()
+        os.environ.update(job.environment)
+        sys.argv = [job.workload.file if job.workload else "trainsweep"]  # for users' argparse
+        try:
+            outcome = Outcome(status="ok", value=_KINDS[job.kind](job, channel, **job.options))
+        except BaseException as error:  # sys.exit in a workload, too
+            outcome = explain(error)
+        if os.getpid() == own_pid:
+            channel.send("outcome", **asdict(outcome))
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    """The entry where forking is unsafe."""
+    execute(Job.from_json(sys.argv[2]), Channel(int(sys.argv[1])))

@@ -1,0 +1,74 @@
+"""What passes between the run and its child processes: plain data, one JSON line each."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import trainsweep
+from trainsweep.plan.workloads import WorkloadRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    kind: str
+    """The function that does it: see `child.py`."""
+    device: str = "auto"
+    workload: WorkloadRef | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    data: str | None = None
+    seed: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the function."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        fields = json.loads(text)
+        return cls(
+            **fields | {"workload": fields["workload"] and WorkloadRef(**fields["workload"])}
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: str
+    """A case's status, or "invalid" for a mistake in the user's input."""
+    reason: str | None = None
+    value: dict[str, Any] = field(default_factory=dict)
+
+
+class Channel:
+    """A child's end of the pipe to the run."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def send(self, event: str, **fields: Any) -> None:
+        # The first newline ends whatever a killed process left half written.
+        pending = memoryview(f"\n{json.dumps({'event': event, **fields})}\n".encode())
+        while pending:
+            pending = pending[os.write(self._descriptor, pending) :]
+
+    def progress(self, *, setup: bool = False) -> None:
+        """Restart the time limit: the longer one, if what comes next is set-up or compilation."""
+        self.send("progress", setup=setup)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs `module.main()` from this very copy of trainsweep, installed or not.
+
+    The working directory comes last on the path: workloads can import from it, and a file in it
+    cannot shadow a library.
+    """
+    home = str(Path(trainsweep.__file__).resolve().parents[1])
+    code = (
+        f"import os, sys; sys.path.insert(0, {home!r}); import trainsweep;"
+        f" sys.path += [sys.path.pop(0), os.getcwd()]; import {module}; {module}.main()"
+    )
+    return [sys.executable, "-P", "-c", code, *arguments]

@@ -1,0 +1,156 @@
+"""Runs jobs in child processes, and survives whatever they do."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainsweep.measure.jobs import Job, Outcome, python_command
+from trainsweep.sensors.processes import ProcessTree
+from trainsweep.sensors.recorder import POLL_SECONDS, Recorder
+
+_KEPT_OUTPUT_BYTES = 16_384
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float = 300.0
+    setup_timeout: float = 900.0
+
+
+class Launcher:
+    """Owns one helper at a time, started when a job needs it."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.on_tick: Callable[[], None] = lambda: None
+        """Called a few times a second while a job runs."""
+        self._environment = dict(environment)
+        self._helper: subprocess.Popen[bytes] | None = None
+        self._events = -1
+        self._unread = self._output = b""
+
+    def run(self, job: Job, limits: Limits, recorder: Recorder | None = None) -> Outcome:
+        try:
+            return self._supervise(job, limits, recorder)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the helper, and with it any child. The next job starts a new one."""
+        helper, self._helper = self._helper, None
+        if helper is None:
+            return
+        ProcessTree(helper.pid).kill()
+        with contextlib.suppress(OSError), helper:  # closes its pipes, and waits for it
+            os.close(self._events)
+
+    def _supervise(self, job: Job, limits: Limits, recorder: Recorder | None) -> Outcome:
+        self._submit(job)
+        tree, outcome, fallback = None, None, None
+        setup, beat, next_poll = True, time.monotonic(), float("inf")
+        while True:
+            for event in self._receive(min(next_poll - time.monotonic(), POLL_SECONDS)):
+                beat = time.monotonic()
+                match event.pop("event"):
+                    case "started":
+                        tree = ProcessTree(event["pid"])
+                    case "progress":
+                        setup = event["setup"]
+                    case "mark" if recorder:
+                        recorder.mark(event["number"])
+                        next_poll = beat if event["number"] == 0 else next_poll
+                    case "fallback":
+                        fallback = Outcome(status="ok", value=event["value"])
+                    case "outcome":
+                        outcome = outcome or Outcome(**event)
+                    case "exited":
+                        if tree:
+                            tree.kill()
+                        outcome = outcome or self._crash(event["code"])
+                        return fallback if fallback and outcome.status != "ok" else outcome
+            now = time.monotonic()
+            if recorder and tree and now >= next_poll:
+                recorder.poll(tree)
+                next_poll = now + POLL_SECONDS
+            if now - beat > (limits.setup_timeout if setup else limits.timeout):
+                outcome = outcome or _timed_out(limits, setup)
+                if tree is None:
+                    self.close()
+                    return outcome
+                tree.kill()
+            self.on_tick()
+
+    def _submit(self, job: Job) -> None:
+        if self._helper is None:
+            self._events, childs_end = os.pipe()
+            self._helper = subprocess.Popen(
+                python_command("trainsweep.measure.helper", str(childs_end)),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                pass_fds=[childs_end],
+                env=os.environ | self._environment,
+                start_new_session=True,  # Ctrl-C is for the run to handle
+            )
+            os.close(childs_end)
+        self._unread = self._output = b""
+        assert self._helper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # then _receive reports the helper's end
+            self._helper.stdin.write(job.to_json().encode() + b"\n")
+
+    def _receive(self, seconds: float) -> Iterator[dict[str, Any]]:
+        """The events that arrive within that time. Of the child's output, only the end is kept."""
+        assert self._helper is not None
+        assert self._helper.stdout is not None
+        output = self._helper.stdout.fileno()
+        ready = select.select([self._events, output], [], [], max(seconds, 0))[0]
+        printed = os.read(output, 65_536) if output in ready else b""
+        self._output = (self._output + printed)[-_KEPT_OUTPUT_BYTES:]
+        if self._events in ready:
+            *lines, self._unread = (self._unread + os.read(self._events, 65_536)).split(b"\n")
+            for line in filter(None, lines):
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+        if not printed and (code := self._helper.poll()) is not None:
+            self.close()
+            yield {"event": "exited", "code": code}
+
+    def _crash(self, code: int) -> Outcome:
+        output = self._output.decode(errors="replace")
+        if code == -signal.SIGKILL:
+            cause = (
+                "The process was killed (SIGKILL), most often for lack of main memory."
+                " Try fewer workers or a smaller batch."
+            )
+        elif code < 0:
+            place = re.search(r'Current thread.*\n\s*File "([^"]+)", line (\d+)', output)
+            where = f" at {place[1]}:{place[2]}" if place else ""
+            cause = (
+                f"The process crashed: {signal.strsignal(-code)}{where}."
+                " Look for a fault in a native extension."
+            )
+            output = output.partition("Fatal Python error")[0]
+        else:
+            cause = f"The process exited with status {code} before it had finished."
+        last = output.strip().rpartition("\n")[2][-300:]
+        return Outcome(
+            status="failed", reason=f"{cause} Its last output: {last}" if last else cause
+        )
+
+
+def _timed_out(limits: Limits, setup: bool) -> Outcome:
+    key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
+    return Outcome(
+        status="timeout",
+        reason=f"No progress for {seconds:g} s during {'set-up' if setup else 'training'}."
+        f" If it is slow and not stuck, raise `{key}` in the scenario.",
+    )

@@ -1,0 +1,75 @@
+"""Short jobs that ask torch about the machine and a workload, so that planning needs no torch."""
+
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+import torch
+import torchvision
+
+from trainsweep.measure.jobs import Channel, Job
+from trainsweep.measure.setup import workload_for
+from trainsweep.plan.settings import to_flat
+from trainsweep.plan.workloads import WorkloadFacts
+from trainsweep.training.batches import digest
+from trainsweep.training.loading import argument_defaults, check_arguments, seed_everything
+from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.workload import is_stream, length
+
+_FINGERPRINTED_SAMPLES = 8
+
+
+def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
+    device = choose_device(job.device)
+    hardware = hardware_of(device)
+    order = [(device.index + number) % hardware.gpus for number in range(hardware.gpus)]
+    cards = [torch.cuda.get_device_properties(index) for index in order]
+    other = torch.accelerator.current_accelerator(check_available=True)
+    return {
+        "hardware": asdict(hardware),
+        "uuids": [str(card.uuid) for card in cards],
+        "other_accelerator": other.type if other and not cards else None,
+        "machine": {
+            "device": str(device),
+            "gpu": cards[0].name if cards else None,
+            "gpus": [card.name for card in cards],
+            "gpu_memory_bytes": cards[0].total_memory if cards else None,
+            "compute_capability": f"{cards[0].major}.{cards[0].minor}" if cards else None,
+            "cuda": torch.version.cuda if cards else None,
+            "cudnn": torch.backends.cudnn.version() if cards else None,
+            "torch": str(torch.__version__),
+            "torchvision": str(torchvision.__version__),
+        },
+    }
+
+
+def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:
+    assert job.workload is not None
+    check_arguments(job.workload, arguments)
+    workload, _, _ = workload_for(job)
+
+    known = WorkloadFacts(
+        baseline=to_flat(workload.baseline),
+        arg_defaults=argument_defaults(job.workload),
+        data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
+        shuffled=workload.shuffle,
+    )
+
+    def facts(data: dict[str, Any]) -> dict[str, Any]:
+        return asdict(replace(known, data={**known.data, **data}))
+
+    source = getattr(workload.dataset, "trainsweep_source", None)
+    if source is not None:
+        return facts({"kind": source.kind, "fingerprint": source.fingerprint()})
+    # If reading a sample crashes or hangs, that is for the trials to record, case by case.
+    channel.send("fallback", value=facts({}))
+    channel.progress()
+    seed_everything(0)
+    return facts({"fingerprint": digest(_some_samples(workload.dataset))})
+
+
+def _some_samples(dataset: Any) -> list[Any]:
+    if is_stream(dataset):
+        return list(islice(dataset, _FINGERPRINTED_SAMPLES))
+    step = max(len(dataset) // _FINGERPRINTED_SAMPLES, 1)
+    return [dataset[index] for index in range(0, len(dataset), step)[:_FINGERPRINTED_SAMPLES]]

@@ -1,0 +1,81 @@
+"""Progress on standard error: a line a trial and, on a terminal, a bar with the time left."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from trainsweep.result.journal import Trial
+from trainsweep.textfile import printable
+
+
+class SweepProgress:
+    def __init__(self, trials: Mapping[str, int]) -> None:
+        """`trials` says how many each case will have."""
+        self._left = Counter(trials)
+        self._durations: dict[str, float] = {}
+        self._done = 0
+        self._began = self._drawn = time.monotonic()
+        self._console = Console(stderr=True, soft_wrap=True)
+        # Drawn by hand, once a second: a thread that animates would take CPU from the trial.
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("trials, {task.description}"),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task(self._time_left(), total=self._left.total())
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def tick(self) -> None:
+        if time.monotonic() - self._drawn >= 1:
+            self._draw()
+
+    def finished(self, trial: Trial) -> None:
+        now = time.monotonic()
+        compiling = trial.readings.get("compile_seconds") or 0  # paid once
+        self._durations[trial.case] = max(now - self._began - compiling, 0)
+        self._began = now
+        self._left[trial.case] = self._left[trial.case] - 1 if trial.status == "ok" else 0
+        self._done += 1
+        seconds = trial.seconds_per_sample
+        found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
+        count = f"{self._done}/{self._done + self._left.total()}"
+        eta = f", {self._time_left()}" if self._bar.disable and self._left.total() else ""
+        self._console.print(Text(printable(f"[{count}{eta}] {trial.case}: {found}")))
+        self._draw()
+
+    def _draw(self) -> None:
+        self._drawn = time.monotonic()
+        total = self._done + self._left.total()
+        self._bar.update(
+            self._task,
+            completed=self._done,
+            total=total,
+            description=self._time_left(),
+            refresh=True,
+        )
+
+    def _time_left(self) -> str:
+        if not self._durations:
+            return "time left not yet known"
+        usual = statistics.median(self._durations.values())
+        work = sum(count * self._durations.get(case, usual) for case, count in self._left.items())
+        minutes, seconds = divmod(round(max(work - (time.monotonic() - self._began), 0)), 60)
+        return f"{minutes}:{seconds:02} left"

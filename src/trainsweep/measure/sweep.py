@@ -1,0 +1,88 @@
+"""A whole run: interleaved passes over the cases, into a journal, then into a result."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from trainsweep.errors import InputError
+from trainsweep.measure.bench import Bench
+from trainsweep.measure.progress import SweepProgress
+from trainsweep.plan.cases import Case
+from trainsweep.result.build import build_result
+from trainsweep.result.files import strict_json, write_text
+from trainsweep.result.journal import SUFFIX, Journal, Trial
+
+
+class Sweep:
+    def __init__(self, bench: Bench, cases: Sequence[Case]) -> None:
+        self._bench, self._cases = bench, cases
+        header = bench.header(cases)
+        self.path = bench.request.out or _default_path(bench, header["run_id"])
+        if self.path.is_dir():
+            raise InputError(f"{self.path}: it is a folder. Name a file, as in --out result.json.")
+        name = f"{self.path.name}.{header['run_id']}{SUFFIX}"
+        self._journal = Journal.create(self.path.with_name(name), header)
+        self.document: dict[str, Any] | None = None
+        """The result, once it is on disk."""
+
+    def run(self) -> None:
+        """However it ends, what has been measured is saved."""
+        try:
+            self._measure()
+        finally:
+            self._bench.launcher.close()
+            self._save()
+
+    def trials_of(self, case: Case) -> list[Trial]:
+        return [trial for trial in self._journal.trials if trial.case == case.id]
+
+    def _measure(self) -> None:
+        bench, journal = self._bench, self._journal
+        for warning in bench.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+        running = []
+        for case in self._cases:
+            if bench.obstacle(case):
+                journal.append(bench.trial(case, 0))
+            else:
+                running.append(case)
+        with SweepProgress({case.id: bench.scenario.repeats for case in running}) as progress:
+            bench.launcher.on_tick = progress.tick
+            # Pass by pass, so that drift hits all cases alike.
+            for number in range(bench.scenario.repeats):
+                for case in list(running):
+                    trial = self._trial(case, number)
+                    journal.append(trial)
+                    progress.finished(trial)
+                    if trial.status != "ok":
+                        running.remove(case)
+                bench.launcher.close()  # or every trial would share one process's memory layout
+
+    def _trial(self, case: Case, number: int) -> Trial:
+        trial = self._bench.trial(case, number)
+        if trial.status != "invalid":
+            return trial
+        nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)
+        if nothing_to_lose and not case.cell:
+            self._journal.trials.clear()
+            raise InputError(f"{case.workload.name}: {trial.reason}")
+        return replace(trial, status="failed")
+
+    def _save(self) -> None:
+        if self._journal.trials:  # a run that never began leaves an earlier result alone
+            document = build_result(self._journal)
+            try:
+                write_text(self.path, strict_json(document, indent=1) + "\n")
+            except InputError as error:
+                raise InputError(f"{error} The trials are in {self._journal.path}.") from None
+            self.document = document
+        self._journal.path.unlink(missing_ok=True)
+
+
+def _default_path(bench: Bench, run_id: str) -> Path:
+    words = re.sub(r"\W+", "-", f"{bench.scenario.name} {bench.label}".lower()).strip("-")[:60]
+    return Path("results") / f"{words}-{datetime.now():%Y%m%d-%H%M%S}-{run_id[:4]}.json"
