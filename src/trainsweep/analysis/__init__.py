@@ -1,0 +1,1 @@
+"""Statistics and comparisons over results. No torch."""

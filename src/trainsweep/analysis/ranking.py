@@ -1,0 +1,127 @@
+"""One result's cases, ranked apart by what they change: speed alone, precision, or the learning."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from trainsweep.analysis.statistics import Ratio, discoveries, speedup
+from trainsweep.plan.axes import ARG_PREFIX, BATCH_AXES, PRECISION_AXES
+from trainsweep.plan.cases import spell
+from trainsweep.plan.settings import DEFAULTS
+from trainsweep.result.records import CaseResult, Result
+
+
+class Change(Enum):
+    SPEED = "Changes speed only"
+    PRECISION = "Changes precision"
+    LEARNING = "Changes what is learned"
+    UNRANKED = "Not ranked"
+
+
+@dataclass(frozen=True)
+class Row:
+    case: CaseResult
+    words: str
+    """How its settings differ from the baseline's."""
+    change: Change
+    speedup: Ratio | None
+    """None without a measured baseline."""
+    differs: bool
+    """From the baseline, by more than the noise."""
+    is_baseline: bool
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One workload with one set of arguments."""
+
+    title: str
+    baseline_words: str
+    rows: list[Row]
+    """The measured cases, fastest first."""
+    unmeasured: list[Row]
+
+    @property
+    def baseline(self) -> Row | None:
+        return next((row for row in self.rows if row.is_baseline), None)
+
+    def section(self, change: Change) -> list[Row]:
+        return [row for row in self.rows if row.change is change]
+
+    def leaders(self, change: Change) -> list[Row]:
+        """The section's fastest case that surely beats the baseline, then all that tie with it."""
+        gains = [r for r in self.section(change) if r.differs and r.speedup and r.speedup.value > 1]
+        if not gains:
+            return []
+        best = gains[0]
+        rivals = [r for r in self.section(change) if r is not best and not r.is_baseline]
+        leads = [speedup(best.case.trials, row.case.trials) for row in rivals]
+        pairs = zip(rivals, leads, strict=True)
+        return [best, *(row for row, lead in pairs if lead.value <= 1 or not lead.differs)]
+
+
+def rank(result: Result) -> list[Ranking]:
+    groups = defaultdict(list)
+    for case in result.cases:
+        if case.workload is not None:
+            groups[case.workload, case.args].append(case)
+    return [_ranking(result, cases) for cases in groups.values()]
+
+
+def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
+    first, baseline = cases[0], result.baseline_of(cases[0])
+    settings = DEFAULTS | dict(result.baselines.get(str(first.workload), {}))
+    ratios = {
+        case.id: speedup(case.trials, baseline.trials)
+        for case in cases
+        if baseline and case is not baseline and _has_trials(case) and _has_trials(baseline)
+    }
+    differs = dict(zip(ratios, discoveries(list(ratios.values())), strict=True))
+    rows = [
+        Row(
+            case=case,
+            words="baseline" if case is baseline else differences(case.settings, settings),
+            change=change_of(case, settings),
+            speedup=Ratio(1.0) if case is baseline else ratios.get(case.id),
+            differs=differs.get(case.id, False),
+            is_baseline=case is baseline,
+        )
+        for case in cases
+    ]
+    return Ranking(
+        title=" ".join([str(first.workload), *(spell(key, value) for key, value in first.args)]),
+        baseline_words=differences(settings, DEFAULTS) or "the defaults",
+        rows=sorted((r for r in rows if r.case.seconds), key=lambda row: row.case.seconds or 0),
+        unmeasured=[row for row in rows if not row.case.seconds],
+    )
+
+
+def _has_trials(case: CaseResult) -> bool:
+    return case.status == "ok" and bool(case.trials)
+
+
+def change_of(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
+    changed = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
+    if case.settings["reuse_batch"] or (case.readings.get("overhead_only") and changed):
+        return Change.UNRANKED
+    # Each replica normalises by the statistics of its own part of the batch.
+    splits_statistics = case.readings.get("batch_norm") and changed & {"parallel", "devices"}
+    if changed & set(BATCH_AXES) or splits_statistics:
+        return Change.LEARNING
+    return Change.PRECISION if changed & set(PRECISION_AXES) else Change.SPEED
+
+
+def differences(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> str:
+    """The settings that differ, without those that another one has made void."""
+    void: tuple[str, ...] = ()
+    if settings["data_on"] == "device" or settings["reuse_batch"]:
+        void = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+    elif not settings["num_workers"]:
+        void = ("prefetch_factor", "persistent_workers")
+    return ", ".join(
+        spell(key, value)
+        for key, value in settings.items()
+        if value != reference.get(key) and key not in void and not key.startswith(ARG_PREFIX)
+    )

@@ -1,0 +1,93 @@
+"""The long table: a row for each file and planned case."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainsweep.analysis.statistics import rate_interval
+from trainsweep.plan.axes import AXES
+from trainsweep.result.read import read_results
+from trainsweep.result.records import CaseResult, Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NAMES = ("file", "label", "case", "workload")
+_OUTCOME = ("status", "reason")
+_SPEED = (
+    "seconds",
+    "samples_per_second",
+    "samples_per_second_low",
+    "samples_per_second_high",
+    "speedup",
+    "trials",
+)
+READINGS = (
+    "cpu_cores",
+    "gpu_utilization",
+    "sm_activity",
+    "data_wait_share",
+    "cpu_seconds_per_sample",
+    "peak_memory_bytes",
+    "peak_host_memory_bytes",
+    "gpu_memory_bytes",
+    "gpu_power_watts",
+    "energy_joules_per_sample",
+    "gpu_temperature_celsius",
+    "other_gpu_processes",
+    "final_loss",
+    "skipped_updates",
+    "setup_seconds",
+    "compile_seconds",
+    "epoch_share",
+    "batch_size_used",
+    "devices_used",
+)
+_REMARKS = ("bottleneck", "data", "notes")
+
+
+def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
+    """Result files as one table, with a row for each file and planned case.
+
+    A file that cannot be read raises `ValueError`, which names it and the cause.
+    """
+    import pandas as pd
+
+    columns, rows = long_table(read_results(files))
+    frame = pd.DataFrame(rows, columns=columns)
+    return frame.astype({name: float for name in (*_SPEED, *READINGS) if name != "trials"})
+
+
+def long_table(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns, and rows that each have every column."""
+    extra = {key for result in results for case in result.cases for key in case.settings} - set(
+        AXES
+    )
+    fixed = (*_OUTCOME, *_SPEED, *READINGS, *_REMARKS)
+    columns = [*_NAMES, *AXES, *sorted(extra - {*_NAMES, *fixed}), *fixed]
+    blank = dict.fromkeys(columns)
+    return columns, [blank | _row(result, case) for result in results for case in result.cases]
+
+
+def _row(result: Result, case: CaseResult) -> dict[str, Any]:
+    baseline = result.baseline_of(case)
+    low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
+    reference = baseline.seconds if baseline else None
+    return {
+        **case.settings,
+        "file": result.file,
+        "label": result.label,
+        "case": case.id,
+        "workload": case.workload,
+        "status": case.status,
+        "reason": case.reason,
+        "seconds": case.seconds,
+        "samples_per_second": case.rate,
+        "samples_per_second_low": low,
+        "samples_per_second_high": high,
+        "speedup": reference / case.seconds if reference and case.seconds else None,
+        "trials": len(case.trials),
+        **{name: case.number(name) for name in READINGS},
+        "data": result.data.get(str(case.workload), {}).get("kind"),
+        "notes": " ".join(case.notes) or None,
+    }

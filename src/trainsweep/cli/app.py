@@ -1,0 +1,59 @@
+"""The `trainsweep` command."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from trainsweep.cli import compare, run
+from trainsweep.errors import InputError
+from trainsweep.signals import exit_status, sigterm_interrupts
+from trainsweep.textfile import printable
+from trainsweep.version import VERSION
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(compare.compare)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"trainsweep {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run the same PyTorch training across a grid of settings, and see which are fastest."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with sigterm_interrupts():
+            app(prog_name="trainsweep")
+    except InputError as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except SystemExit as ending:
+        # typer turns every interruption into 130.
+        cause: BaseException | None = ending
+        while cause is not None and not isinstance(cause, KeyboardInterrupt):
+            cause = cause.__context__
+        sys.exit(exit_status(cause) if cause else ending.code)

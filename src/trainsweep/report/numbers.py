@@ -1,0 +1,55 @@
+"""Numbers as tables and plots write them."""
+
+from trainsweep.analysis.ranking import Row
+from trainsweep.analysis.statistics import rate_interval
+from trainsweep.result.records import CaseResult, Result
+
+MISSING = "n/a"
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def fixed(value: float | None, pattern: str) -> str:
+    return MISSING if value is None else pattern.format(value)
+
+
+def size(byte_count: float | None) -> str:
+    if byte_count is None:
+        return MISSING
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.{1 if byte_count < 10 * scale else 0}f} {unit}"
+    return f"{byte_count:.0f} B"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
+
+
+def margin(case: CaseResult) -> str:
+    """The 95% interval, as its longer arm."""
+    interval, value = rate_interval(case.trials), case.rate
+    if interval is None or value is None:
+        return MISSING
+    percent = max(interval[1] / value - 1, 1 - interval[0] / value) * 100
+    return f"±{percent:.{1 if percent < 10 else 0}f}%" if percent < 1000 else ">999%"
+
+
+def gain(row: Row) -> str:
+    """The speed-up, or `~` if it is within the noise. A `?` follows if the noise is unknown."""
+    if row.speedup is None:
+        return MISSING
+    if row.is_baseline or row.differs:
+        return times(row.speedup.value)
+    return "~" if row.speedup.p_value is not None else f"{times(row.speedup.value)}?"
+
+
+def memory_bytes(result: Result, case: CaseResult) -> float | None:
+    """On a GPU, the peak that PyTorch allocated. On a CPU, the training process's peak."""
+    return case.number(
+        "peak_memory_bytes" if result.machine.get("gpu") else "peak_host_memory_bytes"
+    )

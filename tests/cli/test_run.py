@@ -1,0 +1,179 @@
+"""Whole runs, with real processes. Each costs an import of torch, so each checks a great deal."""
+
+import csv
+import io
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import trainsweep
+from tests.support.commands import call, spawn
+from trainsweep import suite
+
+FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
+FAULTS = {
+    "raises": ("failed", "faulty.py:33 in `raise ValueError"),
+    "segfaults": ("failed", "Segmentation fault"),
+    "killed": ("failed", "lack of main memory"),
+    "exits": ("failed", "sys.exit(3)"),
+    "hangs": ("timeout", "raise `timeout`"),
+    "too_large": ("out_of_memory", "Out of memory"),
+    "nan": ("diverged", "NaN"),
+    "frozen": ("diverged", "never changed"),
+    "vector": ("failed", "not a scalar"),
+    "worker_raises": ("failed", "KeyError: 'no such sample'"),
+    "worker_dies": ("failed", "loader worker died"),
+    "floods": ("ok", ""),
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a run é")
+    shutil.copy(FAULTY, folder)
+    in_workers = [fault for fault in FAULTS if fault.startswith("worker")]
+    (folder / "s.toml").write_text(f"""
+        workload = "faulty.py"
+        repeats = 2
+        min_time = 0.05
+        timeout = 3
+        [[grid]]
+        args.fault = {[fault for fault in FAULTS if fault not in in_workers]}
+        [[grid]]
+        num_workers = 1
+        args.fault = {["none", *in_workers]}
+        [[grid]]
+        cuda_graph = true
+        [[grid]]
+        batch_size = 512
+    """)
+    (folder / "conftest.py").write_text("raise SystemExit('the user`s own')")
+    (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
+    done = spawn(
+        *("run", "s.toml", "--device=cpu", "--label", "=box [red]"),
+        cwd=folder,
+        PYTEST_ADDOPTS="--no-such-option",
+    )
+    (path,) = (folder / "results").glob("*.json")
+    table = trainsweep.load(path).set_index("case")
+    return SimpleNamespace(done=done, path=path, table=table, folder=folder)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_recorded_with_its_cause(run, fault):
+    (row,) = run.table[run.table["args.fault"] == fault].itertuples()
+    status, words = FAULTS[fault]
+    assert row.status == status
+    assert status == "ok" or words in row.reason
+
+
+def test_the_other_cases_are_measured_and_the_run_exits_1(run):
+    assert run.done.returncode == 1
+    assert "Traceback" not in run.done.stdout + run.done.stderr
+    baseline = run.table.iloc[0]
+    assert (baseline.name, baseline.speedup, baseline.trials) == ("faulty[batch_size=32]", 1, 2)
+    assert baseline.samples_per_second == pytest.approx(1 / baseline.seconds)
+    assert baseline.cpu_cores > 0
+    assert run.table.gpu_utilization.isna().all()
+    assert run.table.loc["faulty[batch_size=32,num_workers=1]"].data_wait_share > 0
+
+
+def test_what_cannot_run_is_skipped_with_the_reason(run):
+    assert run.table[run.table.status == "skipped"].reason.tolist() == [
+        "A CUDA device is needed for cuda_graph.",
+        "An update needs 512 samples, and the data set has 256.",
+    ]
+
+
+def test_trials_are_interleaved(run):
+    lines = [line for line in run.done.stderr.splitlines() if line.endswith("samples/s")]
+    names = [line.split("] ", 1)[1].split(":")[0] for line in lines]
+    assert len(set(names)) == 3
+    assert names[:3] == names[3:]
+
+
+def test_it_ends_with_a_table_a_result_and_a_plot(run):
+    assert "=box [red]" in run.done.stdout
+    assert max(map(len, run.done.stdout.splitlines())) <= 100
+    assert sorted(path.suffix for path in run.path.parent.iterdir()) == [".json", ".png"]
+
+
+def test_the_result_is_strict_json_without_paths(run):
+    text = run.path.read_text()
+    document = json.loads(text, parse_constant=pytest.fail)
+    assert str(run.folder.parent) not in text
+    assert document["machine_info"]["node"] == ""
+    assert document["trainsweep"]["data"]["faulty"]["size"] == 256
+    assert len(document["benchmarks"][0]["stats"]["data"]) == 2
+
+
+def test_stock_pytest_benchmark_reads_the_result(run, tmp_path):
+    command = [sys.executable, "-m", "pytest_benchmark"]
+    done = spawn("compare", run.path, cwd=tmp_path, command=command)
+    assert "faulty[batch_size=32,num_workers=1]" in done.stdout
+
+
+def test_csv_holds_every_planned_case_and_no_formula(run):
+    rows = list(csv.DictReader(io.StringIO(call("compare", run.path, "--format", "csv").stdout)))
+    assert [row["case"] for row in rows] == run.table.index.tolist()
+    assert (rows[0]["label"], rows[0]["pin_memory"], rows[0]["gpu_utilization"]) == (
+        "'=box [red]",
+        "false",
+        "",
+    )
+
+
+def test_plain_pytest_selects_with_k_and_writes_the_same_file(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'workload = "{FAULTY}"\nmin_time = 0.05\n'
+        '[grid]\namp = ["off", "bf16"]\nbatch_size = [8, 16]'
+    )
+    done = spawn(
+        *(suite.BENCHMARKS, f"--scenario={tmp_path / 's.toml'}", "--repeats=1", "--device=cpu"),
+        *("-k", "bf16 and batch_size=16", "--benchmark-json=stock.json", "--out=own.json"),
+        cwd=tmp_path,
+        command=[sys.executable, "-m", "pytest", "-p", "no:cacheprovider"],
+    )
+    assert "1 passed, 4 deselected" in done.stdout
+    stock, own = (json.loads((tmp_path / name).read_text()) for name in ("stock.json", "own.json"))
+    assert stock == own
+    assert [entry["name"] for entry in own["benchmarks"]] == ["faulty[batch_size=16,amp=bf16]"]
+
+
+def test_dry_run_lists_the_selection_after_its_baseline(tmp_path):
+    done = spawn("run", "cpu", "-k", "bf16", "--dry-run", cwd=tmp_path)
+    assert done.stdout.splitlines() == [
+        "small_cnn[batch_size=64,num_workers=4]",
+        "small_cnn[batch_size=64,transform_on=device,data_on=device,amp=bf16,channels_last,"
+        "fused_optimizer]",
+    ]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["smoek"], "Did you mean smoke?"),
+        (["missing.py"], "there is no file"),
+        (["smoke", "--set", "amp=fp8"], "Valid choices: off, fp16, bf16."),
+        (["smoke", "--set", "amp"], "write KEY=VALUE"),
+        (["smoke", "--data", "nowhere"], '--data is "nowhere", but there is no such'),
+        (["smoke", "--repeats", "0"], "--repeats is 0"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(arguments, message):
+    done = call("run", *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
+
+
+@pytest.mark.cuda
+def test_the_default_scenario_runs_whole_on_a_gpu(tmp_path):
+    done = spawn("run", "--repeats=1", "-k", "not compile", "--out=r.json", cwd=tmp_path)
+    table = trainsweep.load(tmp_path / "r.json")
+    assert done.returncode == 0
+    assert set(table[table.amp != "bf16"].status) == {"ok"}
+    assert (table[table.status == "ok"].peak_memory_bytes > 2**26).all()
