@@ -1,5 +1,7 @@
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,3 +120,29 @@ def test_small_cnn_is_the_tutorial_and_both_its_transforms_agree(tmp_path):
     assert sum(p.numel() for p in workload.model.parameters()) == 448 + 4640 + 8_388_864 + 2570
     per_sample = torch.stack([workload.dataset[i][0] for i in range(6)])
     assert torch.equal(workload.batch_transform(workload.raw_dataset[:])[0], per_sample)
+
+
+@pytest.mark.parametrize("form", ["gztar", "xztar", "zip"])
+def test_archives_are_read_unopened(tmp_path, form):
+    write_images(tmp_path / "images" / "cifar10" / "train")
+    archive = Path(shutil.make_archive(tmp_path / "data" / "cifar", form, tmp_path / "images"))
+    assert_is_the_sample(read_cifar(archive).train, "image-folder")
+    assert_is_the_sample(read_cifar(archive.parent).train, "image-folder")
+    archive.write_bytes(archive.read_bytes()[:9000])
+    with pytest.raises(InputError, match="damaged or cut short"):
+        read_cifar(archive)
+
+
+def test_parquet(tmp_path):
+    pa = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    write_images(tmp_path / "images")
+    cells = [{"bytes": f.read_bytes(), "path": None} for f in sorted(tmp_path.rglob("*.png"))]
+    folder = tmp_path / "set" / "plain_text"
+    folder.mkdir(parents=True)
+    for split in ("train", "test"):
+        table = pa.table({"img": cells, "label": LABELS})
+        parquet.write_table(table, folder / f"{split}-00000-of-00001.parquet")
+    splits = read_cifar(folder.parent)
+    assert_is_the_sample(splits.train, "cifar10-parquet")
+    assert_is_the_sample(splits.test, "cifar10-parquet")

@@ -11,6 +11,8 @@ import torch
 
 from trainsweep import Settings, Workload
 
+KEPT = []
+
 
 class Numbers(torch.utils.data.Dataset):
     def __init__(self, fault):
@@ -43,6 +45,10 @@ def workload(fault="none"):
             print("x" * 100_000)
         if fault == "too_large":
             torch.empty(2**50, device=batch.device)
+        if fault == "leaks":
+            KEPT.append(torch.ones(2**14))
+        if fault == "fits_37" and len(batch) > 37:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         errors = model(batch).square()
         return {"nan": errors.mean() * torch.nan, "vector": errors}.get(fault, errors.mean())
 

@@ -1,5 +1,6 @@
 """Small workloads, and ways to train and compare them."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset, TensorDataset
 
-from trainsweep import Settings, Trainer, Workload
+from trainsweep import Settings, Trainer, Workload, suite
+from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.training.loading import find_function
 
 
 class Scaled(Dataset):
@@ -59,3 +62,8 @@ def weights(workload, device="cpu", **settings):
 
 def assert_same(first, second, tolerance=1e-5):
     torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+def built_in(name):
+    """The module of a built-in workload."""
+    return sys.modules[find_function(WorkloadRef(str(suite.workloads()[name]))).__module__]

@@ -1,5 +1,6 @@
 """Each test runs on an emulation of CUDA graphs, and on real ones where there is a GPU."""
 
+import random
 from functools import partial
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 
 from tests.support.replay import EmulatedCapture
-from tests.support.workloads import assert_same, classify, images, train, weights
+from tests.support.workloads import assert_same, built_in, classify, images, train, weights
+from trainsweep.errors import Unsupported
 from trainsweep.training import capture, loop
 
 ADAM = partial(torch.optim.Adam, lr=1e-2)
@@ -81,3 +83,86 @@ def test_a_transform_that_works_in_place_is_applied_once(device):
         return images(raw_dataset=floats, batch_transform=lambda b: (b[0].div_(255), b[1]))
 
     assert_same(weights(make(), device, transform_on="device", **GRAPH), weights(images(), device))
+
+
+def with_extra(extra):
+    """The usual loss, times what `extra` makes of the model and the batch."""
+    return lambda model, batch: classify(model, batch) * extra(model, batch)
+
+
+def counting(model, batch):
+    model.calls = getattr(model, "calls", 0) + 1
+    return 1.0
+
+
+def replacing_a_buffer(model, batch):
+    model.register_buffer("mean", batch[0].mean())
+    return 1.0
+
+
+def hidden_state():
+    factors = iter(range(1, 1000))
+    return lambda model, batch: next(factors) ** 0.5
+
+
+def named(samples):
+    return [*torch.utils.data.default_collate(samples), [str(label) for _, label in samples]]
+
+
+def cropped(samples):
+    images, labels = torch.utils.data.default_collate(samples)
+    return images, labels, torch.zeros(int(labels.sum()))
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"loss": with_extra(lambda m, b: b[0].mean().item())}, r"cannot capture.*\.item\(\)"),
+        ({"loss": with_extra(lambda m, b: random.random())}, "random numbers.*Python"),
+        ({"loss": with_extra(counting)}, "freeze model.calls"),
+        ({"loss": with_extra(replacing_a_buffer)}, "freeze a buffer"),
+        ({"loss": with_extra(hidden_state())}, "replays differ from eager"),
+        ({"loss": with_extra(lambda m, b: int(b[2][0])), "collate": named}, "reads strings"),
+        ({"collate": cropped}, "changes its shape"),
+        ({"scheduler": partial(torch.optim.lr_scheduler.StepLR, step_size=2)}, "scheduler's"),
+    ],
+    ids=range(8),
+)
+def test_what_a_graph_would_freeze_is_refused_with_the_cause(device, fields, reason):
+    with pytest.raises(Unsupported, match=reason):
+        train(images(**fields), device, **GRAPH)
+
+
+def test_strings_that_the_step_does_not_read_are_fine(device):
+    assert_same(weights(images(collate=named), device, **GRAPH), weights(images(), device))
+
+
+def test_a_scheduler_works_through_a_tensor_rate(device):
+    def make():
+        return images(
+            optimizer=partial(torch.optim.Adam, lr=torch.tensor(1e-2, device=device)),
+            scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.7),
+        )
+
+    assert_same(weights(make(), device, **GRAPH), weights(make(), device, fused_optimizer=True))
+
+
+def test_each_replay_draws_its_own_crops(device):
+    seen = torch.zeros(16, 3, 32, 32, device=device)
+
+    def loss(model, batch):
+        seen.copy_(batch[0])
+        return model(batch[0]).mean()
+
+    same = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8).expand(128, -1, -1, -1)
+    data = torch.utils.data.TensorDataset(same, torch.zeros(128))
+    augment = built_in("resnet18").augment
+    workload = images(
+        model=nn.Conv2d(3, 1, 1), dataset=data, raw_dataset=data, batch_transform=augment, loss=loss
+    )
+    trainer, _ = train(workload, device, epochs=1, transform_on="device", **GRAPH)
+    crops = []
+    for batch in trainer.batches():
+        trainer.step(batch)
+        crops.append(seen.clone())
+    assert len(torch.cat(crops).unique(dim=0)) > 64

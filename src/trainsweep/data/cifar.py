@@ -1,25 +1,30 @@
 """CIFAR-10 from whatever form the user has, or its stand-in."""
 
-import io
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 
 from trainsweep.data.cache import cached
-from trainsweep.data.cifar_records import Records, parse_binary, parse_pickle
-from trainsweep.data.folders import Labelled, image_layout, list_files, open_rgb
+from trainsweep.data.cifar_records import (
+    Records,
+    decode_images,
+    parse_binary,
+    parse_parquet,
+    parse_pickle,
+)
+from trainsweep.data.containers import ARCHIVE_ENDINGS, Read, open_container
+from trainsweep.data.folders import Labelled, image_layout
 from trainsweep.data.generated import generate_cifar
-from trainsweep.data.images import SIDE, Images, Splits
+from trainsweep.data.images import Images, Splits
 from trainsweep.errors import InputError
-
-Read = Callable[[PurePath], bytes]
 
 # The kind, the names of its training and test files, and their parser.
 _FORMATS: tuple[tuple[str, str, str, Callable[[bytes, str], Records]], ...] = (
     ("cifar10-binary", r"data_batch_\d+\.bin", r"test_batch\.bin", parse_binary),
     ("cifar10-python", r"data_batch_\d+", r"test_batch", parse_pickle),
+    ("cifar10-parquet", r"train.*\.parquet", r"test.*\.parquet", parse_parquet),
 )
 
 
@@ -44,7 +49,7 @@ def load_cifar(path: str | Path | None) -> Splits:
 
 
 def read_cifar(path: Path) -> Splits:
-    files, read = _open(path)
+    files, read = open_container(path)
     for kind, train_name, test_name, parse in _FORMATS:
         train = [file for file in files if re.fullmatch(train_name, file.name)]
         if not train:
@@ -55,27 +60,17 @@ def read_cifar(path: Path) -> Splits:
         parsed = [[parse(read(f), str(path / f)) for f in group] for group in (train, test)]
         return Splits(_join(parsed[0], kind), _join(parsed[1], kind) if test else None)
     layout = image_layout(files, str(path))
+    archives = [file for file in files if file.name.lower().endswith(ARCHIVE_ENDINGS)]
+    if layout is None and len(archives) == 1 and path.is_dir():
+        return read_cifar(path / archives[0])
     if layout is None:
         raise InputError(
-            f"{path}: no CIFAR-10 data found. Give a folder with Python batches (data_batch_1),"
-            " binary batches (data_batch_1.bin), or images by class (train/CLASS/*.jpg)."
+            f"{path}: no CIFAR-10 data found. Give a folder or an archive with Python batches"
+            " (data_batch_1), binary batches (data_batch_1.bin), train-*.parquet, or images by"
+            " class (train/CLASS/*.jpg)."
         )
     test_images = _decode(layout.test, read, path) if layout.test else None
     return Splits(_decode(layout.train, read, path), test_images)
-
-
-def _open(path: Path) -> tuple[list[PurePath], Read]:
-    if not path.is_dir():
-        problem = "give the folder that holds it" if path.exists() else "there is no such folder"
-        raise InputError(f"{path}: {problem}.")
-
-    def read(file: PurePath) -> bytes:
-        try:
-            return (path / file).read_bytes()
-        except OSError as error:
-            raise InputError(f"{path / file}: cannot read it: {error.strerror}.") from None
-
-    return list_files(path), read
 
 
 def _join(parts: Sequence[Records], kind: str) -> Images:
@@ -84,13 +79,5 @@ def _join(parts: Sequence[Records], kind: str) -> Images:
 
 
 def _decode(files: Labelled, read: Read, root: Path) -> Images:
-    pixels = np.empty((len(files), SIDE, SIDE, 3), np.uint8)
-    for row, (file, _) in enumerate(files):
-        image = open_rgb(io.BytesIO(read(file)), root / file)
-        if image.size != (SIDE, SIDE):
-            raise InputError(
-                f"{root / file}: it is {image.width} × {image.height} pixels, but this workload"
-                f" needs {SIDE} × {SIDE}."
-            )
-        pixels[row] = np.asarray(image)
+    pixels = decode_images((str(root / file), read(file)) for file, _ in files)
     return Images(pixels, np.array([label for _, label in files], np.int64), "image-folder")

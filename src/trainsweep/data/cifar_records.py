@@ -1,12 +1,14 @@
-"""CIFAR-10's two original batch formats: Python pickles and binary records."""
+"""CIFAR-10's batch files: Python pickles, binary records and parquet."""
 
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainsweep.data.folders import open_rgb
 from trainsweep.data.images import SIDE
 from trainsweep.errors import InputError
 
@@ -37,6 +39,37 @@ def parse_pickle(raw: bytes, name: str) -> Records:
     if rows.dtype != np.uint8 or rows.shape[1:] != (_PIXEL_BYTES,) or not len(rows):
         raise InputError(f"{name}: its data are not rows of {_PIXEL_BYTES:,} bytes.")
     return _records(rows, labels, name)
+
+
+def parse_parquet(raw: bytes, name: str) -> Records:
+    """Hugging Face's layout: `img` holds each encoded image under `bytes`, beside `label`."""
+    try:
+        import pyarrow as pa
+        from pyarrow import parquet
+    except ImportError:
+        raise InputError(f"{name}: reading parquet needs pyarrow: pip install pyarrow.") from None
+    try:
+        table = parquet.ParquetFile(pa.BufferReader(raw)).read(use_threads=False)
+        column = "image" if "image" in table.column_names else "img"
+        files = [bytes(cell["bytes"]) for cell in table[column].to_pylist()]
+        labels = np.array(table["label"].to_pylist())
+    except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+        raise InputError(f"{name}: not CIFAR-10 in parquet (img, label): {error}.") from None
+    pixels = decode_images((f"{name}, row {row}", file) for row, file in enumerate(files))
+    return _records(pixels.transpose(0, 3, 1, 2), labels, name)
+
+
+def decode_images(files: Iterable[tuple[str, bytes]]) -> NDArray[np.uint8]:
+    pixels = bytearray()
+    for name, file in files:
+        image = open_rgb(io.BytesIO(file), name)
+        if image.size != (SIDE, SIDE):
+            raise InputError(
+                f"{name}: it is {image.width} × {image.height} pixels, but this workload needs"
+                f" {SIDE} × {SIDE}. resnet50 takes images of any size."
+            )
+        pixels += image.tobytes()
+    return np.frombuffer(pixels, np.uint8).reshape(-1, SIDE, SIDE, 3)
 
 
 def _records(rows: NDArray[np.uint8], labels: NDArray[Any], name: str) -> Records:

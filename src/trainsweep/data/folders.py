@@ -1,6 +1,7 @@
 """Folders of images, with a subfolder for each class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO
@@ -19,32 +20,6 @@ Labelled = list[tuple[PurePath, int]]
 class Layout:
     train: Labelled
     test: Labelled
-    classes: list[str]
-
-
-def list_files(folder: Path) -> list[PurePath]:
-    """The files below a folder, relative to it and sorted. Linked folders are followed once."""
-    files: list[PurePath] = []
-
-    def visit(here: Path, relative: PurePath, above: frozenset[Path]) -> None:
-        real = here.resolve()
-        if real in above:
-            return
-        for entry in sorted(here.iterdir(), key=lambda path: path.name):
-            if entry.is_dir():
-                visit(entry, relative / entry.name, above | {real})
-            else:
-                files.append(relative / entry.name)
-
-    try:
-        visit(folder, PurePath(), frozenset())
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot read it: {error.strerror}.") from None
-    return [file for file in files if is_visible(file)]
-
-
-def is_visible(file: PurePath) -> bool:
-    return not any(part.startswith((".", "__MACOSX")) for part in file.parts)
 
 
 def image_layout(files: Sequence[PurePath], name: str) -> Layout | None:
@@ -75,13 +50,17 @@ def image_layout(files: Sequence[PurePath], name: str) -> Layout | None:
     return Layout(
         [(file, labels[file.parts[depth]]) for file in train],
         [(file, labels[file.parts[depth]]) for file in test],
-        list(labels),
     )
 
 
 def open_rgb(file: Path | IO[bytes], name: object) -> Image.Image:
+    with reading_image(name), Image.open(file) as image:
+        return image.convert("RGB")
+
+
+@contextmanager
+def reading_image(name: object) -> Iterator[None]:
     try:
-        with Image.open(file) as image:
-            return image.convert("RGB")
+        yield
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         raise InputError(f"{name}: this image is broken. Remove or replace it.") from None

@@ -56,5 +56,6 @@ class PilImages(Dataset[tuple[Any, int]]):
 
 def as_bytes(images: Images) -> Dataset[tuple[torch.Tensor, ...]]:
     """The same samples before any transform: uint8, channels first."""
-    pixels = torch.from_numpy(images.pixels).permute(0, 3, 1, 2)
+    # Copied, or batches would keep the channels-last strides, and so would the convolutions.
+    pixels = torch.from_numpy(images.pixels).permute(0, 3, 1, 2).contiguous()
     return torch.utils.data.TensorDataset(pixels, torch.from_numpy(images.labels))

@@ -1,6 +1,6 @@
 """The one training loop: the loop that is timed, and the loop behind `Trainer`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from trainsweep.training.learner import Learner
 from trainsweep.training.order import Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import replica_devices
-from trainsweep.training.preparation import hardware_of, place_model, set_backends
+from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
 from trainsweep.training.randomness import generators_kept
 from trainsweep.training.resident import ReusedFeed, resident_feed
 from trainsweep.training.workload import Workload
@@ -51,6 +51,16 @@ class Loop:
     def between_updates(self) -> bool:
         return not self._pending_batches
 
+    def notes(self) -> list[str]:
+        """What someone who reads this training's figures should know."""
+        notes = list(self.feed.notes)
+        if self.settings.parallel == "dp" and len(set(self.replicas)) == 1:
+            copies = "two replicas" if len(self.replicas) > 1 else "no replica"
+            notes.append(f"DataParallel ran {copies} on one GPU: that shows overhead, not scaling.")
+        if self.settings.cuda_graph and not captures_update(self.settings):
+            notes.append("The update ran outside the graph: fp16 needs fused_optimizer for that.")
+        return notes
+
     def batches(self, plan: Pass) -> Iterator[Any]:
         """One pass. At its end, batches that fell short of an update still make one."""
         empty = True
@@ -78,7 +88,7 @@ class Loop:
         self.pacer.after_step()
         return loss
 
-    def validate(self) -> float:
+    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float:
         workload, source = self.source.workload, self.source
         if workload.score is None:
             raise InputError("The workload has no validation and score. Give it both.")
@@ -86,7 +96,7 @@ class Loop:
         workload.model.eval()
         try:
             with torch.no_grad(), self.learner.objective.autocast(), generators_kept(source.device):
-                score = workload.score(workload.model, self._validation_batches())
+                score = workload.score(workload.model, self._validation_batches(on_batch))
         finally:
             for module, mode in modes:
                 module.training = mode
@@ -99,7 +109,7 @@ class Loop:
         self._schedule("score", result)
         return result
 
-    def _validation_batches(self) -> Iterator[Any]:
+    def _validation_batches(self, on_batch: Callable[[], None]) -> Iterator[Any]:
         source = self.source
         for batch in DataLoader(
             source.workload.validation,
@@ -107,6 +117,7 @@ class Loop:
             collate_fn=source.collate,
             num_workers=self.settings.num_workers,
         ):
+            on_batch()
             placed = to_device(batch, source.device)
             yield map_leaves(placed, channels_last) if self.settings.channels_last else placed
 

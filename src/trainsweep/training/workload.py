@@ -44,6 +44,7 @@ class Workload:
     scheduler_interval: Literal["update", "epoch", "score"] = "update"
     clip_grad_norm: float | None = None
     clip_grad_value: float | None = None
+    tokens_per_sample: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -61,6 +62,7 @@ class Workload:
                 _check_dataset(name, getattr(self, name))
         for name, read in (
             ("steps_per_epoch", whole_number(1)),
+            ("tokens_per_sample", whole_number(1)),
             ("scheduler_interval", one_of("update", "epoch", "score")),
             ("clip_grad_norm", number(above=0)),
             ("clip_grad_value", number(above=0)),

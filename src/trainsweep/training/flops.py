@@ -1,0 +1,59 @@
+"""Counting the arithmetic in a workload."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+from torch.utils.data import default_collate
+
+from trainsweep.errors import InputError
+from trainsweep.training.batches import to_device
+from trainsweep.training.objective import Objective
+from trainsweep.training.workload import Workload, is_stream
+
+
+@dataclass(frozen=True)
+class Flops:
+    """For each sample, in matrix products, convolutions and attention. A multiply-add is two."""
+
+    forward: float
+    backward: float
+
+
+def example_batch(workload: Workload, count: int, device: torch.device) -> tuple[int, Any]:
+    """Up to `count` samples, and how many that is."""
+    samples = example_samples(workload.dataset, count)
+    if not samples:
+        raise InputError("dataset is empty. It needs a sample or more.")
+    return len(samples), to_device((workload.collate or default_collate)(samples), device)
+
+
+def example_samples(dataset: Any, count: int) -> list[Any]:
+    """Spread over the data set, where it allows that."""
+    if is_stream(dataset):
+        return list(islice(dataset, count))
+    return [dataset[i] for i in range(0, len(dataset), max(len(dataset) // count, 1))[:count]]
+
+
+def count_flops(objective: Objective, batch: Any, samples: int) -> Flops:
+    """Runs one forward and backward pass, so it changes gradients and running statistics."""
+    aten = torch.ops.aten
+    attention_on_cpu = {  # torch knows only the CUDA kernels
+        aten._scaled_dot_product_flash_attention_for_cpu: _attention_forward,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    }
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=attention_on_cpu) as counter:
+        loss = objective(batch)
+        forward = counter.get_total_flops()
+        loss.backward()
+    return Flops(forward / samples, (counter.get_total_flops() - forward) / samples)
+
+
+def _attention_forward(*shapes: Any, **_: Any) -> int:
+    return int(flop_counter.sdpa_flop_count(*shapes[:3]))
+
+
+def _attention_backward(*shapes: Any, **_: Any) -> int:
+    return int(flop_counter.sdpa_backward_flop_count(*shapes[:4]))
