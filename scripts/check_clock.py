@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from trainsweep.measure.bench import Bench, Request
+from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import Settings, effective
 from trainsweep.result.journal import Trial
@@ -60,7 +61,7 @@ def workload(size=1):
 
 
 def measure(bench: Bench, settings: Settings, number: int) -> tuple[float, Trial]:
-    trial = bench.trial(case_for(bench, settings), number)
+    trial = Runner(bench).trial(case_for(bench, settings), number)
     if trial.seconds_per_sample is None:
         sys.exit(f"{trial.case}: {trial.status}: {trial.reason}")
     return 1 / trial.seconds_per_sample, trial
@@ -90,7 +91,7 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
             settings, low, high = PLAIN_CASES[name]
             if not bench.hardware.gpus:  # the plain loop's pinning is then dropped too
                 settings = replace(settings, pin_memory=False)
-            if reason := bench.obstacle(case_for(bench, settings)):
+            if reason := Runner(bench).obstacle(case_for(bench, settings)):
                 print(f"{name}: not measured. {reason}")
                 continue
             command = [sys.executable, options.program, name, f"--samples={options.samples}"]
@@ -128,8 +129,8 @@ def sensor_cost(options: Any, folder: Path) -> list[bool]:
     with Bench(Request(scenario="small_cnn")) as bench:
         settings = TUNED if bench.hardware.gpus else ON_DEVICE
         for number in range(options.pairs):
-            job = bench.trial_job(case_for(bench, settings), number)
-            unwatched = bench.launcher.run(job, bench.limits).value["seconds_per_sample"]
+            job = Runner(bench).trial_job(case_for(bench, settings), number)
+            unwatched = bench.run(job).value["seconds_per_sample"]
             rate, trial = measure(bench, settings, number)
             ratios.append(rate * unwatched)
             cores.append(trial.readings["sensor_cores"])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-INSTALLED_EXTRAS: list[str] = []
+INSTALLED_EXTRAS = ["tensorboard"]
 """Installed whenever .venv is built, but no reason to build it."""
 
 
@@ -57,7 +57,7 @@ def build_venv(extras: list[str], lacking: list[str]) -> Path:
         shared = ["--system-site-packages"] if keep_torch else []
         commands.append([sys.executable, "-m", "venv", *shared, str(VENV)])
     names = ",".join([*INSTALLED_EXTRAS, *extras])
-    commands.append([str(python), "-m", "pip", "install", "-e", f".[{names}]" if names else "."])
+    commands.append([str(python), "-m", "pip", "install", "-e", f".[{names}]"])
     for command in commands:
         if subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=False).returncode:
             sys.exit(f"error: could not set up .venv. Offline, install {', '.join(lacking)} first.")

@@ -15,7 +15,7 @@ from trainsweep import suite
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 FAULTS = {
-    "raises": ("failed", "faulty.py:33 in `raise ValueError"),
+    "raises": ("failed", "faulty.py:35 in `raise ValueError"),
     "segfaults": ("failed", "Segmentation fault"),
     "killed": ("failed", "lack of main memory"),
     "exits": ("failed", "sys.exit(3)"),
@@ -27,6 +27,7 @@ FAULTS = {
     "worker_raises": ("failed", "KeyError: 'no such sample'"),
     "worker_dies": ("failed", "loader worker died"),
     "floods": ("ok", ""),
+    "leaks": ("ok", ""),
 }
 
 
@@ -45,6 +46,9 @@ def run(tmp_path_factory):
         [[grid]]
         num_workers = 1
         args.fault = {["none", *in_workers]}
+        [[grid]]
+        args.fault = "fits_37"
+        batch_size = ["max", 96]
         [[grid]]
         cuda_graph = true
         [[grid]]
@@ -91,8 +95,28 @@ def test_what_cannot_run_is_skipped_with_the_reason(run):
 def test_trials_are_interleaved(run):
     lines = [line for line in run.done.stderr.splitlines() if line.endswith("samples/s")]
     names = [line.split("] ", 1)[1].split(":")[0] for line in lines]
-    assert len(set(names)) == 3
-    assert names[:3] == names[3:]
+    assert len(set(names)) == 5
+    assert names[:5] == names[5:]
+
+
+def test_max_is_the_largest_batch_that_fits_and_a_larger_one_gets_advice(run):
+    assert run.table.loc["faulty[batch_size=max,args.fault=fits_37]"].batch_size_used == 37
+    assert run.table.loc["faulty[batch_size=96,args.fault=fits_37]"].reason == (
+        "Out of memory when it asked for 2.00 GiB. batch_size = 24 with accumulation_steps = 4"
+        " fits, and keeps the effective batch of 96."
+    )
+
+
+def test_a_leak_is_flagged_with_its_rate(run):
+    leaks = run.table.host_leak_bytes_per_step.dropna()
+    assert leaks.pop("faulty[batch_size=32,args.fault=leaks]") == pytest.approx(2**16, rel=0.15)
+    assert set(leaks) == {0}
+    assert "Host memory grows by" in run.done.stdout
+
+
+def test_the_achieved_flops_follow_from_the_model(run):
+    baseline = run.table.iloc[0]
+    assert baseline.flops_per_second == pytest.approx(16 * baseline.samples_per_second)
 
 
 def test_it_ends_with_a_table_a_result_and_a_plot(run):

@@ -100,3 +100,11 @@ def test_a_result_from_a_powershell_redirect_reads_the_same(tmp_path):
 )
 def test_reasons_lose_their_absolute_paths(text, scrubbed):
     assert scrub(text) == scrubbed
+
+
+def test_seeds_that_never_reach_the_target_count_against_a_case():
+    found = result(
+        case(around(100), seconds_to_target=[1, None, 5]),
+        case(around(100), {"tf32": True}, seconds_to_target=[1, None, None]),
+    )
+    assert [c.number("seconds_to_target") for c in found.cases] == [5, None]

@@ -23,6 +23,10 @@ _SPEED = (
     "trials",
 )
 READINGS = (
+    "tokens_per_second",
+    "flops_per_second",
+    "seconds_to_target",
+    "epochs_to_target",
     "cpu_cores",
     "gpu_utilization",
     "sm_activity",
@@ -31,6 +35,8 @@ READINGS = (
     "peak_memory_bytes",
     "peak_host_memory_bytes",
     "gpu_memory_bytes",
+    "gpu_leak_bytes_per_step",
+    "host_leak_bytes_per_step",
     "gpu_power_watts",
     "energy_joules_per_sample",
     "gpu_temperature_celsius",

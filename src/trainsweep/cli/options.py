@@ -8,3 +8,9 @@ import typer
 Data = Annotated[Path | None, typer.Option(metavar="PATH", help="The data set.")]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Result files.")]
+WorkloadName = Annotated[
+    str, typer.Argument(metavar="WORKLOAD", help="A built-in name, FILE.py or FILE.py:FUNCTION.")
+]
+OneValue = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=V", help="A setting, or args.NAME.")
+]

@@ -41,6 +41,7 @@ def run(
     """Measure a scenario's cases, and rank them."""
     from trainsweep.measure.bench import Bench, Request
     from trainsweep.measure.front import run_pytest
+    from trainsweep.plan.support import obstacle
     from trainsweep.signals import exit_status
 
     request = Request(
@@ -61,7 +62,7 @@ def run(
     if dry_run:
         for case in done.selected:
             print(printable(case.id), flush=True)
-            if reason := bench.obstacle(case):
+            if reason := obstacle(case.settings, bench.hardware):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
         return
     status = _present(done.sweep.path) if done.sweep and done.sweep.document else 1

@@ -1,4 +1,4 @@
-"""A scenario made ready on this machine: its cases, and a way to run a trial of any of them."""
+"""A scenario made ready on this machine: its cases, and a way to run jobs for them."""
 
 import sys
 import tempfile
@@ -14,28 +14,24 @@ from trainsweep.measure.jobs import Job, Outcome
 from trainsweep.measure.launcher import Launcher, Limits
 from trainsweep.plan.axes import ARG_PREFIX, checked
 from trainsweep.plan.cases import Case, check_size, expand, make_case, shareable
-from trainsweep.plan.scenario import NUMBERS, Scenario, find_scenario, with_overrides
+from trainsweep.plan.scenario import NUMBERS, Scenario, existing_data, find_scenario, with_overrides
 from trainsweep.plan.scenario_file import read_overrides
-from trainsweep.plan.scratch import SCRATCH_VARIABLE, cache_variables
+from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import to_flat
-from trainsweep.plan.support import Hardware, obstacle, replica_count
+from trainsweep.plan.support import Hardware
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.result.journal import Trial
-from trainsweep.result.privacy import scrub
 from trainsweep.result.records import FORMAT
-from trainsweep.sensors.gpu import Gpu, driver_version, installed_gpus
+from trainsweep.sensors.gpu import driver_version, installed_gpus
 from trainsweep.sensors.machine import describe_commit, describe_host
 from trainsweep.sensors.recorder import Recorder
 from trainsweep.version import VERSION
-
-_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """What the user asked for, on trainsweep's command line or on pytest's."""
 
-    scenario: str | None = None
+    scenario: str | Scenario | None = None
     overrides: Sequence[str] = ()
     data: Path | None = None
     device: str = "auto"
@@ -58,7 +54,6 @@ class Bench:
         )
         self.scratch = Path(self._scratch.name)
         self.launcher = Launcher({SCRATCH_VARIABLE: self._scratch.name})
-        self._case_numbers: dict[str, int] = {}
         try:
             device = self._ask(Job(kind="machine", device=request.device), "")
             self.hardware = Hardware(**device["hardware"])
@@ -69,7 +64,7 @@ class Bench:
         except BaseException:
             self.close()
             raise
-        self._uuids: list[str] = device["uuids"]
+        self.uuids: list[str] = device["uuids"]
         self.label: str = request.label or self.machine["gpu"] or self.machine["cpu"]
         unused = [] if self.hardware.gpus else installed_gpus() or [device["other_accelerator"]]
         self.warnings = [
@@ -91,29 +86,20 @@ class Bench:
     def baseline(self, workload: WorkloadRef) -> Case:
         return make_case(workload, self.facts[workload.name], self.scenario.baseline, {})
 
-    def obstacle(self, case: Case) -> str | None:
-        return obstacle(case.settings, self.hardware)
+    def job(self, kind: str, workload: WorkloadRef, **fields: Any) -> Job:
+        data = self.scenario.data
+        return Job(
+            kind=kind,
+            device=self.machine["device"],
+            workload=workload,
+            data=None if data is None else str(data.absolute()),
+            seed=self.scenario.seed,
+            **fields,
+        )
 
-    def trial(self, case: Case, number: int) -> Trial:
-        """Status "invalid" means that the workload itself is wrong, whatever the settings."""
-        if reason := self.obstacle(case):
-            return Trial(case=case.id, number=number, status="skipped", reason=reason)
-        gpus = [Gpu(uuid) for uuid in self._uuids[: replica_count(case.settings, self.hardware)]]
-        try:
-            recorder = Recorder(gpus)
-            outcome = self.launcher.run(self.trial_job(case, number), self.limits, recorder)
-        finally:
-            for gpu in gpus:
-                gpu.close()
-        return _trial(case, number, outcome, recorder)
-
-    def trial_job(self, case: Case, number: int) -> Job:
-        # No two trials start at the same sample, or the page cache would serve the second.
-        turn = self._place(case)
-        if not self.facts[case.workload.name].shuffled:  # then every epoch has the same order
-            turn = turn * self.scenario.repeats + number
-        start = turn * _GOLDEN_RATIO % 1
-        return self._job(case, "trial", number=number, start=start, min_time=self.scenario.min_time)
+    def run(self, job: Job, recorder: Recorder | None = None) -> Outcome:
+        limits = Limits(self.scenario.timeout, self.scenario.setup_timeout)
+        return self.launcher.run(job, limits, recorder)
 
     def header(self, cases: Sequence[Case]) -> dict[str, Any]:
         """The first line of a journal: all that a result holds besides its trials."""
@@ -148,44 +134,21 @@ class Bench:
             ],
         }
 
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.scenario.timeout, self.scenario.setup_timeout)
-
-    def _base_job(self, kind: str, workload: WorkloadRef, **fields: Any) -> Job:
-        data = self.scenario.data
-        return Job(
-            kind=kind,
-            device=self.machine["device"],
-            workload=workload,
-            data=None if data is None else str(data.absolute()),
-            seed=self.scenario.seed,
-            **fields,
-        )
-
-    def _place(self, case: Case) -> int:
-        return self._case_numbers.setdefault(case.id, len(self._case_numbers))
-
-    def _job(self, case: Case, kind: str, **options: Any) -> Job:
-        return self._base_job(
-            kind,
-            case.workload,
-            settings=to_flat(case.settings),
-            environment=cache_variables(self.scratch, self._place(case)),
-            options=options,
-        )
-
     def _facts(self, workload: WorkloadRef) -> WorkloadFacts:
         scenario = self.scenario
         keys = [key for table in (scenario.baseline, *scenario.grids) for key in table]
         arguments = [key.removeprefix(ARG_PREFIX) for key in keys if key.startswith(ARG_PREFIX)]
-        job = self._base_job(
+        job = self.job(
             "workload", workload, settings=scenario.baseline, options={"arguments": arguments}
         )
-        return WorkloadFacts(**self._ask(job, f"{scenario.source}: "))
+        facts = WorkloadFacts(**self._ask(job, f"{scenario.source}: "))
+        if scenario.target is not None and not (facts.has_score and facts.has_epochs):
+            lacking = "steps_per_epoch" if facts.has_score else "validation data and a score"
+            raise InputError(f"{scenario.source}: target needs {workload.name} to have {lacking}.")
+        return facts
 
     def _ask(self, job: Job, where: str) -> dict[str, Any]:
-        outcome = self.launcher.run(job, self.limits)
+        outcome = self.run(job)
         if outcome.status != "ok":
             reason = str(outcome.reason)
             raise InputError(reason if reason.startswith(where.rstrip(" ")) else where + reason)
@@ -193,37 +156,15 @@ class Bench:
 
 
 def _scenario(request: Request, default: str) -> Scenario:
-    scenario = find_scenario(request.scenario or default, default)
+    scenario = request.scenario
+    if not isinstance(scenario, Scenario):
+        scenario = find_scenario(scenario or default, default)
     scenario = with_overrides(scenario, read_overrides(request.overrides))
     for key in ("repeats", "seed"):
         if (value := getattr(request, key)) is not None:
             scenario = replace(scenario, **{key: checked(NUMBERS[key], value, f"--{key}")})
-    data = request.data.expanduser() if request.data else scenario.data
-    if data is not None and not data.exists():
-        where = "--data" if request.data else f"{scenario.source}: data"
-        raise InputError(f'{where} is "{data}", but there is no such file or folder.')
+    data = request.data or scenario.data
+    if data is not None:
+        data = existing_data(data, "--data" if request.data else f"{scenario.source}: data")
     check_size(scenario)
     return replace(scenario, data=data)
-
-
-def _trial(case: Case, number: int, outcome: Outcome, recorder: Recorder) -> Trial:
-    value = outcome.value
-    if outcome.status != "ok":
-        reason = scrub(str(outcome.reason))
-        return Trial(
-            case=case.id, number=number, status=outcome.status, reason=reason, readings=value
-        )
-    sensed = recorder.readings(value["weights"], value["samples"])
-    notes = list(value["notes"])
-    if sensed["other_gpu_processes"]:
-        notes.append("Another process was using the GPU, which skews every figure. Rerun alone.")
-    if sensed["throttling"]:
-        notes.append(f"The GPU was throttled: {', '.join(sensed['throttling'])}.")
-    return Trial(
-        case=case.id,
-        number=number,
-        status="ok",
-        seconds_per_sample=value["seconds_per_sample"],
-        readings=value["readings"] | sensed,
-        notes=notes,
-    )

@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NoReturn
 
-from trainsweep.measure import probes, trial
+from trainsweep.measure import epochs, probes, setup, trial
 from trainsweep.measure.failures import explain
 from trainsweep.measure.jobs import Channel, Job, Outcome
 
@@ -16,6 +17,8 @@ _KINDS: dict[str, Callable[..., dict[str, Any]]] = {
     "machine": probes.describe_device,
     "workload": probes.describe_workload,
     "trial": trial.measure,
+    "fit": setup.try_fit,
+    "learn": epochs.learn,
 }
 
 
@@ -23,6 +26,8 @@ def execute(job: Job, channel: Channel) -> NoReturn:
     own_pid = os.getpid()
     try:
         faulthandler.enable()
+        with contextlib.suppress(OSError):  # if memory runs out, this is the process to kill
+            Path("/proc/self/oom_score_adj").write_text("1000")
         os.environ.update(job.environment)
         sys.argv = [job.workload.file if job.workload else "trainsweep"]  # for users' argparse
         try:

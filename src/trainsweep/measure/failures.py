@@ -10,6 +10,7 @@ import torch
 import trainsweep
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.measure.jobs import Outcome
+from trainsweep.measure.leaks import cuda_memory_summary
 
 _FRAME = re.compile(r'^ *File "([^"]+)", line (\d+).*\n(?: {4,}(\S.*))?', re.MULTILINE)
 _NOT_THE_USERS = (
@@ -75,7 +76,7 @@ def explain(error: BaseException) -> Outcome:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(_OUT_OF_MEMORY, whole):
         asked = re.search(r"ried to allocate ([\d.]+ \w+)", whole)
         reason = f"Out of memory when it asked for {asked[1]}." if asked else "Out of memory."
-        return Outcome(status="out_of_memory", reason=reason)
+        return Outcome(status="out_of_memory", reason=reason, value=cuda_memory_summary())
     if isinstance(error, SystemExit):
         message = f"the workload called sys.exit({error.code!r}). Remove that call."
     reason = _located(f"{kind}: {message}" if message else kind, text, show_code=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ class Job:
     settings: dict[str, Any] = field(default_factory=dict)
     data: str | None = None
     seed: int = 0
+    limit_memory: bool = False
     environment: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the function."""
@@ -48,6 +50,7 @@ class Channel:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._next_beat = 0.0
 
     def send(self, event: str, **fields: Any) -> None:
         # The first newline ends whatever a killed process left half written.
@@ -58,6 +61,13 @@ class Channel:
     def progress(self, *, setup: bool = False) -> None:
         """Restart the time limit: the longer one, if what comes next is set-up or compilation."""
         self.send("progress", setup=setup)
+
+    def beat(self, *, setup: bool = False) -> None:
+        """`progress`, but at most ten times a second, so that it can follow every step."""
+        now = time.monotonic()
+        if now >= self._next_beat:
+            self._next_beat = now + 0.1
+            self.progress(setup=setup)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.measure.jobs import Job, Outcome, python_command
+from trainsweep.sensors.machine import out_of_memory_kills
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.sensors.recorder import POLL_SECONDS, Recorder
 
 _KEPT_OUTPUT_BYTES = 16_384
+_OUT_OF_MAIN_MEMORY = Outcome(status="out_of_memory", reason="Out of main memory.")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Launcher:
 
     def _supervise(self, job: Job, limits: Limits, recorder: Recorder | None) -> Outcome:
         self._submit(job)
+        memory_kills = out_of_memory_kills()
         tree, outcome, fallback = None, None, None
         setup, beat, next_poll = True, time.monotonic(), float("inf")
         while True:
@@ -74,6 +77,11 @@ class Launcher:
                     case "exited":
                         if tree:
                             tree.kill()
+                        if (
+                            event["code"] == -signal.SIGKILL
+                            and out_of_memory_kills() > memory_kills
+                        ):
+                            outcome = outcome or _OUT_OF_MAIN_MEMORY
                         outcome = outcome or self._crash(event["code"])
                         return fallback if fallback and outcome.status != "ok" else outcome
             now = time.monotonic()

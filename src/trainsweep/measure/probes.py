@@ -1,7 +1,6 @@
 """Short jobs that ask torch about the machine and a workload, so that planning needs no torch."""
 
 from dataclasses import asdict, replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from trainsweep.measure.setup import workload_for
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.training.batches import digest
+from trainsweep.training.flops import example_samples
 from trainsweep.training.loading import argument_defaults, check_arguments, seed_everything
 from trainsweep.training.preparation import choose_device, hardware_of
-from trainsweep.training.workload import is_stream, length
+from trainsweep.training.workload import length
 
 _FINGERPRINTED_SAMPLES = 8
 
@@ -53,6 +53,8 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         arg_defaults=argument_defaults(job.workload),
         data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
         shuffled=workload.shuffle,
+        has_score=workload.score is not None,
+        has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
     )
 
     def facts(data: dict[str, Any]) -> dict[str, Any]:
@@ -65,11 +67,4 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
     channel.send("fallback", value=facts({}))
     channel.progress()
     seed_everything(0)
-    return facts({"fingerprint": digest(_some_samples(workload.dataset))})
-
-
-def _some_samples(dataset: Any) -> list[Any]:
-    if is_stream(dataset):
-        return list(islice(dataset, _FINGERPRINTED_SAMPLES))
-    step = max(len(dataset) // _FINGERPRINTED_SAMPLES, 1)
-    return [dataset[index] for index in range(0, len(dataset), step)[:_FINGERPRINTED_SAMPLES]]
+    return facts({"fingerprint": digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))})

@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.text import Text
 
 from trainsweep.result.journal import Trial
@@ -21,17 +29,8 @@ class SweepProgress:
         self._durations: dict[str, float] = {}
         self._done = 0
         self._began = self._drawn = time.monotonic()
-        self._console = Console(stderr=True, soft_wrap=True)
-        # Drawn by hand, once a second: a thread that animates would take CPU from the trial.
-        self._bar = Progress(
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("trials, {task.description}"),
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self._console.is_terminal,
+        self._bar = _bar(
+            BarColumn(), MofNCompleteColumn(), TextColumn("trials, {task.description}")
         )
         self._task = self._bar.add_task(self._time_left(), total=self._left.total())
 
@@ -40,8 +39,7 @@ class SweepProgress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        _hide(self._bar)
 
     def tick(self) -> None:
         if time.monotonic() - self._drawn >= 1:
@@ -58,7 +56,7 @@ class SweepProgress:
         found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
         count = f"{self._done}/{self._done + self._left.total()}"
         eta = f", {self._time_left()}" if self._bar.disable and self._left.total() else ""
-        self._console.print(Text(printable(f"[{count}{eta}] {trial.case}: {found}")))
+        self._bar.console.print(Text(printable(f"[{count}{eta}] {trial.case}: {found}")))
         self._draw()
 
     def _draw(self) -> None:
@@ -79,3 +77,51 @@ class SweepProgress:
         work = sum(count * self._durations.get(case, usual) for case, count in self._left.items())
         minutes, seconds = divmod(round(max(work - (time.monotonic() - self._began), 0)), 60)
         return f"{minutes}:{seconds:02} left"
+
+
+class EpochProgress:
+    """A bar over the samples of a real training, on a terminal only."""
+
+    def __init__(self, samples: int | None) -> None:
+        self._bar = _bar(BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+        self._task = self._bar.add_task("", total=samples)
+        self._drawn = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _hide(self._bar)
+
+    def advance_to(self, samples: int) -> None:
+        if time.monotonic() - self._drawn >= 1:
+            self._drawn = time.monotonic()
+            self._bar.update(self._task, completed=samples, refresh=True)
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(Text(printable(text)))
+
+    def result(self, line: str) -> None:
+        """To standard output, with the bar out of its way."""
+        _hide(self._bar)
+        print(printable(line), flush=True)
+        self._bar.start()
+
+
+def _bar(*columns: ProgressColumn) -> Progress:
+    """Drawn by hand, once a second: a thread that animates would take CPU from the training."""
+    console = Console(stderr=True, soft_wrap=True)
+    return Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+
+
+def _hide(bar: Progress) -> None:
+    if not bar.disable:  # or it prints an empty line
+        bar.stop()

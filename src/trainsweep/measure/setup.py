@@ -1,11 +1,18 @@
 """A job's workload and loop, built and warmed up until nothing is left that happens only once."""
 
+import resource
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
 import torch
 from torch._dynamo.utils import counters
 
 from trainsweep.errors import Unsupported
 from trainsweep.measure.jobs import Channel, Job
-from trainsweep.plan.settings import Settings, from_flat
+from trainsweep.plan.settings import Settings, from_flat, to_flat
+from trainsweep.result.files import replacing
 from trainsweep.sensors.machine import usable_cores
 from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.loading import build_workload
@@ -28,8 +35,15 @@ def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
     return workload, settings, device
 
 
+def with_baseline(job: Job) -> Job:
+    """The job with its settings laid over the workload's own baseline."""
+    return replace(job, settings=to_flat(workload_for(job)[0].baseline) | job.settings)
+
+
 def loop_for(job: Job) -> Loop:
     workload, settings, device = workload_for(job)
+    if job.limit_memory and device.type == "cpu":
+        _limit_memory()
     size = length(workload.dataset)
     if size and isinstance(settings.batch_size, int):
         needed = settings.batch_size * settings.accumulation_steps
@@ -59,6 +73,34 @@ def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
         raise Unsupported(reason)
     if settings.compile:
         _stop_compile_workers()
+
+
+def try_fit(job: Job, channel: Channel) -> dict[str, Any]:
+    """The job that shows whether a case survives full updates."""
+    warm_up(loop_for(job), channel)
+    return {}
+
+
+def card_uuids(loop: Loop) -> list[str]:
+    return [str(torch.cuda.get_device_properties(i).uuid) for i in dict.fromkeys(loop.replicas)]
+
+
+def save_weights(model: torch.nn.Module, path: Path) -> None:
+    """On the host and in the usual layout, so that they load anywhere."""
+    weights = {
+        name: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
+        for name, value in model.state_dict().items()
+    }
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(weights, file)
+
+
+def _limit_memory() -> None:
+    """So that too large a batch fails an allocation, and does not bring the machine down."""
+    limit = psutil.Process().memory_info().data + int(0.8 * psutil.virtual_memory().available)
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
 def compiled_graphs() -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from trainsweep.errors import InputError
 from trainsweep.measure.bench import Bench
 from trainsweep.measure.progress import SweepProgress
+from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
 from trainsweep.result.build import build_result
 from trainsweep.result.files import strict_json, write_text
@@ -19,7 +20,7 @@ from trainsweep.result.journal import SUFFIX, Journal, Trial
 
 class Sweep:
     def __init__(self, bench: Bench, cases: Sequence[Case]) -> None:
-        self._bench, self._cases = bench, cases
+        self._bench, self._runner, self._cases = bench, Runner(bench), cases
         header = bench.header(cases)
         self.path = bench.request.out or _default_path(bench, header["run_id"])
         if self.path.is_dir():
@@ -46,8 +47,8 @@ class Sweep:
             print(f"warning: {warning}", file=sys.stderr)
         running = []
         for case in self._cases:
-            if bench.obstacle(case):
-                journal.append(bench.trial(case, 0))
+            if self._runner.obstacle(case):
+                journal.append(self._runner.trial(case, 0))
             else:
                 running.append(case)
         with SweepProgress({case.id: bench.scenario.repeats for case in running}) as progress:
@@ -63,7 +64,7 @@ class Sweep:
                 bench.launcher.close()  # or every trial would share one process's memory layout
 
     def _trial(self, case: Case, number: int) -> Trial:
-        trial = self._bench.trial(case, number)
+        trial = self._runner.trial(case, number)
         if trial.status != "invalid":
             return trial
         nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)

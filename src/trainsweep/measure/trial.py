@@ -16,30 +16,14 @@ from torch._dynamo.utils import calculate_time_spent
 from trainsweep.measure.clock import Clock, Timing
 from trainsweep.measure.failures import Diverged
 from trainsweep.measure.jobs import Channel, Job
+from trainsweep.measure.leaks import cuda_memory_summary, find_leaks, leak_notes, memory_in_use
 from trainsweep.measure.setup import compiled_graphs, loop_for, warm_up
 from trainsweep.sensors.processes import ProcessTree
+from trainsweep.training.flops import count_flops, example_batch
 from trainsweep.training.loop import Loop
-from trainsweep.training.preparation import captures_update
 
-_HEARTBEAT_SECONDS = 0.1
 _FINAL_LOSSES = 10
 _MOST_TIMINGS = 3
-
-
-class Observer:
-    """All that happens in the timed loop besides training. None of it waits for the device."""
-
-    def __init__(self, loop: Loop, channel: Channel) -> None:
-        self.losses: deque[Tensor] = deque(maxlen=_FINAL_LOSSES)
-        self._loop, self._channel = loop, channel
-        self._next_beat = 0.0
-
-    def __call__(self, loss: Tensor) -> None:
-        self.losses.append(loss)
-        now = time.perf_counter()
-        if now >= self._next_beat:
-            self._next_beat = now + _HEARTBEAT_SECONDS
-            self._channel.progress()
 
 
 def measure(
@@ -52,8 +36,15 @@ def measure(
     compile_seconds = calculate_time_spent()["total_wall_time"] if loop.settings.compile else None
     setup_seconds = time.perf_counter() - began - (compile_seconds or 0)
 
-    observer = Observer(loop, channel)
-    clock = Clock(loop, channel, ProcessTree(os.getpid()), observer)
+    losses: deque[Tensor] = deque(maxlen=_FINAL_LOSSES)
+
+    def observe(loss: Tensor) -> None:
+        """All that happens in the timed loop besides training. Neither waits for the device."""
+        losses.append(loss)
+        channel.beat()
+
+    clock = Clock(loop, channel, ProcessTree(os.getpid()), observe)
+    memory = memory_in_use(loop)
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
         graphs, updates, skipped = compiled_graphs(), loop.updates, int(loop.learner.skipped)
@@ -71,15 +62,22 @@ def measure(
         "compile_seconds": compile_seconds,
         "updates": loop.updates - updates,
         "skipped_updates": int(loop.learner.skipped) - skipped,
-        "final_loss": float(torch.stack([loss.float() for loss in observer.losses]).mean()),
+        "final_loss": float(torch.stack([loss.float() for loss in losses]).mean()),
     }
     _require_training(loop, readings["final_loss"], initial)
+    losses.clear()
+    leaks = find_leaks(loop, channel, memory, readings["updates"])
+    readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
+    readings |= cuda_memory_summary() if any(leaks.values()) else {}
+    if number == 0:
+        channel.progress(setup=True)
+        readings["flops_per_sample"] = _flops_per_sample(loop)
     return {
         "seconds_per_sample": timing.total("seconds") / timing.total("samples"),
         "weights": timing.weights,
         "samples": timing.total("samples"),
         "readings": readings,
-        "notes": [*notes, *loop.feed.notes, *_notes(loop)],
+        "notes": [*notes, *loop.notes(), *leak_notes(leaks)],
     }
 
 
@@ -116,20 +114,23 @@ def _applied(loop: Loop) -> dict[str, Any]:
             isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
         ),
         "epoch_samples": loop.source.epoch_samples,
+        "tokens_per_sample": loop.source.workload.tokens_per_sample,
         "threads": torch.get_num_threads(),
         "start_method": loop.feed.start_method,
         **{name: allowed if cards else None for name, allowed in loop.tf32.items()},
     }
 
 
-def _notes(loop: Loop) -> list[str]:
-    notes = []
-    if loop.settings.parallel == "dp" and len(set(loop.replicas)) == 1:
-        copies = "two replicas" if len(loop.replicas) > 1 else "no replica"
-        notes.append(f"DataParallel ran {copies} on one GPU: this shows its overhead, not scaling.")
-    if loop.settings.cuda_graph and not captures_update(loop.settings):
-        notes.append("The update ran outside the graph: fp16 needs fused_optimizer to capture it.")
-    return notes
+def _flops_per_sample(loop: Loop) -> float | None:
+    """Runs a pass of its own, so it comes last. A custom collate may pad by the batch's size."""
+    source = loop.source
+    count = source.batch_size if source.workload.collate else min(source.batch_size, 2)
+    try:
+        samples, batch = example_batch(source.workload, count, source.device)
+        flops = count_flops(loop.learner.objective, batch, samples)
+    except Exception:  # the counter cannot follow every model, and the timing stands without it
+        return None
+    return flops.forward + flops.backward or None
 
 
 def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None:

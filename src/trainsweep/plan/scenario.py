@@ -16,6 +16,8 @@ NUMBERS: dict[str, Reader] = {
     "min_time": number(above=0),
     "timeout": number(above=0),
     "setup_timeout": number(above=0),
+    "target": number(),
+    "max_epochs": whole_number(1),
 }
 _KEYS = ("workload", *NUMBERS, "data", "baseline", "grid")
 
@@ -34,6 +36,8 @@ class Scenario:
     min_time: float = 2.0
     timeout: float = 300.0
     setup_timeout: float = 900.0
+    target: float | None = None
+    max_epochs: int = 20
 
 
 def find_scenario(text: str, default: str) -> Scenario:
@@ -103,6 +107,12 @@ def _read_grids(value: Any, path: Path) -> tuple[Grid, ...]:
         read_grid(flatten(table, where), f"{where}.")
         for table, where in zip(tables, places, strict=True)
     )
+
+
+def existing_data(path: Path, where: str) -> Path:
+    if not path.expanduser().exists():
+        raise InputError(f'{where} is "{path}", but there is no such file or folder.')
+    return path.expanduser()
 
 
 def with_overrides(scenario: Scenario, overrides: Grid) -> Scenario:

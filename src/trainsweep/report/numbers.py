@@ -26,6 +26,13 @@ def size(byte_count: float | None) -> str:
     return f"{byte_count:.0f} B"
 
 
+def metric(value: float) -> str:
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= scale:
+            return f"{rate(value / scale)} {prefix}"
+    return f"{value:.0f}"
+
+
 def times(ratio: float) -> str:
     return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
 

@@ -1,5 +1,6 @@
 """The ranked table that ends a run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -67,14 +68,40 @@ def _ranking_blocks(result: Result, ranking: Ranking) -> list[Block]:
         if section := ranking.section(change):
             rows += [change.value, *(_cells(result, row, places[row.case.id]) for row in section)]
     if rows:
-        blocks.append(Table(_COLUMNS, rows, text_columns=(1,)))
+        tokens = ["Tokens/s"] if ordered[0].case.number("tokens_per_second") else []
+        blocks.append(Table([*_COLUMNS[:3], *tokens, *_COLUMNS[3:]], rows, text_columns=(1,)))
     blocks += map(Item, verdicts(ranking, places))
     blocks += _grouped((note, places[row.case.id]) for row in ordered for note in _notes(row))
     blocks += _grouped(
         (f"{row.case.status.replace('_', ' ')}. {row.case.reason}", f"[{row.words}]")
         for row in ranking.unmeasured
     )
+    if learners := [row for row in ordered if row.case.readings.get("scores")]:
+        blocks += _learning_blocks(result, learners, places)
     return blocks
+
+
+def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) -> list[Block]:
+    cells = []
+    for row in sorted(rows, key=lambda row: row.case.number("seconds_to_target") or math.inf):
+        seeds = row.case.each("seconds_to_target")
+        reached = [seconds for seconds in seeds if seconds is not None]
+        seconds = row.case.number("seconds_to_target")
+        cells.append(
+            [
+                places[row.case.id].removeprefix("#"),
+                row.words,
+                "not reached" if seconds is None else numbers.rate(seconds),
+                f"{numbers.rate(min(reached))} to {numbers.rate(max(reached))}" if reached else "",
+                numbers.fixed(row.case.number("epochs_to_target"), "{:g}"),
+                f"{len(reached)} of {len(seeds)}",
+            ]
+        )
+    goal, limit = (result.scenario.get(key) for key in ("target", "max_epochs"))
+    return [
+        Heading(f"Time to a validation score of {goal}, within {limit} epochs"),
+        Table((*_COLUMNS[:2], "Seconds", "Range", "Epochs", "Seeds"), cells, text_columns=(1,)),
+    ]
 
 
 def _cells(result: Result, row: Row, place: str) -> list[str]:
@@ -83,6 +110,7 @@ def _cells(result: Result, row: Row, place: str) -> list[str]:
         place.removeprefix("#"),
         row.words,
         numbers.rate(case.rate),
+        *([numbers.rate(tokens)] if (tokens := case.number("tokens_per_second")) else []),
         numbers.margin(case),
         numbers.gain(row),
         numbers.fixed(case.number("gpu_utilization"), "{:.0f}%"),
@@ -117,6 +145,12 @@ def _notes(row: Row) -> list[str]:
     notes = row.case.notes
     if row.case.settings["reuse_batch"]:
         notes.append("One batch again and again: a ceiling, not real training.")
+    if row.case.settings["batch_size"] == "max":
+        size = numbers.fixed(row.case.number("batch_size_used"), "{:,.0f}")
+        notes.append(f'batch_size = "max" came to {size}.')
+    for kind, place in (("gpu", "GPU"), ("host", "Host")):
+        if leak := row.case.number(f"{kind}_leak_bytes_per_step"):
+            notes.append(f"{place} memory grows by {numbers.size(leak)} a step.")
     if seconds := row.case.number("compile_seconds"):
         notes.append(f"Compiling took {seconds:.0f} s, which the throughput leaves out.")
     return notes

@@ -1,5 +1,6 @@
 """From a journal to a result: a pytest-benchmark file with one more top-level key."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +15,14 @@ TEST_NODE = "benchmarks/test_training.py::test_training"
 
 # How a reading is combined over trials, where the median would hide what one of them saw.
 _FIRST = ("compile_seconds",)  # later trials find the cache warm
-_LARGEST = ("other_gpu_processes", "gpu_temperature_celsius", "skipped_updates")
+_NULL_IS_NEVER = ("epochs_to_target", "seconds_to_target", "wall_seconds_to_target")
+_LARGEST = (
+    "other_gpu_processes",
+    "gpu_temperature_celsius",
+    "skipped_updates",
+    "gpu_leak_bytes_per_step",
+    "host_leak_bytes_per_step",
+)
 
 
 def build_result(journal: Journal) -> dict[str, Any]:
@@ -69,13 +77,17 @@ def _benchmark(case: dict[str, Any], trials: Sequence[Trial]) -> dict[str, Any]:
     stats = Stats()
     for trial in trials:
         stats.update(trial.seconds_per_sample)
+    readings = _readings(trials)
+    for unit in ("flops", "tokens"):
+        amount = readings.get(f"{unit}_per_sample")
+        readings[f"{unit}_per_second"] = amount / stats.median if amount else None
     return {
         "group": case["params"]["workload"],
         "name": case["name"],
         "fullname": f"{TEST_NODE}[{case['name']}]",
         "params": case["params"],
         "param": case["name"],
-        "extra_info": _readings(trials),
+        "extra_info": readings,
         "options": {},
         "stats": {**stats.as_dict(), "data": stats.data, "iterations": 1},
     }
@@ -96,6 +108,9 @@ def _readings(trials: Sequence[Trial]) -> dict[str, Any]:
         elif known and all(type(value) in (int, float) for value in known):
             if name in _FIRST:
                 combined[name] = values[0]
+            elif name in _NULL_IS_NEVER:  # a median of the seeds that got there would flatter
+                middle = statistics.median(math.inf if v is None else v for v in values)
+                combined[name] = middle if middle < math.inf else None
             elif name in _LARGEST:
                 combined[name] = max(known)
             elif len(set(known)) > 1:

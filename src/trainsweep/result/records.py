@@ -39,6 +39,14 @@ class CaseResult:
         notes = self.readings.get("notes")
         return [str(note) for note in notes] if self.workload and isinstance(notes, list) else []
 
+    def each(self, name: str) -> list[float | None]:
+        """A numeric reading for each trial."""
+        varied = self.readings.get("per_trial")
+        values = varied.get(name) if isinstance(varied, dict) else None
+        if not self.workload or not isinstance(values, list):
+            return [self.number(name)] * len(self.trials)
+        return [value if type(value) in (int, float) else None for value in values]
+
     def number(self, name: str) -> float | None:
         """A numeric reading, or None where it is missing."""
         value = self.readings.get(name)

@@ -52,6 +52,12 @@ def cpu_quota(
     return min(quotas, default=None)
 
 
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for lack of memory since it started."""
+    found = re.search(r"^oom_kill (\d+)", _read(Path("/proc/vmstat")), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
 def describe_commit(folder: Path) -> dict[str, Any]:
     """The commit checked out around `folder`. Its project and branch are left out as private."""
 
