@@ -119,10 +119,12 @@ def test_the_achieved_flops_follow_from_the_model(run):
     assert baseline.flops_per_second == pytest.approx(16 * baseline.samples_per_second)
 
 
-def test_it_ends_with_a_table_a_result_and_a_plot(run):
+def test_it_ends_with_a_table_a_result_and_a_report(run):
     assert "=box [red]" in run.done.stdout
     assert max(map(len, run.done.stdout.splitlines())) <= 100
-    assert sorted(path.suffix for path in run.path.parent.iterdir()) == [".json", ".png"]
+    (report,) = set(run.path.parent.iterdir()) - {run.path}
+    assert (report / "index.html").exists()
+    assert list(report.glob("*-ranking.png"))
 
 
 def test_the_result_is_strict_json_without_paths(run):

@@ -1,5 +1,6 @@
 """Results with chosen timings, built through the real journal code."""
 
+import itertools
 import json
 import uuid
 
@@ -79,3 +80,72 @@ def save(path, *cases, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document(*cases, **options)))
     return path
+
+
+TUNED = {"data_on": "device", "transform_on": "device", "num_workers": 0}
+GRAPH = TUNED | {"fused_optimizer": True, "cuda_graph": True}
+
+
+def on_gpu(rate, cell, busy, waiting, cores, **readings):
+    """Invented figures in the shape of a GPU's, to exercise tables and plots."""
+    timeline = {
+        "seconds": [0.2 * n for n in range(1, 11)],
+        "gpu_utilization": [busy] * 10,
+        "cpu_cores": [cores * (1 + 0.05 * (n % 3)) for n in range(10)],
+    }
+    return case(
+        around(rate, 0.02 if busy < 80 else 0.004),
+        cell,
+        gpu_utilization=busy,
+        data_wait_share=waiting,
+        cpu_cores=cores,
+        peak_memory_bytes=(200 + cell.get("batch_size", 64) + 150 * ("data_on" in cell)) * 2**20,
+        energy_joules_per_sample=(100 + 3 * busy) / rate,
+        timeline=timeline,
+        **readings,
+    )
+
+
+def gpu_run(host=1.0, card=1.0):
+    """`host` scales the cases that the host holds back, and `card` the others."""
+    asleep = GRAPH | {"sleep_on_sync": True}
+    bf16 = asleep | {"amp": "bf16", "channels_last": True, "cudnn_benchmark": True}
+    return [
+        on_gpu(17_000 * host, {}, 22 * host, 0.4, 3.4),
+        on_gpu(17_100 * host, {"num_workers": 8}, 22 * host, 0.3, 3.6),
+        on_gpu(22_000 * host, {"pin_memory": True}, 29 * host, 0.2, 4.6),
+        on_gpu(30_000 * host, {"batch_size": 256}, 20 * host, 0.7, 4.4),
+        on_gpu(18_500 * host, {"accumulation_steps": 4}, 15 * host, 0.5, 4),
+        on_gpu(15_000 * host, {"amp": "fp16"}, 20 * host, 0.2, 3),
+        on_gpu(6_000 * host, {"parallel": "dp"}, 10 * host, 0.1, 2, overhead_only=True),
+        on_gpu(33_000 * host, TUNED, 42 * host, 0, 1),
+        on_gpu(38_000 * host, TUNED | {"fused_optimizer": True}, 40 * host, 0, 1),
+        on_gpu(107_000 * card, GRAPH, 100, 0, 1, sm_activity=55),
+        on_gpu(107_100 * card, asleep, 100, 0, 0.13, sm_activity=55),
+        on_gpu(151_000 * card, bf16, 100, 0, 0.18),
+        on_gpu(175_000 * card, bf16 | {"compile": True}, 100, 0, 0.19, compile_seconds=30),
+        case("out_of_memory", {"batch_size": 65536}),
+    ]
+
+
+def large_grid():
+    """300 cases."""
+    axes = {
+        "num_workers": [4, 0, 1, 2, 8],
+        "batch_size": [64, 16, 256, 1024, 4096],
+        "amp": ["off", "fp16", "bf16"],
+        "accumulation_steps": [1, 4],
+        "pin_memory": [False, True],
+    }
+    cases = []
+    for values in itertools.product(*axes.values()):
+        cell = dict(zip(axes, values, strict=True))
+        workers, size, amp, steps, pinned = values
+        rate = (
+            500 * (workers + 0.7) * size**0.4 * (1.2 if pinned else 1) * (1 + len(amp) / 50) + steps
+        )
+        full = size == 4096 and amp == "off"
+        cases.append(
+            case("out_of_memory", cell) if full else on_gpu(rate, cell, 30, 0.5, workers + 1)
+        )
+    return cases

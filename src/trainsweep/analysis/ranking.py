@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from trainsweep.analysis.statistics import Ratio, discoveries, speedup
 from trainsweep.plan.axes import ARG_PREFIX, BATCH_AXES, PRECISION_AXES
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import DEFAULTS
+from trainsweep.plan.settings import DEFAULTS, idle_axes
 from trainsweep.result.records import CaseResult, Result
 
 
@@ -18,6 +19,18 @@ class Change(Enum):
     PRECISION = "Changes precision"
     LEARNING = "Changes what is learned"
     UNRANKED = "Not ranked"
+
+
+class Training(NamedTuple):
+    """The terms on which two throughputs can be compared."""
+
+    amp: str
+    tf32: bool
+    effective_batch: int | None
+
+    def __str__(self) -> str:
+        precision = ("fp32" if self.amp == "off" else str(self.amp)) + " with TF32" * self.tf32
+        return f"{precision}, batch {self.effective_batch or 'unknown'}"
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,7 @@ class Ranking:
     """One workload with one set of arguments."""
 
     title: str
-    baseline_words: str
+    baseline_settings: Mapping[str, Any]
     rows: list[Row]
     """The measured cases, fastest first."""
     unmeasured: list[Row]
@@ -46,6 +59,23 @@ class Ranking:
     @property
     def baseline(self) -> Row | None:
         return next((row for row in self.rows if row.is_baseline), None)
+
+    @property
+    def baseline_words(self) -> str:
+        return differences(self.baseline_settings) or "the defaults"
+
+    @cached_property
+    def numbered(self) -> list[Row]:
+        """In the order of the table, whose numbers plots and notes refer to."""
+        return [row for change in Change for row in self.section(change)]
+
+    @cached_property
+    def by_training(self) -> Mapping[Training | None, list[CaseResult]]:
+        """The measured cases that train alike, fastest first."""
+        groups = defaultdict(list)
+        for row in self.rows:
+            groups[training_of(row.case)].append(row.case)
+        return groups
 
     def section(self, change: Change) -> list[Row]:
         return [row for row in self.rows if row.change is change]
@@ -72,7 +102,7 @@ def rank(result: Result) -> list[Ranking]:
 
 def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
     first, baseline = cases[0], result.baseline_of(cases[0])
-    settings = DEFAULTS | dict(result.baselines.get(str(first.workload), {}))
+    settings = baseline_settings(result, first)
     ratios = {
         case.id: speedup(case.trials, baseline.trials)
         for case in cases
@@ -91,8 +121,8 @@ def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
         for case in cases
     ]
     return Ranking(
-        title=" ".join([str(first.workload), *(spell(key, value) for key, value in first.args)]),
-        baseline_words=differences(settings, DEFAULTS) or "the defaults",
+        title=title_of(first),
+        baseline_settings=settings,
         rows=sorted((r for r in rows if r.case.seconds), key=lambda row: row.case.seconds or 0),
         unmeasured=[row for row in rows if not row.case.seconds],
     )
@@ -103,25 +133,46 @@ def _has_trials(case: CaseResult) -> bool:
 
 
 def change_of(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
-    changed = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
-    if case.settings["reuse_batch"] or (case.readings.get("overhead_only") and changed):
+    keys = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
+    if case.settings["reuse_batch"] or (case.readings.get("overhead_only") and keys):
         return Change.UNRANKED
     # Each replica normalises by the statistics of its own part of the batch.
-    splits_statistics = case.readings.get("batch_norm") and changed & {"parallel", "devices"}
-    if changed & set(BATCH_AXES) or splits_statistics:
+    splits_statistics = case.readings.get("batch_norm") and keys & {"parallel", "devices"}
+    if keys & set(BATCH_AXES) or splits_statistics:
         return Change.LEARNING
-    return Change.PRECISION if changed & set(PRECISION_AXES) else Change.SPEED
+    return Change.PRECISION if keys & set(PRECISION_AXES) else Change.SPEED
 
 
-def differences(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> str:
-    """The settings that differ, without those that another one has made void."""
-    void: tuple[str, ...] = ()
-    if settings["data_on"] == "device" or settings["reuse_batch"]:
-        void = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-    elif not settings["num_workers"]:
-        void = ("prefetch_factor", "persistent_workers")
-    return ", ".join(
-        spell(key, value)
+def changed(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:
+    """The axes that differ, without those that another setting has left without effect."""
+    idle = idle_axes(settings)
+    return {
+        key: value
         for key, value in settings.items()
-        if value != reference.get(key) and key not in void and not key.startswith(ARG_PREFIX)
+        if value != reference.get(key) and key not in idle and not key.startswith(ARG_PREFIX)
+    }
+
+
+def differences(settings: Mapping[str, Any], reference: Mapping[str, Any] = DEFAULTS) -> str:
+    return ", ".join(spell(key, value) for key, value in changed(settings, reference).items())
+
+
+def baseline_settings(result: Result, case: CaseResult) -> dict[str, Any]:
+    return DEFAULTS | dict(result.baselines.get(str(case.workload), {}))
+
+
+def title_of(case: CaseResult) -> str:
+    return " ".join([str(case.workload), *(spell(key, value) for key, value in case.args)])
+
+
+def training_of(case: CaseResult) -> Training | None:
+    """None for a ceiling, for DataParallel's overhead on one card, and in other people's files."""
+    settings = case.settings
+    if case.workload is None or settings["reuse_batch"] or case.readings.get("overhead_only"):
+        return None
+    size, steps = (
+        case.number("batch_size_used") or settings["batch_size"],
+        settings["accumulation_steps"],
     )
+    known = not isinstance(size, str) and isinstance(steps, int)
+    return Training(settings["amp"], bool(settings["tf32"]), int(size * steps) if known else None)

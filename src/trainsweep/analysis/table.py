@@ -1,9 +1,11 @@
 """The long table: a row for each file and planned case."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.plan.axes import AXES
 from trainsweep.result.read import read_results
@@ -49,7 +51,7 @@ READINGS = (
     "batch_size_used",
     "devices_used",
 )
-_REMARKS = ("bottleneck", "data", "notes")
+_REMARKS = ("bottleneck", "evidence", "data", "notes")
 
 
 def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -59,27 +61,42 @@ def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    columns, rows = long_table(read_results(files))
+    columns, rows = long_table(read_results(files), {})
     frame = pd.DataFrame(rows, columns=columns)
     return frame.astype({name: float for name in (*_SPEED, *READINGS) if name != "trials"})
 
 
-def long_table(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]:
+def long_table(
+    results: Sequence[Result], prices: Mapping[str, float]
+) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns, and rows that each have every column."""
     extra = {key for result in results for case in result.cases for key in case.settings} - set(
         AXES
     )
-    fixed = (*_OUTCOME, *_SPEED, *READINGS, *_REMARKS)
+    fixed = (
+        *_OUTCOME,
+        *_SPEED,
+        *READINGS,
+        *(["cost_per_million_samples"] if prices else []),
+        *_REMARKS,
+    )
     columns = [*_NAMES, *AXES, *sorted(extra - {*_NAMES, *fixed}), *fixed]
     blank = dict.fromkeys(columns)
-    return columns, [blank | _row(result, case) for result in results for case in result.cases]
+    return columns, [
+        blank | _row(result, case, prices) for result in results for case in result.cases
+    ]
 
 
-def _row(result: Result, case: CaseResult) -> dict[str, Any]:
+def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[str, Any]:
     baseline = result.baseline_of(case)
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
     reference = baseline.seconds if baseline else None
+    diagnosis = diagnose_case(case, result.machine)
+    cost = cost_per_million(case, prices.get(result.label))
     return {
+        **({"cost_per_million_samples": cost} if prices else {}),
+        "bottleneck": diagnosis and diagnosis.bottleneck,
+        "evidence": diagnosis and diagnosis.evidence,
         **case.settings,
         "file": result.file,
         "label": result.label,
@@ -88,7 +105,7 @@ def _row(result: Result, case: CaseResult) -> dict[str, Any]:
         "status": case.status,
         "reason": case.reason,
         "seconds": case.seconds,
-        "samples_per_second": case.rate,
+        "samples_per_second": case.rate if case.workload else None,
         "samples_per_second_low": low,
         "samples_per_second_high": high,
         "speedup": reference / case.seconds if reference and case.seconds else None,

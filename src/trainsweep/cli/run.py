@@ -73,7 +73,7 @@ def run(
 
 def _present(path: Path) -> int:
     from trainsweep.report.blocks import show
-    from trainsweep.report.plots import plot_ranking
+    from trainsweep.report.page import write_report
     from trainsweep.report.ranked import ranked_blocks
     from trainsweep.result.read import read_result
     from trainsweep.result.records import FAILURES
@@ -83,7 +83,8 @@ def _present(path: Path) -> int:
     print(f"\nResult: {printable(path)}", file=sys.stderr)
     statuses = {case.status for case in result.cases}
     if "ok" in statuses:
-        plot = path.with_name(f"{path.name.removesuffix('.json')}.png")
-        plot_ranking(result, plot)
-        print(f"Plot:   {printable(plot)}", file=sys.stderr)
+        page = write_report(
+            [result], {}, path.with_name(f"{path.name.removesuffix('.json')}-report")
+        )
+        print(f"Report: {printable(page)}", file=sys.stderr)
     return int("ok" not in statuses or not statuses.isdisjoint(FAILURES))

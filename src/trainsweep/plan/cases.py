@@ -60,8 +60,8 @@ def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_size(scenario: Scenario) -> None:
-    cells = sum(math.prod(map(len, grid.values())) for grid in scenario.grids)
-    count = cells * len(scenario.workloads)
+    grids = (grid for workload in scenario.workloads for grid in _grids_for(scenario, workload))
+    count = sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_CASES:
         raise InputError(
             f"{scenario.source}: its grids have {count:,} cases; the limit is {MAX_CASES:,}."
@@ -72,15 +72,26 @@ def check_size(scenario: Scenario) -> None:
 def expand(scenario: Scenario, facts: Mapping[str, WorkloadFacts]) -> list[Case]:
     """Each workload's baseline, then its grids in order. Cases that mean the same appear once."""
     check_size(scenario)
-    cells: list[dict[str, Any]] = [{}]
-    for grid in scenario.grids:
-        cells += [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
     cases: dict[str, Case] = {}
     for workload in scenario.workloads:
+        cells: list[dict[str, Any]] = [{}]
+        for grid in _grids_for(scenario, workload):
+            cells += [
+                dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())
+            ]
         for cell in cells:
             case = make_case(workload, facts[workload.name], scenario.baseline, cell)
             cases.setdefault(case.id, case)
     return list(cases.values())
+
+
+def _grids_for(scenario: Scenario, workload: WorkloadRef) -> list[dict[str, list[Any]]]:
+    """A grid with a `workload` key is for those workloads alone."""
+    return [
+        {key: values for key, values in grid.items() if key != "workload"}
+        for grid in scenario.grids
+        if workload.name in grid.get("workload", [workload.name])
+    ]
 
 
 def make_case(

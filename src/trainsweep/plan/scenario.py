@@ -68,12 +68,13 @@ def read_scenario(path: Path) -> Scenario:
     data = document.get("data")
     if data is not None and not isinstance(data, str):
         raise InputError(f"{path}: data must be a path in quotes.")
+    workloads = _read_workloads(document.get("workload"), path)
     return Scenario(
         name=path.stem,
         source=str(path),
-        workloads=_read_workloads(document.get("workload"), path),
+        workloads=workloads,
         baseline=read_baseline(document, str(path)),
-        grids=_read_grids(document.get("grid", []), path),
+        grids=_read_grids(document.get("grid", []), path, workloads),
         data=None if data is None else path.parent / Path(data).expanduser(),
         **{
             key: checked(read, document[key], f"{path}: {key}")
@@ -98,15 +99,24 @@ def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:
     return found
 
 
-def _read_grids(value: Any, path: Path) -> tuple[Grid, ...]:
+def _read_grids(value: Any, path: Path, workloads: tuple[WorkloadRef, ...]) -> tuple[Grid, ...]:
     tables = value if isinstance(value, list) else [value]
     places = [
         f"{path}: grid[{i}]" if len(tables) > 1 else f"{path}: grid" for i in range(len(tables))
     ]
-    return tuple(
-        read_grid(flatten(table, where), f"{where}.")
-        for table, where in zip(tables, places, strict=True)
-    )
+    grids = []
+    for table, where in zip(tables, places, strict=True):
+        settings = flatten(table, where)
+        only = settings.pop("workload", None)
+        grids.append(read_grid(settings, f"{where}."))
+        if only is not None:
+            chosen = _read_workloads(only, path)
+            if stranger := next((ref for ref in chosen if ref not in workloads), None):
+                raise InputError(
+                    f"{where}.workload: {stranger.name} is not in the scenario's list."
+                )
+            grids[-1]["workload"] = [ref.name for ref in chosen]
+    return tuple(grids)
 
 
 def existing_data(path: Path, where: str) -> Path:

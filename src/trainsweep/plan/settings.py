@@ -63,13 +63,14 @@ def from_flat(values: Mapping[str, Any]) -> Settings:
 
 def effective(settings: Settings) -> Settings:
     """The same training, with each setting that has no effect reset to its default."""
-    idle: list[str] = []
-    if settings.reuse_batch:
-        idle += ["data_on"]
-    if settings.reuse_batch or settings.data_on == "device":
+    return replace(settings, **{key: DEFAULTS[key] for key in idle_axes(to_flat(settings))})
+
+
+def idle_axes(values: Mapping[str, Any]) -> list[str]:
+    """The axes that other settings leave without effect."""
+    idle = ["data_on"] if values["reuse_batch"] else []
+    if values["reuse_batch"] or values["data_on"] == "device":
         idle += ["num_workers", "pin_memory"]
-    if idle or settings.num_workers == 0:
+    if idle or values["num_workers"] == 0:
         idle += ["prefetch_factor", "persistent_workers"]
-    if settings.parallel == "none":
-        idle += ["devices"]
-    return replace(settings, **{key: DEFAULTS[key] for key in idle})
+    return [*idle, "devices"] if values["parallel"] == "none" else idle

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rich.cells import cell_len, chop_cells
+from rich import cells as rich_cells
 from rich.console import Console
 from rich.text import Text
 
@@ -13,7 +13,7 @@ from trainsweep.textfile import printable
 
 WIDTH = 100
 _GAP = "  "
-_NARROWEST = 24
+_NARROWEST = 18
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,15 @@ class Item:
     text: str
 
 
+Cell = str | tuple[str, ...]
+"""A tuple holds a cell's lines."""
+Row = Sequence[Cell] | str
+
+
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
-    rows: Sequence[Sequence[str] | str]
+    rows: Sequence[Row]
     """A string on its own starts a section."""
     text_columns: Sequence[int] = (0,)
     """These are set left and wrap. The others hold numbers."""
@@ -69,6 +74,11 @@ def markdown(blocks: Sequence[Block]) -> str:
     return "".join(parts).rstrip() + "\n"
 
 
+def cell_len(text: str) -> int:
+    """Its width in a terminal, where some characters take two columns."""
+    return len(text) if max(text, default="") < "\u0300" else rich_cells.cell_len(text)
+
+
 def wrap(text: str, width: int) -> list[str]:
     """Breaks after spaces and after the commas of an id, and inside a word only if it must."""
     text = printable(text)
@@ -79,7 +89,7 @@ def wrap(text: str, width: int) -> list[str]:
         if lines[-1] and cell_len(lines[-1] + word.rstrip()) > width:
             lines.append("")
         if cell_len(word.rstrip()) > width:
-            lines[-1:] = chop_cells(word, width)
+            lines[-1:] = rich_cells.chop_cells(word, width)
         else:
             lines[-1] += word
     return [line.rstrip() for line in lines if line.strip()]
@@ -109,10 +119,14 @@ def _lines(blocks: Sequence[Block], width: int) -> list[tuple[str, bool]]:
 
 def _table_lines(table: Table, width: int) -> list[tuple[str, bool]]:
     """Laid out by hand: rich needs seconds for a table of a thousand rows."""
-    body = [row for row in table.rows if not isinstance(row, str)]
+    body = [[_parts(cell) for cell in row] for row in table.rows if not isinstance(row, str)]
     widths = [
-        max(cell_len(printable(cell)) for cell in (*title.split(" "), *(row[n] for row in body)))
-        for n, title in enumerate(table.columns)
+        max(
+            *(min(cell_len(printable(word)), _NARROWEST) for word in title.split(" ")),
+            *(cell_len(part) for row in body for part in row[number]),
+            1,
+        )
+        for number, title in enumerate(table.columns)
     ]
     room = width - len(_GAP) * (len(widths) - 1)
     while sum(widths) > room:
@@ -124,8 +138,11 @@ def _table_lines(table: Table, width: int) -> list[tuple[str, bool]]:
         if 0 < cell_len(title) - widths[number] <= room - sum(widths):
             widths[number] = cell_len(title)
 
-    def laid_out(row: Sequence[str]) -> list[str]:
-        cells = [wrap(cell, max(size, 1)) for cell, size in zip(row, widths, strict=True)]
+    def laid_out(row: Sequence[Cell]) -> list[str]:
+        cells = [
+            [line for part in _parts(cell) for line in wrap(part, size)]
+            for cell, size in zip(row, widths, strict=True)
+        ]
         lines = []
         for line in range(max(map(len, cells))):
             padded = []
@@ -146,6 +163,10 @@ def _table_lines(table: Table, width: int) -> list[tuple[str, bool]]:
     return lines
 
 
+def _parts(cell: Cell) -> list[str]:
+    return [printable(cell)] if isinstance(cell, str) else [printable(part) for part in cell]
+
+
 def _markdown_table(table: Table) -> str:
     count = len(table.columns)
     rows = [
@@ -158,7 +179,7 @@ def _markdown_table(table: Table) -> str:
             cells[table.text_columns[0]] = f"**{_escape(row)}**"
             rows.append(cells)
         else:
-            rows.append([_escape(cell) for cell in row])
+            rows.append(["<br>".join(_escape(part.strip()) for part in _parts(c)) for c in row])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -1,5 +1,8 @@
 """Numbers as tables and plots write them."""
 
+import math
+
+from trainsweep.analysis.diagnosis import Diagnosis
 from trainsweep.analysis.ranking import Row
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.result.records import CaseResult, Result
@@ -37,13 +40,43 @@ def times(ratio: float) -> str:
     return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
 
 
-def margin(case: CaseResult) -> str:
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.3g} {unit}" if seconds < 999 else f"{seconds:,.0f} s"
+    return f"{seconds / 1e-9:.3g} ns"
+
+
+def percent(value: float | None) -> str:
+    """Rounded down, so that a figure under a threshold never reads as the threshold."""
+    return MISSING if value is None else f"{math.floor(value + 1e-9)}%"
+
+
+def cost(value: float | None) -> str:
+    return fixed(value, "{:,.2f}" if value and value >= 1 else "{:#.3g}")
+
+
+def limit(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return MISSING
+    return (diagnosis.bottleneck or MISSING) + "!" * diagnosis.idle_gpu
+
+
+def margin_percent(case: CaseResult) -> float | None:
     """The 95% interval, as its longer arm."""
     interval, value = rate_interval(case.trials), case.rate
     if interval is None or value is None:
+        return None
+    return max(interval[1] / value - 1, 1 - interval[0] / value) * 100
+
+
+def margin(case: CaseResult) -> str:
+    arm = margin_percent(case)
+    if arm is None:
         return MISSING
-    percent = max(interval[1] / value - 1, 1 - interval[0] / value) * 100
-    return f"±{percent:.{1 if percent < 10 else 0}f}%" if percent < 1000 else ">999%"
+    return f"±{arm:.{1 if arm < 10 else 0}f}%" if arm < 1000 else ">999%"
 
 
 def gain(row: Row) -> str:

@@ -1,24 +1,20 @@
-"""The ranked table that ends a run."""
+"""One machine's ranked table, with what it means."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from trainsweep.analysis.diagnosis import BUSY_PERCENT, advice, diagnose_case
+from trainsweep.analysis.effects import best_row
+from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.ranking import Change, Ranking, Row, rank
-from trainsweep.report import numbers
+from trainsweep.report import blocks, numbers
+from trainsweep.report.answer import LIMITS
 from trainsweep.report.blocks import Block, Heading, Item, Table
 from trainsweep.result.records import Result
 
-_COLUMNS = (
-    "#",
-    "Change from the baseline",
-    "Samples/s",
-    "95%",
-    "Speed-up",
-    "GPU",
-    "Cores",
-    "Memory",
-)
+_NAMES = ("#", "Change from the baseline")
+_MOST_DIAGNOSED = 12
 _PRICE = {
     Change.SPEED: "Same training",
     Change.PRECISION: "With other precision",
@@ -26,59 +22,155 @@ _PRICE = {
 }
 
 
-def ranked_blocks(result: Result) -> list[Block]:
-    blocks: list[Block] = [describe_machine(result)]
-    if result.partial:
-        blocks.append("This result is partial: the run ended before all its trials.")
+def ranked_blocks(result: Result, price: float | None = None) -> list[Block]:
+    parts: list[Block] = [describe_machine(result)]
     rankings = rank(result)
     for ranking in rankings:
-        blocks += _ranking_blocks(result, ranking)
-    gains = {numbers.gain(row)[-1] for ranking in rankings for row in ranking.rows}
-    legend = {
-        "~": "~ means no difference from the baseline beyond the noise.",
-        "?": "? means that one trial cannot show the noise. Use --repeats 3 or more.",
-    }
-    return blocks + [Item(text) for sign, text in legend.items() if sign in gains]
+        parts += ranking_blocks(result, ranking, price)
+    return parts + legend_blocks(result, rankings)
 
 
 def describe_machine(result: Result) -> str:
     machine = result.machine
     parts = [
-        result.label,
-        machine.get("gpu") or "no GPU",
+        result.name,
+        None if result.foreign else machine.get("gpu") or "no GPU",
         machine.get("cpu"),
-        f"{machine.get('usable_cores')} cores",
-        f"torch {machine.get('torch')}",
+        machine.get("usable_cores") and f"{machine['usable_cores']} cores",
+        machine.get("torch") and f"torch {machine['torch']}",
+        result.pooled > 1 and f"{result.pooled} files pooled",
+        result.partial and "partial: the run ended before all its trials",
     ]
     return ", ".join(dict.fromkeys(str(part) for part in parts if part))
 
 
-def _ranking_blocks(result: Result, ranking: Ranking) -> list[Block]:
+def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
+    rows = [row for ranking in rankings for row in ranking.rows]
+    signs = {numbers.gain(row)[-1] for row in rows}
+    signs |= {numbers.limit(diagnose_case(row.case, result.machine))[-1] for row in rows}
+    legend = {
+        "~": "~ means no difference from the baseline beyond the noise.",
+        "?": "? means that one trial cannot show the noise. Use --repeats 3 or more.",
+        "!": f"! means that the GPU is under {BUSY_PERCENT}% busy.",
+    }
+    return [Item(text) for sign, text in legend.items() if sign in signs]
+
+
+def ranking_blocks(result: Result, ranking: Ranking, price: float | None) -> list[Block]:
     data = result.data.get(str((ranking.rows or ranking.unmeasured)[0].case.workload), {})
     kind = "its own data" if data.get("kind") == "workload" else f"{data.get('kind')} data"
     size = f" ({data['size']:,} samples)" if isinstance(data.get("size"), int) else ""
-    blocks: list[Block] = [
+    parts: list[Block] = [
         Heading(f"{ranking.title} on {kind}{size}"),
         f"Baseline: {ranking.baseline_words}",
     ]
-    ordered = [row for change in Change for row in ranking.section(change)]
-    places = {row.case.id: f"#{number}" for number, row in enumerate(ordered, start=1)}
-    rows: list[Sequence[str] | str] = []
-    for change in Change:
-        if section := ranking.section(change):
-            rows += [change.value, *(_cells(result, row, places[row.case.id]) for row in section)]
-    if rows:
-        tokens = ["Tokens/s"] if ordered[0].case.number("tokens_per_second") else []
-        blocks.append(Table([*_COLUMNS[:3], *tokens, *_COLUMNS[3:]], rows, text_columns=(1,)))
-    blocks += map(Item, verdicts(ranking, places))
-    blocks += _grouped((note, places[row.case.id]) for row in ordered for note in _notes(row))
-    blocks += _grouped(
+    places = {row.case.id: f"#{n}" for n, row in enumerate(ranking.numbered, start=1)}
+    if ranking.rows:
+        parts.append(_table(result, ranking, places, price))
+    parts += map(Item, _verdicts(ranking, places))
+    parts += _diagnoses(result, ranking, places, _MOST_DIAGNOSED)
+    parts += _grouped(
+        (note, places[row.case.id]) for row in ranking.numbered for note in _notes(row)
+    )
+    parts += _grouped(
         (f"{row.case.status.replace('_', ' ')}. {row.case.reason}", f"[{row.words}]")
         for row in ranking.unmeasured
     )
-    if learners := [row for row in ordered if row.case.readings.get("scores")]:
-        blocks += _learning_blocks(result, learners, places)
-    return blocks
+    if learners := [row for row in ranking.numbered if row.case.readings.get("scores")]:
+        parts += _learning_blocks(result, learners, places)
+    return parts
+
+
+def diagnosis_blocks(result: Result) -> list[Block]:
+    """Each workload's baseline and best case alone."""
+    parts: list[Block] = []
+    for ranking in rank(result):
+        names = {row.case.id: f"{ranking.title} [{row.words}]" for row in ranking.rows}
+        parts += _diagnoses(result, ranking, names, 0)
+    return parts
+
+
+def _table(result: Result, ranking: Ranking, places: dict[str, str], price: float | None) -> Table:
+    def cells(row: Row) -> dict[str, str]:
+        case = row.case
+        optional = {
+            "Tokens/s": ranking.rows[0].case.number("tokens_per_second")
+            and numbers.rate(case.number("tokens_per_second")),
+            "Cost per million": price and numbers.cost(cost_per_million(case, price)),
+        }
+        return {
+            **dict(zip(_NAMES, (places[case.id].removeprefix("#"), row.words), strict=True)),
+            "Samples/s": numbers.rate(case.rate),
+            "95%": numbers.margin(case),
+            "Speed-up": numbers.gain(row),
+            **{title: text for title, text in optional.items() if text},
+            "GPU": numbers.percent(case.number("gpu_utilization")),
+            "Cores": numbers.fixed(case.number("cpu_cores"), "{:.2f}"),
+            "Memory": numbers.size(numbers.memory_bytes(result, case)),
+            "Limit": numbers.limit(diagnose_case(case, result.machine)),
+        }
+
+    rows: list[blocks.Row] = []
+    for change in Change:
+        if section := ranking.section(change):
+            rows += [change.value, *(list(cells(row).values()) for row in section)]
+    titles = list(cells(ranking.rows[0]))
+    return Table(titles, rows, text_columns=(1, len(titles) - 1))
+
+
+def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
+    """For each kind of change, the winner, or that the noise allows none."""
+    if ranking.baseline is None:
+        return ["No speed-up is given: the baseline was not measured."] if ranking.rows else []
+    sentences = []
+    for change, price in _PRICE.items():
+        rivals = [row for row in ranking.section(change) if not row.is_baseline]
+        if not any(row.speedup and row.speedup.p_value is not None for row in rivals):
+            continue
+        leaders = ranking.leaders(change)
+        if not leaders:
+            sentences.append(f"{price}: nothing beats the baseline by more than the noise.")
+            continue
+        best = f"{names[leaders[0].case.id]} is {numbers.gain(leaders[0])} as fast as the baseline"
+        tied = _listed([names[row.case.id] for row in leaders[1:]])
+        ending = (
+            f". No single winner: it is within the noise of {tied}" if tied else ", and the fastest"
+        )
+        sentences.append(f"{price}: {best}{ending}.")
+    return sentences
+
+
+def _diagnoses(result: Result, ranking: Ranking, names: dict[str, str], most: int) -> list[Block]:
+    """The evidence for the baseline and the best case, and advice for up to `most` idle GPUs."""
+    chief = [row for row in (ranking.baseline, best_row(ranking)) if row]
+    parts: list[Block] = []
+    for row in chief:
+        diagnosis = diagnose_case(row.case, result.machine)
+        assert diagnosis is not None
+        text = f"{names[row.case.id]} {LIMITS[diagnosis.bottleneck]}: {diagnosis.evidence}."
+        if diagnosis.idle_gpu or diagnosis.bottleneck == "input":
+            text += f" {advice(row.case, ranking, result.machine)}"
+        elif row.case.number("gpu_utilization") is not None:
+            activity = row.case.number("sm_activity")
+            share = (
+                "" if activity is None else f": {activity:.0f}% of its multiprocessors are active"
+            )
+            text += f" Busy is not saturated{share}."
+        parts.append(Item(text))
+    idle = [
+        row
+        for row in ranking.numbered
+        if most and not any(row is other for other in chief)
+        if (found := diagnose_case(row.case, result.machine)) and found.idle_gpu
+    ]
+    parts += _grouped(
+        (advice(row.case, ranking, result.machine), names[row.case.id]) for row in idle[:most]
+    )
+    if len(idle) > most:
+        parts.append(
+            Item(f"The report's table of all cases has advice for {len(idle) - most} more.")
+        )
+    return parts
 
 
 def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) -> list[Block]:
@@ -100,45 +192,8 @@ def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) ->
     goal, limit = (result.scenario.get(key) for key in ("target", "max_epochs"))
     return [
         Heading(f"Time to a validation score of {goal}, within {limit} epochs"),
-        Table((*_COLUMNS[:2], "Seconds", "Range", "Epochs", "Seeds"), cells, text_columns=(1,)),
+        Table((*_NAMES, "Seconds", "Range", "Epochs", "Seeds"), cells, text_columns=(1,)),
     ]
-
-
-def _cells(result: Result, row: Row, place: str) -> list[str]:
-    case = row.case
-    return [
-        place.removeprefix("#"),
-        row.words,
-        numbers.rate(case.rate),
-        *([numbers.rate(tokens)] if (tokens := case.number("tokens_per_second")) else []),
-        numbers.margin(case),
-        numbers.gain(row),
-        numbers.fixed(case.number("gpu_utilization"), "{:.0f}%"),
-        numbers.fixed(case.number("cpu_cores"), "{:.2f}"),
-        numbers.size(numbers.memory_bytes(result, case)),
-    ]
-
-
-def verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
-    """For each kind of change, the winner, or that the noise allows none."""
-    if ranking.baseline is None:
-        return ["No speed-up is given: the baseline was not measured."] if ranking.rows else []
-    sentences = []
-    for change, price in _PRICE.items():
-        rivals = [row for row in ranking.section(change) if not row.is_baseline]
-        if not any(row.speedup and row.speedup.p_value is not None for row in rivals):
-            continue
-        leaders = ranking.leaders(change)
-        if not leaders:
-            sentences.append(f"{price}: nothing beats the baseline by more than the noise.")
-            continue
-        best = f"{names[leaders[0].case.id]} is {numbers.gain(leaders[0])} as fast as the baseline"
-        tied = _listed([names[row.case.id] for row in leaders[1:]])
-        ending = (
-            f". No single winner: it is within the noise of {tied}" if tied else ", and the fastest"
-        )
-        sentences.append(f"{price}: {best}{ending}.")
-    return sentences
 
 
 def _notes(row: Row) -> list[str]:

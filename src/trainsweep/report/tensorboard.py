@@ -1,5 +1,6 @@
 """Live curves for `tensorboard --logdir`. The package is an optional extra."""
 
+import time
 from collections.abc import Mapping
 from datetime import datetime
 from importlib.util import find_spec
@@ -28,9 +29,9 @@ class Curves:
     def __init__(self, folder: Path) -> None:
         self._writer = None
         if find_spec("tensorboard"):
-            from tensorboard.summary import Writer
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-            self._writer = Writer(str(folder))
+            self._writer = EventFileWriter(str(folder))
 
     @property
     def written(self) -> bool:
@@ -38,9 +39,13 @@ class Curves:
 
     def add(self, step: int, values: Mapping[str, float | None]) -> None:
         if self._writer is not None:
+            from tensorboard.compat.proto.event_pb2 import Event
+
+            event = Event(step=step, wall_time=time.time())
             for name, value in values.items():
                 if value is not None:
-                    self._writer.add_scalar(name, float(value), step)
+                    event.summary.value.add(tag=name, simple_value=value)
+            self._writer.add_event(event)
             self._writer.flush()
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class CaseResult:
     def rate(self) -> float | None:
         return 1 / self.seconds if self.seconds else None
 
-    @property
+    @cached_property
     def args(self) -> tuple[tuple[str, Any], ...]:
         return tuple((k, v) for k, v in self.settings.items() if k.startswith(ARG_PREFIX))
 
@@ -65,10 +65,18 @@ class Result:
     """Written by pytest-benchmark for some other project."""
     run_id: str | None = None
     partial: bool = False
+    pooled: int = 1
+    """How many files it stands for."""
+    column: str | None = None
+    """What tells it from others with its label, where results stand side by side."""
     scenario: Mapping[str, Any] = field(default_factory=dict)
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     baselines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each workload's baseline settings, whether or not that case was measured."""
+
+    @property
+    def name(self) -> str:
+        return self.column or self.label
 
     def baseline_of(self, case: CaseResult) -> CaseResult | None:
         """The case with the baseline's settings, the same workload and the same arguments."""

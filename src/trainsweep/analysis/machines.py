@@ -1,0 +1,167 @@
+"""Machines against each other: their best cases on equal terms, and where a gap comes from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.ranking import (
+    Training,
+    baseline_settings,
+    differences,
+    title_of,
+    training_of,
+)
+from trainsweep.analysis.statistics import Ratio, speedup
+from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.axes import checked, number
+from trainsweep.result.records import CaseResult, Result
+
+_OTHER_TERMS = 2
+_WIDE_GAP = math.log(1.15)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    machine: Result
+    case: CaseResult
+    words: str
+    ratio: Ratio
+    """Against the fastest entrant."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Each machine's best case for one workload, at one precision and effective batch."""
+
+    workload: str
+    training: Training
+    entrants: list[Entrant]
+    """Fastest first."""
+    absent: list[Result]
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload}, {self.training}"
+
+
+def contests(machines: Sequence[Result]) -> list[Contest]:
+    """At the baseline's terms, then at the fastest other terms that every machine has."""
+    best: dict[str, dict[Training, dict[int, CaseResult]]] = defaultdict(lambda: defaultdict(dict))
+    usual: dict[str, Training] = {}
+    for index, machine in enumerate(machines):
+        for case in machine.cases:
+            if case.seconds and case.trials and (training := training_of(case)):
+                title = title_of(case)
+                holder = best[title][training].setdefault(index, case)
+                if case.seconds < (holder.seconds or 0):
+                    best[title][training][index] = case
+                if machine.baseline_of(case) is case:
+                    usual.setdefault(title, training)
+    found = []
+    for title, by_terms in best.items():
+        most = max(map(len, by_terms.values()))
+        shared = [
+            t for t, cases in by_terms.items() if len(cases) == most and t != usual.get(title)
+        ]
+        shared.sort(key=lambda t: min(case.seconds or 0 for case in by_terms[t].values()))
+        for training in [*([usual[title]] if title in usual else []), *shared[:_OTHER_TERMS]]:
+            found.append(_contest(title, training, by_terms[training], machines))
+    return found
+
+
+def _contest(
+    title: str, training: Training, cases: Mapping[int, CaseResult], machines: Sequence[Result]
+) -> Contest:
+    ordered = sorted(cases.items(), key=lambda item: item[1].seconds or 0)
+    entrants = [
+        Entrant(
+            machines[index],
+            case,
+            differences(case.settings, baseline_settings(machines[index], case)) or "baseline",
+            speedup(case.trials, ordered[0][1].trials),
+        )
+        for index, case in ordered
+    ]
+    absent = [m for index, m in enumerate(machines) if index not in cases and not m.foreign]
+    return Contest(title, training, entrants, absent)
+
+
+def host_gaps(machines: Sequence[Result]) -> list[str]:
+    """Where a machine's baseline differs from the first one's, and not because of its GPU."""
+    with_gpu = [machine for machine in machines if machine.machine.get("gpu")]
+    if not with_gpu:
+        return []
+    first, *others = with_gpu
+    ours = {case.id: case for case in first.cases if case.seconds and case.trials}
+    sentences: list[str] = []
+    for other in others:
+        pairs = defaultdict(list)
+        for case in other.cases:
+            if case.seconds and case.trials and case.id in ours:
+                pairs[title_of(case)].append((ours[case.id], case))
+        sentences += filter(None, (_host_gap(t, first, other, p) for t, p in pairs.items()))
+    return sentences
+
+
+def _host_gap(
+    title: str, first: Result, other: Result, pairs: Sequence[tuple[CaseResult, CaseResult]]
+) -> str | None:
+    def limit(case: CaseResult, machine: Result) -> str | None:
+        diagnosis = diagnose_case(case, machine.machine)
+        return diagnosis.bottleneck if diagnosis else None
+
+    baseline = next((pair for pair in pairs if first.baseline_of(pair[0]) is pair[0]), None)
+    if baseline is None:
+        return None
+    gap = speedup(baseline[1].trials, baseline[0].trials)
+    slower, machine = (baseline[1], other) if gap.value < 1 else (baseline[0], first)
+    if (
+        not gap.differs
+        or abs(math.log(gap.value)) < _WIDE_GAP
+        or limit(slower, machine) not in ("input", "host")
+    ):
+        return None
+    opening = (
+        f"{other.name} runs {title}'s baseline at {gap.value:.0%} of the speed of {first.name}"
+    )
+    busy = [p for p in pairs if limit(p[0], first) == limit(p[1], other) == "device"]
+    busy = [p for p in busy if training_of(p[0]) == training_of(baseline[0])] or busy
+    if not busy:
+        diagnosis = diagnose_case(slower, machine.machine)
+        assert diagnosis is not None
+        return (
+            f"{opening}, a gap that comes from the host: on {machine.name}, {diagnosis.evidence}."
+        )
+    tuned = min(busy, key=lambda pair: pair[0].seconds or 0)
+    cards = speedup(tuned[1].trials, tuned[0].trials).value
+    if math.log(cards) / math.log(gap.value) > 0.5:  # the cards differ by about as much
+        return None
+    return (
+        f"{opening}, and a case that keeps both GPUs busy at {cards:.0%}, so the gap comes"
+        " from the host (CPU and loader), not from the GPU."
+    )
+
+
+def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str, float]:
+    """`LABEL=PER_HOUR`, by label."""
+    prices: dict[str, Any] = {}
+    labels = list(dict.fromkeys(machine.label for machine in machines))
+    for option in options:
+        label, equals, price = option.rpartition("=")
+        if not equals:
+            raise InputError(f"--price {option}: write LABEL=PER_HOUR, as in --price h100=2.5.")
+        if label not in labels:
+            raise InputError(
+                f'--price: no file has the label "{label}". {choices_hint(label, labels)}'
+            )
+        prices[label] = checked(number(above=0), price, f"--price {label}")
+    return prices
+
+
+def cost_per_million(case: CaseResult, per_hour: float | None) -> float | None:
+    if per_hour is None or case.seconds is None or case.workload is None:
+        return None
+    return per_hour / 3600 * case.seconds * 1e6

@@ -1,0 +1,155 @@
+"""Files as columns: which may be pooled into one, and what differs between the others."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from trainsweep.analysis.statistics import median
+from trainsweep.result.records import CaseResult, Result
+
+_MACHINE_FACTS = {
+    "gpu": "GPU",
+    "gpu_count": "GPUs",
+    "cpu": "CPU",
+    "usable_cores": "Cores",
+    "driver": "Driver",
+    "cuda": "CUDA",
+    "cudnn": "cuDNN",
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "python": "Python",
+    "system": "System",
+}
+TITLES = _MACHINE_FACTS | {"commit": "Commit"}
+_Group = tuple[dict[str, str | None], list[Result]]
+
+
+def facts(result: Result) -> dict[str, str | None]:
+    """What a figure depends on besides its case. Each workload's data is `data of NAME`."""
+    cards = result.machine.get("gpus")
+    machine = {**result.machine, "gpu_count": len(cards) if isinstance(cards, list) else None}
+    found = {key: None if machine.get(key) is None else str(machine[key]) for key in _MACHINE_FACTS}
+    commit = result.commit.get("id")
+    found["commit"] = (
+        f"{str(commit)[:10]}{'+changes' * bool(result.commit.get('dirty'))}" if commit else None
+    )
+    for workload, data in result.data.items():
+        found[f"data of {workload}"] = ", ".join(
+            str(data[key]) for key in ("kind", "size", "fingerprint") if data.get(key) is not None
+        )
+    return found
+
+
+def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
+    """A workload that only some files have is no difference in data."""
+    each = [facts(result) for result in results]
+    return {
+        key: [found.get(key) for found in each]
+        for key in dict.fromkeys(key for found in each for key in found)
+        if len({found[key] for found in each if key in found}) > 1
+    }
+
+
+def distinct_runs(results: Sequence[Result]) -> list[Result]:
+    """A file that is given twice, or copied, is evidence once."""
+    seen: dict[Any, Result] = {}
+    for result in results:
+        seen.setdefault(
+            (result.datetime, *((c.id, c.trials) for c in result.cases), result.label), result
+        )
+    return list(seen.values())
+
+
+def columns(results: Sequence[Result]) -> list[Result]:
+    """One result for each set of files that agree in label, hardware, software, commit and data.
+
+    Where columns share a label, their `name` says what tells them apart.
+    """
+    groups: list[_Group] = []
+    by_label: dict[str, list[_Group]] = defaultdict(list)
+    for result in distinct_runs(results):
+        found = facts(result)
+        for known, members in by_label[result.label]:
+            if all(known.get(key, value) == value for key, value in found.items()):
+                known |= found
+                members.append(result)
+                break
+        else:
+            groups.append((found, [result]))
+            by_label[result.label].append(groups[-1])
+    return _named([pool(members) for _, members in groups])
+
+
+def pool(results: Sequence[Result]) -> Result:
+    """The trials of all the files, as if one run had made them."""
+    if len(results) == 1:
+        return results[0]
+    versions = defaultdict(list)
+    for result in results:
+        for case in result.cases:
+            versions[case.id].append(case)
+    return replace(
+        results[0],
+        cases=tuple(map(_pooled_case, versions.values())),
+        partial=all(result.partial for result in results),
+        pooled=len(results),
+        data={k: v for result in results for k, v in result.data.items()},
+        baselines={k: v for result in reversed(results) for k, v in result.baselines.items()},
+    )
+
+
+def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
+    bad = next((case for case in cases if case.status not in ("ok", "not_run")), None)
+    good = [case for case in cases if case.status == "ok" and case.trials]
+    if bad or len(good) < 2:
+        return bad or (good or cases)[0]
+    trials = tuple(time for case in good for time in case.trials)
+    readings = dict(good[0].readings)
+    per_trial = {}
+    for name in {name for case in good for name in case.readings if case.number(name) is not None}:
+        if name.endswith("_to_target"):  # each file may have had a target of its own
+            values = good[0].each(name)
+        else:
+            values = [value for case in good for value in case.each(name)]
+            readings[name] = median([value for value in values if value is not None] or [0])
+        per_trial[name] = values
+    readings |= {
+        "per_trial": per_trial,
+        "notes": list(dict.fromkeys(n for c in good for n in c.notes)),
+    }
+    return replace(good[0], trials=trials, seconds=median(trials), readings=readings)
+
+
+def _named(results: list[Result]) -> list[Result]:
+    by_label = defaultdict(list)
+    for result in results:
+        by_label[result.label].append(result)
+    telling = {label: _telling_fact(group) for label, group in by_label.items()}
+    names: Counter[str] = Counter()
+    named = []
+    for result in results:
+        name = result.label
+        if len(by_label[name]) > 1:
+            key = telling[name]
+            name += (
+                f" ({TITLES[key]} {facts(result)[key]})"
+                if key
+                else f" ({PurePath(result.file).stem})"
+            )
+        names[name] += 1
+        named.append(replace(result, column=name if names[name] == 1 else f"{name} {names[name]}"))
+    return named
+
+
+def _telling_fact(group: Sequence[Result]) -> str | None:
+    differences: Mapping[str, list[str | None]] = differing_facts(group)
+    return next(
+        (
+            k
+            for k, values in differences.items()
+            if k in TITLES and len(set(values) - {None}) == len(group)
+        ),
+        None,
+    )

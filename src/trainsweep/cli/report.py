@@ -1,0 +1,25 @@
+"""`trainsweep report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainsweep.cli.options import Files, Prices
+
+
+def report(
+    files: Files,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For index.html and the plots.")],
+    prices: Prices = None,
+) -> None:
+    """Write a page that explains the results and works offline, with each plot as PNG and SVG."""
+    from trainsweep.analysis.machines import read_prices
+    from trainsweep.analysis.pooling import columns
+    from trainsweep.result.read import read_results
+
+    results = read_results(files)
+    per_hour = read_prices(prices or (), results)
+    from trainsweep.report.page import write_report
+
+    print(write_report(columns(results), per_hour, out))

@@ -1,0 +1,116 @@
+"""The three sentences that open a report: what to use, why, and what more there is."""
+
+from collections.abc import Sequence
+
+from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.machines import contests, host_gaps
+from trainsweep.analysis.ranking import Change, Ranking, rank
+from trainsweep.analysis.statistics import median
+from trainsweep.report import numbers
+from trainsweep.result.records import Result
+
+LIMITS = {
+    "input": "waits for its data",
+    "host": "is held back by Python and kernel launches",
+    "device": "is limited by computation",
+    None: "has no clear bottleneck",
+}
+
+
+def answer(machines: Sequence[Result]) -> list[str]:
+    if all(machine.foreign for machine in machines):
+        return _foreign(machines)
+    found = contests(machines)
+    if not found:
+        return [
+            "No case that trains for real was measured.",
+            "So there is no machine or setting to recommend.",
+            "The table of all cases gives each one's status and reason.",
+        ]
+    contest = found[0]
+    fastest, *others = contest.entrants
+    ranking = next(r for r in rank(fastest.machine) if r.title == contest.workload)
+    if not others:
+        return [_settings(fastest.machine, ranking), _why(fastest.machine, ranking), _more(ranking)]
+    second, speed = others[0], f"{numbers.rate(fastest.case.rate)} samples per second"
+    if second.ratio.differs:
+        lead = f"is the fastest, with {speed}, {numbers.times(1 / second.ratio.value)} the speed of"
+    elif second.ratio.p_value is None:
+        lead = f"reaches {speed}, from too few trials to tell it from"
+    else:
+        lead = f"reaches {speed}, which is within the noise of"
+    gaps = host_gaps(machines)
+    return [
+        f"For {contest.title}, {fastest.machine.name} {lead} {second.machine.name}.",
+        _settings(fastest.machine, ranking),
+        gaps[0] if gaps else _why(fastest.machine, ranking),
+    ]
+
+
+def _settings(machine: Result, ranking: Ranking) -> str:
+    where = f"On {machine.name}"
+    if leaders := ranking.leaders(Change.SPEED):
+        best, tied = leaders[0], len(leaders) - 1
+        ties = f" ({tied} other {'case is' if tied == 1 else 'cases are'} within its noise)" * bool(
+            tied
+        )
+        return (
+            f"{where}, {ranking.title} trains {numbers.gain(best)} as fast as its baseline, at the"
+            f" same precision and batch, with {best.words}{ties}."
+        )
+    row = ranking.baseline or ranking.rows[0]
+    rate = f"{numbers.rate(row.case.rate)} samples per second"
+    if ranking.baseline is None:
+        return f"{where}, {ranking.title} reached {rate} with {row.words}."
+    speed = f"{where}, {ranking.title}'s baseline trains {rate}"
+    if len(ranking.section(Change.SPEED)) == 1:
+        return f"{speed}, and no other case with the same precision and batch was measured."
+    if len(ranking.baseline.case.trials) < 2:
+        return f"{speed}, and one trial is too few to name a faster case."
+    return f"{speed}, and no case with the same precision and batch is measurably faster."
+
+
+def _why(machine: Result, ranking: Ranking) -> str:
+    row = ranking.baseline or ranking.rows[0]
+    diagnosis = diagnose_case(row.case, machine.machine)
+    assert diagnosis is not None
+    subject = "The baseline" if row.is_baseline else "That case"
+    return f"{subject} {LIMITS[diagnosis.bottleneck]}: {diagnosis.evidence}."
+
+
+def _more(ranking: Ranking) -> str:
+    kinds = {
+        Change.PRECISION: "other precision",
+        Change.LEARNING: "another batch, which changes what is learned,",
+    }
+    gains = [
+        f"{name} reaches {numbers.gain(rows[0])}"
+        for kind, name in kinds.items()
+        if (rows := ranking.leaders(kind))
+    ]
+    if gains:
+        return f"Against the baseline, {', and '.join(gains)}."
+    if any(map(ranking.section, kinds)):
+        return "No gain shows from other precision or another batch."
+    return "Other precision and other batches were not measured."
+
+
+def _foreign(files: Sequence[Result]) -> list[str]:
+    times = [{case.id: case.seconds for case in file.cases if case.seconds} for file in files]
+    count = len({case.id for file in files for case in file.cases})
+    ratios = [times[0][name] / seconds for name, seconds in times[-1].items() if name in times[0]]
+    if len(files) > 1 and ratios:
+        middle = (
+            f"Over the {len(ratios)} that both have, {files[-1].name} runs at a median"
+            f" {numbers.times(median(ratios))} the speed of {files[0].name}."
+        )
+    elif every := [seconds for file in times for seconds in file.values()]:
+        shortest, longest = numbers.duration(min(every)), numbers.duration(max(every))
+        middle = f"Their median times run from {shortest} to {longest}."
+    else:
+        middle = "None of them has a timing."
+    return [
+        f"This report covers {count:,} benchmark{'s' * (count != 1)} from pytest-benchmark.",
+        middle,
+        "A file's rounds share one process, so they cannot show whether a difference is noise.",
+    ]

@@ -1,0 +1,162 @@
+"""Several machines side by side, for the terminal and for Markdown."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.machines import Contest, contests, cost_per_million, host_gaps
+from trainsweep.analysis.pooling import TITLES, differing_facts
+from trainsweep.analysis.ranking import baseline_settings, differences, title_of
+from trainsweep.analysis.statistics import Ratio, discoveries, speedup
+from trainsweep.report import numbers
+from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
+from trainsweep.report.ranked import diagnosis_blocks, ranked_blocks
+from trainsweep.result.records import CaseResult, Result
+
+_SIDE_BY_SIDE = 3  # beside the first machine, in 100 columns
+_USED = {"batch_size_used": "batch size", "devices_used": "number of devices"}
+
+
+def comparison_blocks(
+    machines: Sequence[Result], prices: Mapping[str, float], *, narrow: bool
+) -> list[Block]:
+    if len(machines) == 1 and not machines[0].foreign:
+        return ranked_blocks(machines[0], prices.get(machines[0].label))
+    blocks = summary_blocks(machines, prices)
+    for foreign in (False, True):
+        if kind := [machine for machine in machines if machine.foreign == foreign]:
+            blocks += _case_blocks(kind, narrow)
+    for machine in machines:
+        if found := diagnosis_blocks(machine):
+            blocks += [Heading(f"What limits {machine.name}"), *found]
+    return blocks
+
+
+def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
+    blocks: list[Block] = []
+    if found := contests(machines):
+        titles = ["Machine", "Best case", "Samples/s", "95%", "Against the first", "Limit"]
+        rows = [row for contest in found for row in _contest_rows(contest, prices)]
+        blocks += [
+            Heading("Each machine's best case, at equal precision and effective batch"),
+            Table([*titles, *(["Cost per million"] if prices else [])], rows, (0, 1, 5)),
+            *map(Item, host_gaps(machines)),
+        ]
+    if differing := differing_facts(machines):
+        changes: list[Row] = [
+            [
+                machine.name,
+                tuple(
+                    f"{TITLES.get(key, key)}: {values[n] or 'none'}"
+                    for key, values in differing.items()
+                ),
+            ]
+            for n, machine in enumerate(machines)
+        ]
+        blocks += [Heading("What differs"), Table(("Machine", "Has"), changes, (0, 1))]
+    for machine in machines:
+        if machine.pooled > 1:
+            blocks.append(Item(f"{machine.name} pools {machine.pooled} files."))
+        if machine.partial:
+            blocks.append(Item(f"{machine.name} is partial: its run ended before all its trials."))
+    return blocks
+
+
+def _contest_rows(contest: Contest, prices: Mapping[str, float]) -> list[Row]:
+    rows: list[Row] = [contest.title]
+    for entrant in contest.entrants:
+        case, machine = entrant.case, entrant.machine
+        diagnosis = diagnose_case(case, machine.machine)
+        first = entrant is contest.entrants[0]
+        cost = cost_per_million(case, prices.get(machine.label))
+        rows.append(
+            [
+                machine.name,
+                entrant.words,
+                numbers.rate(case.rate),
+                numbers.margin(case),
+                "" if first else _ratio(entrant.ratio, entrant.ratio.differs),
+                numbers.limit(diagnosis),
+                *([numbers.cost(cost)] if prices else []),
+            ]
+        )
+    blank = [""] * (len(rows[-1]) - 2)
+    return rows + [[machine.name, "none measured", *blank] for machine in contest.absent]
+
+
+def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
+    first, foreign = machines[0], machines[0].foreign
+    sections: dict[str, dict[str, str]] = defaultdict(dict)
+    baselines: dict[str, Mapping[str, object]] = {}
+    for machine in machines:
+        for case in machine.cases:
+            title = "" if foreign else title_of(case)
+            if case.id not in sections[title]:
+                baseline = baselines.setdefault(title, baseline_settings(machine, case))
+                words = case.id if foreign else differences(case.settings, baseline) or "baseline"
+                sections[title][case.id] = words
+    columns = [
+        _column(machine, first, stacked=narrow and len(machines) > 2) for machine in machines
+    ]
+    unit = "Median time" if foreign else "Samples per second"
+    against = f", and speed against {first.name}" if len(machines) > 1 else ""
+    blocks: list[Block] = [Heading(f"{unit}{against}")]
+    step = _SIDE_BY_SIDE if narrow else len(machines)
+    for start in range(1, max(len(machines), 2), step):
+        shown = [0, *range(start, min(start + step, len(machines)))]
+        rows: list[Row] = []
+        for title, cases in sections.items():
+            if title:
+                rows.append(
+                    f"{title} (baseline: {differences(baselines[title]) or 'the defaults'})"
+                )
+            rows += [
+                [words, *(columns[n].get(name, "-") for n in shown)]
+                for name, words in cases.items()
+            ]
+        blocks.append(Table(["Case", *(machines[n].name for n in shown)], rows))
+    signs = {sign for column in columns for cell in column.values() for sign in "".join(cell)}
+    if any(len(column) < sum(map(len, sections.values())) for column in columns):
+        blocks.append(Item("A dash means that the file has no such case."))
+    legend = {
+        "(": "In brackets: the 95% interval of the ratio.",
+        "~": "~ means no difference beyond the noise.",
+        "?": "? means that the noise is unknown: a side ran in a single process.",
+        "*": f"* means that the {' or the '.join(_USED.values())} came out differently there.",
+    }
+    return blocks + [Item(text) for sign, text in legend.items() if sign in signs]
+
+
+def _column(machine: Result, first: Result, *, stacked: bool) -> dict[str, Cell]:
+    references = (
+        {} if machine is first else {c.id: c for c in first.cases if c.seconds and c.trials}
+    )
+    ratios = {
+        case.id: speedup(case.trials, references[case.id].trials)
+        for case in machine.cases
+        if case.seconds and case.trials and case.id in references
+    }
+    differs = dict(zip(ratios, discoveries(list(ratios.values())), strict=True))
+    cells: dict[str, Cell] = {}
+    for case in machine.cases:
+        value = _value(case)
+        if case.id in ratios:
+            unlike = any(case.number(name) != references[case.id].number(name) for name in _USED)
+            ratio = _ratio(ratios[case.id], differs[case.id]) + "*" * unlike
+            cells[case.id] = (value, ratio) if stacked else f"{value}  {ratio:<18}"
+        else:
+            cells[case.id] = value if stacked or machine is first else f"{value}  {'':<18}"
+    return cells
+
+
+def _value(case: CaseResult) -> str:
+    if case.seconds is None:
+        return case.status.replace("_", " ")
+    return numbers.rate(case.rate) if case.workload else numbers.duration(case.seconds)
+
+
+def _ratio(ratio: Ratio, differs: bool) -> str:
+    if ratio.low is None or ratio.high is None:
+        return f"{numbers.times(ratio.value)}?"
+    interval = "–".join(numbers.times(bound).removesuffix("×") for bound in (ratio.low, ratio.high))
+    return f"{numbers.times(ratio.value) if differs else '~'} ({interval})"

@@ -1,0 +1,184 @@
+"""The report: one page that works offline, and each of its plots as PNG and SVG."""
+
+import base64
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trainsweep.analysis.diagnosis import advice, diagnose_case
+from trainsweep.analysis.effects import slices
+from trainsweep.analysis.machines import contests, cost_per_million
+from trainsweep.analysis.ranking import Ranking, rank
+from trainsweep.report import numbers
+from trainsweep.report.answer import answer
+from trainsweep.report.blocks import Block
+from trainsweep.report.comparison import summary_blocks
+from trainsweep.report.plots import bars, dots, panels
+from trainsweep.report.plots.figure import Plot, save, style
+from trainsweep.report.ranked import describe_machine, legend_blocks, ranking_blocks
+from trainsweep.result.files import write_text
+from trainsweep.result.records import CaseResult, Result
+from trainsweep.textfile import printable
+
+_MOST_PLOTTED = 24  # machines × workloads
+_PLOT_LINK = re.compile(r'href="(\d+-[a-z-]+\.(?:png|svg))"')
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: list[Block] = field(default_factory=list)
+    plots: list[dict[str, str]] = field(default_factory=list)
+
+
+def write_report(machines: Sequence[Result], prices: Mapping[str, float], folder: Path) -> Path:
+    page = folder / "index.html"
+    earlier = page.read_text(encoding="utf-8", errors="replace") if page.is_file() else ""
+    sections, count = [], 0
+    with style():
+        for section, plots in _sections(machines, prices):
+            for plot in plots:
+                count += 1
+                name = f"{count:02}-{plot.name}"
+                svg = base64.b64encode(save(plot.figure, folder / name).encode()).decode()
+                title = plot.figure.get_suptitle().replace("\n", " ")
+                section.plots.append(
+                    {"name": name, "svg": svg, "title": title, "caption": plot.caption}
+                )
+            sections.append(section)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"text": printable, "kind": lambda block: type(block).__name__}
+    columns, rows = _all_cases(machines, prices)
+    html = environment.get_template("page.html").render(
+        answer=answer(machines), sections=sections, columns=columns, rows=rows
+    )
+    write_text(page, html)
+    for stale in set(_PLOT_LINK.findall(earlier)) - set(_PLOT_LINK.findall(html)):
+        (folder / stale).unlink(missing_ok=True)  # or it would pass for a plot of these results
+    return page
+
+
+def _sections(
+    machines: Sequence[Result], prices: Mapping[str, float]
+) -> Iterator[tuple[Section, list[Plot]]]:
+    foreign = [machine for machine in machines if machine.foreign]
+    if len(machines) > 1:
+        by_workload = defaultdict(list)
+        for contest in contests(machines):
+            by_workload[contest.workload].append(contest)
+        plots = [bars.machines_plot(found) for found in list(by_workload.values())[:_MOST_PLOTTED]]
+        if blocks := summary_blocks(machines, prices):
+            yield Section("Machines", blocks), plots
+    if foreign:
+        yield (
+            Section("Benchmarks", list(map(describe_machine, foreign))),
+            dots.benchmark_plots(foreign),
+        )
+    plotted = 0
+    for machine in machines:
+        for ranking in rank(machine):
+            title = f"{ranking.title} on {machine.name}"
+            blocks = [
+                describe_machine(machine),
+                *ranking_blocks(machine, ranking, prices.get(machine.label)),
+            ]
+            blocks += legend_blocks(machine, [ranking])
+            # A bar on its own shows nothing, unless it is all that there is.
+            worth = len(ranking.rows) > 1 or (bool(ranking.rows) and not plotted)
+            plotted += worth
+            if plotted > _MOST_PLOTTED:
+                blocks.append(f"Only the first {_MOST_PLOTTED} sections have plots.")
+            plots = _plots(machine, ranking, title) if worth and plotted <= _MOST_PLOTTED else []
+            yield Section(title, blocks), plots
+
+
+def _plots(machine: Result, ranking: Ranking, title: str) -> list[Plot]:
+    plots = [
+        bars.ladder_plot(ranking, title),
+        bars.ranking_plot(ranking, title),
+        bars.learning_plot(machine, ranking, title),
+        dots.effects_plot(ranking, title),
+        *(panels.heat_map(table, title) for table in slices(ranking)),
+        panels.trade_off_plot(machine, ranking, title),
+        panels.timeline_plot(ranking, title),
+    ]
+    return [plot for plot in plots if plot]
+
+
+def _all_cases(
+    machines: Sequence[Result], prices: Mapping[str, float]
+) -> tuple[list[str], list[list[tuple[str, Any]]]]:
+    """Each cell is its text and, for a number, the value to sort by."""
+    table: list[dict[str, tuple[str, Any]]] = []
+    for machine in machines:
+        rankings = rank(machine)
+        ranked = {row.case.id: (row, ranking) for ranking in rankings for row in ranking.rows}
+        for case in machine.cases:
+            cells = {
+                "Machine": (machine.name, None),
+                "Case": (case.id, None),
+                "Status": (case.status.replace("_", " "), None),
+            }
+            if case.workload is None:
+                table.append(
+                    cells
+                    | {
+                        "Median time": (numbers.duration(case.seconds), case.seconds),
+                        "Remarks": (case.reason or "", None),
+                    }
+                )
+                continue
+            row, ranking = ranked.get(case.id, (None, None))
+            diagnosis = diagnose_case(case, machine.machine)
+            remarks = [case.reason or "", *case.notes]
+            if diagnosis and ranking:
+                remarks.insert(0, f"{diagnosis.evidence[0].upper()}{diagnosis.evidence[1:]}.")
+                if diagnosis.idle_gpu or diagnosis.bottleneck == "input":
+                    remarks.append(advice(case, ranking, machine.machine))
+            gain = row and row.speedup and row.speedup.value
+            table.append(
+                cells
+                | {
+                    "Samples/s": (numbers.rate(case.rate), case.rate),
+                    "95%": (numbers.margin(case), numbers.margin_percent(case)),
+                    "Speed-up": (numbers.gain(row) if row else numbers.MISSING, gain),
+                }
+                | _readings(machine, case, prices)
+                | {
+                    "Limit": (numbers.limit(diagnosis), None),
+                    "Remarks": (" ".join(filter(None, remarks)), None),
+                }
+            )
+    columns = sorted(
+        dict.fromkeys(name for row_ in table for name in row_), key=lambda name: name == "Remarks"
+    )
+    return columns, [
+        [cells.get(name, (numbers.MISSING, None)) for name in columns] for cells in table
+    ]
+
+
+def _readings(
+    machine: Result, case: CaseResult, prices: Mapping[str, float]
+) -> dict[str, tuple[str, Any]]:
+    busy, cores = case.number("gpu_utilization"), case.number("cpu_cores")
+    memory, cost = (
+        numbers.memory_bytes(machine, case),
+        cost_per_million(case, prices.get(machine.label)),
+    )
+    return {
+        "GPU": (numbers.percent(busy), busy),
+        "Cores": (numbers.fixed(cores, "{:.2f}"), cores),
+        "Memory": (numbers.size(memory), memory),
+        **({"Cost per million": (numbers.cost(cost), cost)} if prices else {}),
+    }

@@ -1,0 +1,184 @@
+"""Plots with two numeric axes: heat maps, trade-offs, and load over time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from trainsweep.analysis.effects import Slice, best_row, frontier, sort_key
+from trainsweep.analysis.ranking import Change, Ranking
+from trainsweep.analysis.statistics import rate_interval
+from trainsweep.report import numbers
+from trainsweep.report.plots.figure import (
+    BLUE,
+    COLOURS,
+    GREY,
+    MARKERS,
+    Plot,
+    arms,
+    fitted,
+    new_figure,
+    plain_ticks,
+    say_missing,
+)
+from trainsweep.result.records import CaseResult, Result
+
+_MOST_CELLS = 10
+_STATUS_WORDS = {"out_of_memory": "out of\nmemory", "not_run": "not run"}
+
+
+def heat_map(table: Slice, title: str) -> Plot:
+    sides = [sorted(set(side), key=sort_key) for side in zip(*table.cells, strict=True)]
+    rows, columns = (side[:: math.ceil(len(side) / _MOST_CELLS)] for side in sides)
+    cases = [[table.cells.get((row, column)) for column in columns] for row in rows]
+    rates = np.array([[(case and case.rate) or np.nan for case in line] for line in cases])
+    top = max((case.rate or 0) for case in table.cells.values())
+    figure = new_figure(f"{table.names[0]} × {table.names[1]}: {title}", 0.5 * len(rows) + 1.0)
+    axes = figure.subplots()
+    mesh = axes.pcolormesh(rates, cmap="cividis", vmin=0, vmax=top, edgecolors="white", linewidth=2)
+    for y, line in enumerate(cases):
+        for x, case in enumerate(line):
+            if case is not None and case.rate:
+                margin = [numbers.margin(case)] if len(case.trials) > 1 else []
+                text = "\n".join([numbers.rate(case.rate), *margin])
+                colour = "black" if case.rate > 0.55 * top else "white"
+            else:
+                text = (
+                    "not in\nthe grid"
+                    if case is None
+                    else _STATUS_WORDS.get(case.status, fitted(case.status, 9, 2))
+                )
+                colour = "#B03A00" if case and case.status == "out_of_memory" else "#666666"
+            bold = "bold" if case and case.status == "out_of_memory" else "normal"
+            axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", color=colour, weight=bold)
+    axes.set_xticks(np.arange(len(columns)) + 0.5, [fitted(str(value), 10, 2) for value in columns])
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [fitted(str(value), 10, 2) for value in rows])
+    axes.set(ylabel=table.names[0], xlabel=table.names[1])
+    axes.invert_yaxis()
+    plain_ticks(figure.colorbar(mesh, label="Samples/s", aspect=4 * len(rows)).ax.yaxis, 3)
+    thinned = len(rows) * len(columns) < len(sides[0]) * len(sides[1])
+    held = table.held or "the baseline"
+    caption = f"Samples per second, with the 95% interval. The rest is held at {held}."
+    return Plot("heat-map", figure, caption + " Some rows or columns are left out." * thinned)
+
+
+def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
+    rows = [row for row in ranking.rows if row.change is not Change.UNRANKED]
+    if len(rows) < 2:
+        return None
+    memory = "Peak GPU memory" if machine.machine.get("gpu") else "Peak memory"
+    costs: list[tuple[str, Callable[[CaseResult], float | None], float]] = [
+        ("CPU load (cores)", lambda case: case.number("cpu_cores"), 1),
+        (f"{memory} (MiB)", lambda case: numbers.memory_bytes(machine, case), 2**-20),
+        ("GPU energy (mJ per sample)", lambda case: case.number("energy_joules_per_sample"), 1000),
+    ]
+    figure = new_figure(f"What the speed costs: {title}", 3.6)
+    top = 1.15 * max(row.case.rate or 0 for row in rows)
+    places = {row.case.id: place for place, row in enumerate(ranking.numbered, start=1)}
+    for axes, (name, read, scale) in zip(figure.subplots(1, 3), costs, strict=True):
+        axes.set_xlabel(name)
+        cost = {r.case.id: value * scale for r in rows if (value := read(r.case)) is not None}
+        if not cost:
+            say_missing(axes, "This reading is missing.")
+            continue
+        for change, marker in zip(Change, MARKERS, strict=False):
+            if cases := [r.case for r in rows if r.change is change and r.case.id in cost]:
+                errors = [
+                    arms(c.rate or 0, rate_interval(c.trials) or (c.rate or 0,) * 2) for c in cases
+                ]
+                axes.errorbar(
+                    [cost[case.id] for case in cases],
+                    [case.rate or 0 for case in cases],
+                    np.array(errors)[:, :, 0].T,
+                    fmt=marker,
+                    ms=4,
+                    lw=0.7,
+                    color=COLOURS[change],
+                )
+        best = frontier([r.case for r in rows if r.case.id in cost], lambda case: cost[case.id])  # noqa: B023
+        points = [(cost[case.id], case.rate or 0, f"#{places[case.id]}") for case in best]
+        right = 1.15 * max(cost.values()) or 1
+        axes.set(xlim=(0, right), ylim=(0, top), ylabel="Samples per second")
+        _mark_best(axes, points, right, top)
+        plain_ticks(axes.xaxis, 3)
+        plain_ticks(axes.yaxis)
+        axes.grid()
+    kinds = {row.change for row in rows}
+    handles = [
+        Line2D([], [], ls="", marker=marker, color=COLOURS[change], label=change.value)
+        for change, marker in zip(Change, MARKERS, strict=False)
+        if change in kinds
+    ]
+    handles.append(
+        Line2D([], [], ls="", marker="o", ms=9, mfc="none", color="black", label="Best trade-off")
+    )
+    figure.legend(handles=handles, loc="outside lower center", ncols=4)
+    return Plot(
+        "trade-offs",
+        figure,
+        "No case is both faster and cheaper than a ringed one. Numbers refer to the ranked table.",
+    )
+
+
+def _mark_best(
+    axes: Axes, points: Sequence[tuple[float, float, str]], right: float, top: float
+) -> None:
+    """Rings them all, and numbers those that have room, the fastest first."""
+    xs, ys, _ = zip(*points, strict=True)
+    axes.plot(xs, ys, "o", ms=9, mfc="none", color="black")
+    taken: list[tuple[float, float]] = []
+    for x, y, label in reversed(points):
+        if all(abs(x - a) / right > 0.4 or abs(y - b) / top > 0.07 for a, b in taken):
+            taken.append((x, y))
+            side = 1 if x < 0.25 * right else -1
+            axes.annotate(
+                label,
+                (x, y),
+                (7 * side, 4),
+                textcoords="offset points",
+                ha="left" if side > 0 else "right",
+            )
+
+
+def timeline_plot(ranking: Ranking, title: str) -> Plot | None:
+    rows = [row for row in (ranking.baseline, best_row(ranking)) if row]
+    if not rows:
+        return None
+    figure = new_figure(f"Load while training: {title}", 2.9)
+    names = {"gpu_utilization": "GPU utilisation (%)", "cpu_cores": "CPU load (cores)"}
+    styles = {True: (GREY, "--", "Baseline"), False: (BLUE, "-", "Best case")}
+    for axes, (reading, name) in zip(figure.subplots(1, 2), names.items(), strict=True):
+        axes.set(xlabel="Seconds into the timing", ylabel=name)
+        highest = None
+        for row in rows:
+            colour, dashes, _ = styles[row.is_baseline]
+            if points := _series(row.case.readings.get("timeline"), reading):
+                axes.plot(*zip(*points, strict=True), dashes, marker=".", color=colour)
+                highest = max(highest or 0, *(value for _, value in points))
+        if highest is None:
+            say_missing(axes, "This reading is missing.")
+            continue
+        axes.set(
+            xlim=(0, None), ylim=(0, 105 if reading == "gpu_utilization" else 1.15 * highest or 1)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        axes.grid()
+    handles = [
+        Line2D([], [], color=c, ls=d, label=n) for c, d, n in (styles[r.is_baseline] for r in rows)
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=2)
+    best = f" The best case is {rows[-1].words}." if not rows[-1].is_baseline else ""
+    return Plot("timeline", figure, f"One trial of each, read five times a second.{best}")
+
+
+def _series(timeline: Any, reading: str) -> list[tuple[float, float]]:
+    columns = (
+        [timeline.get(name) for name in ("seconds", reading)] if isinstance(timeline, dict) else []
+    )
+    if not columns or not all(isinstance(column, list) for column in columns):
+        return []
+    return [(x, y) for x, y in zip(*columns, strict=False) if {type(x), type(y)} <= {int, float}]
