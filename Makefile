@@ -10,12 +10,13 @@ export SCENARIO DATA
 environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
 
-.PHONY: help install bench test lint
+.PHONY: help install bench test lint plots
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
 	@echo "make test     run the tests"
 	@echo "make lint     run ruff, mypy and the import rules"
+	@echo "make plots    remake the docs' tables and plots from results/reference/"
 	@echo "make install  only set up the environment, and print its Python"
 
 install:
@@ -33,3 +34,6 @@ lint:
 	"$$python" -m ruff format --check . && \
 	"$$python" -m mypy && \
 	"$$python" -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+plots:
+	@$(call environment) && "$$python" scripts/readme_table.py && "$$python" scripts/readme_plot.py

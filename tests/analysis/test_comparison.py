@@ -39,7 +39,7 @@ def test_advice_cites_a_measured_case_that_trains_the_same():
     (ranking,) = rank(run)
     assert advice(run.cases[8], ranking, run.machine).startswith("Try cuda_graph: measured 2.82×")
     alone = result(*gpu_run()[:1], case(around(10**6), {"amp": "bf16"}))
-    assert "measured" not in advice(alone.cases[0], rank(alone)[0], alone.machine)
+    assert "no measured case" in advice(alone.cases[0], rank(alone)[0], alone.machine)
 
 
 def test_the_ladder_adds_one_change_at_a_time():

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -125,8 +126,12 @@ def cropped(samples):
         ({"loss": with_extra(lambda m, b: int(b[2][0])), "collate": named}, "reads strings"),
         ({"collate": cropped}, "changes its shape"),
         ({"scheduler": partial(torch.optim.lr_scheduler.StepLR, step_size=2)}, "scheduler's"),
+        (
+            {"collate": lambda s: [*named(s)[:2], SimpleNamespace(x=torch.ones(2))]},
+            "SimpleNamespace",
+        ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_a_graph_would_freeze_is_refused_with_the_cause(device, fields, reason):
     with pytest.raises(Unsupported, match=reason):

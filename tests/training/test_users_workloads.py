@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import UserDict, namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from tests.support.workloads import assert_same, classify, images, train, weights
 from trainsweep import Settings, Trainer
 from trainsweep.errors import InputError, Unsupported
+from trainsweep.training.preparation import set_backends
 
 Pair = namedtuple("Pair", "image label")
 
@@ -101,8 +103,9 @@ def test_a_stream_that_each_worker_repeats_gets_a_note():
         (lambda i: np.ones(1) + (np.random.rand() > 2), "numpy's generator"),  # noqa: NPY002
         (lambda i: torch.ones(1) + (random.random() > 2), "Python's generator"),
         (lambda i: np.random.default_rng().random(1) * (i > 90), "differs between two reads"),
+        (lambda i: SimpleNamespace(x=np.random.default_rng().random(1)), "differs between two"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_data_on_the_device_never_freezes_an_augmentation(sample, cause):
     with pytest.raises(Unsupported, match=f"freeze a random augmentation.*{cause}.*transform_on"):
@@ -184,10 +187,49 @@ def test_an_optimizer_that_needs_a_closure_gets_one():
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "Give a function"),
         ({"score": lambda model, batches: 1}, "only together"),
         ({"scheduler_interval": "step"}, "Valid choices: update, epoch, score"),
+        ({"scheduler": lr_scheduler.ReduceLROnPlateau}, 'scheduler_interval="score"'),
         ({"size": 8, "drop_last": True, "collate": default_collate}, "gave no batch"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_mistakes_say_what_to_change(fields, message):
     with pytest.raises(InputError, match=message):
         train(images(**fields))
+
+
+def test_a_collate_that_works_in_place_does_not_spoil_data_on_the_device(device):
+    def doubling(samples):
+        return default_collate([(image.mul_(2), label) for image, label in samples])
+
+    resident = weights(images(collate=doubling), device, data_on="device")
+    assert_same(resident, weights(images(collate=doubling), device))
+
+
+def test_fused_sgd_survives_a_first_update_that_fp16_skips(device, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like, **_: torch.full_like(like, torch.nan))
+
+    def steep():
+        optimizer = partial(torch.optim.SGD, lr=1e-4, momentum=0.9)
+        return images(loss=lambda model, batch: 100 * classify(model, batch), optimizer=optimizer)
+
+    fused = weights(steep(), device, amp="fp16", fused_optimizer=True)
+    assert_same(fused, weights(steep(), device, amp="fp16"), 1e-3)
+
+
+def test_settings_that_the_workload_applies_by_itself_get_a_note():
+    def own_autocast(model, batch):
+        with torch.autocast("cpu"):
+            return classify(model, batch)
+
+    with pytest.warns(UserWarning, match="fused_optimizer off, but"):
+        trainer, _ = train(
+            images(loss=own_autocast, optimizer=partial(torch.optim.Adam, fused=True))
+        )
+    assert "amp off, but" in trainer._loop.notes()[1]
+
+
+def test_switches_that_the_workload_set_are_overruled_cleanly():
+    set_backends(Settings())
+    torch.set_float32_matmul_precision("high")
+    assert set_backends(Settings()) == ["tf32"]
+    assert torch.get_float32_matmul_precision() == "highest"

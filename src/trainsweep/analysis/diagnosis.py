@@ -21,6 +21,10 @@ class Diagnosis:
     evidence: str
     idle_gpu: bool = False
 
+    @property
+    def wants_advice(self) -> bool:
+        return self.idle_gpu or self.bottleneck == "input"
+
 
 def diagnose(*, on_gpu: bool, utilization: float | None, wait_share: float | None) -> Diagnosis:
     waiting = "the wait for data was not read"
@@ -93,7 +97,7 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     if not gains:
         diagnosis = diagnose_case(case, machine)
         step = remedy(diagnosis.bottleneck if diagnosis else None, case.settings, machine)
-        return f"Try {step}. No case here that trains the same is measurably faster."
+        return f"Try {step} (no measured case shows a gain)."
     nearest, ratio = max(
         gains,
         key=lambda g: math.log(g[1].value) / max(len(changed(g[0].settings, case.settings)), 1),
@@ -101,9 +105,7 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     text = (
         f"Try {differences(nearest.settings, case.settings)}: measured {ratio.value:.2f}× as fast."
     )
-    best, most = gains[0]
-    return (
-        text
-        if best is nearest
-        else f"{text} The best case that trains the same is {most.value:.2f}×."
-    )
+    most = gains[0][1].value
+    if most < 1.1 * ratio.value:
+        return text
+    return f"{text} The best case that trains the same is {most:.2f}×."

@@ -138,7 +138,8 @@ def change_of(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
         return Change.UNRANKED
     # Each replica normalises by the statistics of its own part of the batch.
     splits_statistics = case.readings.get("batch_norm") and keys & {"parallel", "devices"}
-    if keys & set(BATCH_AXES) or splits_statistics:
+    repeats_samples = case.readings.get("repeats_samples") and "num_workers" in keys
+    if keys & set(BATCH_AXES) or splits_statistics or repeats_samples:
         return Change.LEARNING
     return Change.PRECISION if keys & set(PRECISION_AXES) else Change.SPEED
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ def users_code(status: int) -> Iterator[None]:
     from trainsweep.measure.failures import explain
 
     sys.argv = sys.argv[:1]  # a workload's own argparse must not see our options
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     sys.path.append(str(Path.cwd()))
     try:
         yield

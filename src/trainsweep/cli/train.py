@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainsweep.cli.options import Data, Device, OneValue, WorkloadName
+from trainsweep.errors import InputError
 from trainsweep.textfile import printable
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ def train(
 
     with users_code(2):
         job = with_baseline(job)
+    if job.settings["reuse_batch"]:
+        raise InputError("reuse_batch trains on one batch alone. It is a ceiling for `run`.")
     if job.settings["batch_size"] == "max":
         job = replace(job, settings=job.settings | {"batch_size": _largest_batch(job)})
     with users_code(2):
@@ -53,7 +56,6 @@ def train(
 
 
 def _largest_batch(job: "Job") -> int:
-    from trainsweep.errors import InputError
     from trainsweep.measure.bench import Bench, Request
     from trainsweep.measure.runner import Runner
     from trainsweep.plan.scenario import Scenario
@@ -82,7 +84,10 @@ def _run(job: "Job", loop: "Loop", epochs: int, folder: Path) -> None:
     score_name = getattr(source.workload.score, "__name__", "").replace("<lambda>", "") or "score"
     print(printable(f"{Case(job.workload, loop.settings).id} on {source.device}"), file=sys.stderr)
     if source.epoch_samples is None:
-        print("The data has no length: an epoch lasts until it ends.", file=sys.stderr)
+        print(
+            "The data has no length: if it never ends, give the workload steps_per_epoch.",
+            file=sys.stderr,
+        )
     with (
         contextlib.closing(tensorboard.Curves(folder)) as curves,
         UtilizationLog(card_uuids(loop)) as utilization,

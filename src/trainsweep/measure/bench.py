@@ -72,6 +72,13 @@ class Bench:
             for name in dict.fromkeys(unused)
             if name
         ]
+        used = {item for case in self.cases for item in to_flat(case.settings).items()}
+        self.warnings += [
+            f"--set {key}={value} is in no case: the other settings leave it without effect."
+            for key, values in read_overrides(request.overrides).items()
+            for value in values
+            if (key, value) not in used and not key.startswith(ARG_PREFIX)
+        ]
 
     def __enter__(self) -> Self:
         return self

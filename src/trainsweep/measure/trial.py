@@ -21,6 +21,7 @@ from trainsweep.measure.setup import compiled_graphs, loop_for, warm_up
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.training.flops import count_flops, example_batch
 from trainsweep.training.loop import Loop
+from trainsweep.training.preparation import tf32_in_use
 
 _FINAL_LOSSES = 10
 _MOST_TIMINGS = 3
@@ -54,6 +55,11 @@ def measure(
     else:
         notes.append("compile kept recompiling, and that time is part of the throughput.")
 
+    if timing.epoch_share is None:
+        notes.append(
+            "The data has no length, so this is the steady rate, without an epoch's start. Give"
+            " the data set a __len__, or the workload steps_per_epoch."
+        )
     readings = {
         **_clock_readings(timing),
         **_memory_readings(loop),
@@ -113,11 +119,12 @@ def _applied(loop: Loop) -> dict[str, Any]:
         "batch_norm": any(
             isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
         ),
+        "repeats_samples": loop.feed.repeats_samples,
         "epoch_samples": loop.source.epoch_samples,
         "tokens_per_sample": loop.source.workload.tokens_per_sample,
         "threads": torch.get_num_threads(),
         "start_method": loop.feed.start_method,
-        **{name: allowed if cards else None for name, allowed in loop.tf32.items()},
+        **{name: allowed if cards else None for name, allowed in tf32_in_use().items()},
     }
 
 

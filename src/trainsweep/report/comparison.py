@@ -35,12 +35,13 @@ def comparison_blocks(
 def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
     blocks: list[Block] = []
     if found := contests(machines):
-        titles = ["Machine", "Best case", "Samples/s", "95%", "Against the first", "Limit"]
+        titles = ["Machine", "Best case", "Samples/s", "95%", "Ratio", "Limit"]
         rows = [row for contest in found for row in _contest_rows(contest, prices)]
         blocks += [
             Heading("Each machine's best case, at equal precision and effective batch"),
-            Table([*titles, *(["Cost per million"] if prices else [])], rows, (0, 1, 5)),
+            Table([*titles, *(["Cost/1M"] if prices else [])], rows, (0, 1, 5)),
             *map(Item, host_gaps(machines)),
+            *([Item(numbers.COST_LEGEND)] if prices else []),
         ]
     if differing := differing_facts(machines):
         changes: list[Row] = [

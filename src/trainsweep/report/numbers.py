@@ -8,6 +8,7 @@ from trainsweep.analysis.statistics import rate_interval
 from trainsweep.result.records import CaseResult, Result
 
 MISSING = "n/a"
+COST_LEGEND = "Cost/1M is the cost of a million samples, in the currency of --price."
 
 
 def rate(value: float | None) -> str:

@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from trainsweep.analysis.diagnosis import advice, diagnose_case
 from trainsweep.analysis.effects import slices
-from trainsweep.analysis.machines import contests, cost_per_million
+from trainsweep.analysis.machines import contests
 from trainsweep.analysis.ranking import Ranking, rank
-from trainsweep.report import numbers
+from trainsweep.report.all_cases import all_cases
 from trainsweep.report.answer import answer
 from trainsweep.report.blocks import Block
 from trainsweep.report.comparison import summary_blocks
@@ -22,7 +20,7 @@ from trainsweep.report.plots import bars, dots, panels
 from trainsweep.report.plots.figure import Plot, save, style
 from trainsweep.report.ranked import describe_machine, legend_blocks, ranking_blocks
 from trainsweep.result.files import write_text
-from trainsweep.result.records import CaseResult, Result
+from trainsweep.result.records import Result
 from trainsweep.textfile import printable
 
 _MOST_PLOTTED = 24  # machines × workloads
@@ -59,7 +57,7 @@ def write_report(machines: Sequence[Result], prices: Mapping[str, float], folder
         lstrip_blocks=True,
     )
     environment.filters |= {"text": printable, "kind": lambda block: type(block).__name__}
-    columns, rows = _all_cases(machines, prices)
+    columns, rows = all_cases(machines, prices)
     html = environment.get_template("page.html").render(
         answer=answer(machines), sections=sections, columns=columns, rows=rows
     )
@@ -114,71 +112,3 @@ def _plots(machine: Result, ranking: Ranking, title: str) -> list[Plot]:
         panels.timeline_plot(ranking, title),
     ]
     return [plot for plot in plots if plot]
-
-
-def _all_cases(
-    machines: Sequence[Result], prices: Mapping[str, float]
-) -> tuple[list[str], list[list[tuple[str, Any]]]]:
-    """Each cell is its text and, for a number, the value to sort by."""
-    table: list[dict[str, tuple[str, Any]]] = []
-    for machine in machines:
-        rankings = rank(machine)
-        ranked = {row.case.id: (row, ranking) for ranking in rankings for row in ranking.rows}
-        for case in machine.cases:
-            cells = {
-                "Machine": (machine.name, None),
-                "Case": (case.id, None),
-                "Status": (case.status.replace("_", " "), None),
-            }
-            if case.workload is None:
-                table.append(
-                    cells
-                    | {
-                        "Median time": (numbers.duration(case.seconds), case.seconds),
-                        "Remarks": (case.reason or "", None),
-                    }
-                )
-                continue
-            row, ranking = ranked.get(case.id, (None, None))
-            diagnosis = diagnose_case(case, machine.machine)
-            remarks = [case.reason or "", *case.notes]
-            if diagnosis and ranking:
-                remarks.insert(0, f"{diagnosis.evidence[0].upper()}{diagnosis.evidence[1:]}.")
-                if diagnosis.idle_gpu or diagnosis.bottleneck == "input":
-                    remarks.append(advice(case, ranking, machine.machine))
-            gain = row and row.speedup and row.speedup.value
-            table.append(
-                cells
-                | {
-                    "Samples/s": (numbers.rate(case.rate), case.rate),
-                    "95%": (numbers.margin(case), numbers.margin_percent(case)),
-                    "Speed-up": (numbers.gain(row) if row else numbers.MISSING, gain),
-                }
-                | _readings(machine, case, prices)
-                | {
-                    "Limit": (numbers.limit(diagnosis), None),
-                    "Remarks": (" ".join(filter(None, remarks)), None),
-                }
-            )
-    columns = sorted(
-        dict.fromkeys(name for row_ in table for name in row_), key=lambda name: name == "Remarks"
-    )
-    return columns, [
-        [cells.get(name, (numbers.MISSING, None)) for name in columns] for cells in table
-    ]
-
-
-def _readings(
-    machine: Result, case: CaseResult, prices: Mapping[str, float]
-) -> dict[str, tuple[str, Any]]:
-    busy, cores = case.number("gpu_utilization"), case.number("cpu_cores")
-    memory, cost = (
-        numbers.memory_bytes(machine, case),
-        cost_per_million(case, prices.get(machine.label)),
-    )
-    return {
-        "GPU": (numbers.percent(busy), busy),
-        "Cores": (numbers.fixed(cores, "{:.2f}"), cores),
-        "Memory": (numbers.size(memory), memory),
-        **({"Cost per million": (numbers.cost(cost), cost)} if prices else {}),
-    }

@@ -57,9 +57,11 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
 
 
 def ranking_blocks(result: Result, ranking: Ranking, price: float | None) -> list[Block]:
-    data = result.data.get(str((ranking.rows or ranking.unmeasured)[0].case.workload), {})
+    some = (ranking.rows or ranking.unmeasured)[0].case
+    data = result.data.get(str(some.workload), {})
     kind = "its own data" if data.get("kind") == "workload" else f"{data.get('kind')} data"
-    size = f" ({data['size']:,} samples)" if isinstance(data.get("size"), int) else ""
+    count = some.number("epoch_samples") if some.args else data.get("size")  # args may change it
+    size = f" ({count:,} samples)" if isinstance(count, int) else ""
     parts: list[Block] = [
         Heading(f"{ranking.title} on {kind}{size}"),
         f"Baseline: {ranking.baseline_words}",
@@ -67,6 +69,7 @@ def ranking_blocks(result: Result, ranking: Ranking, price: float | None) -> lis
     places = {row.case.id: f"#{n}" for n, row in enumerate(ranking.numbered, start=1)}
     if ranking.rows:
         parts.append(_table(result, ranking, places, price))
+    parts += [Item(numbers.COST_LEGEND)] if price and ranking.rows else []
     parts += map(Item, _verdicts(ranking, places))
     parts += _diagnoses(result, ranking, places, _MOST_DIAGNOSED)
     parts += _grouped(
@@ -96,7 +99,7 @@ def _table(result: Result, ranking: Ranking, places: dict[str, str], price: floa
         optional = {
             "Tokens/s": ranking.rows[0].case.number("tokens_per_second")
             and numbers.rate(case.number("tokens_per_second")),
-            "Cost per million": price and numbers.cost(cost_per_million(case, price)),
+            "Cost/1M": price and numbers.cost(cost_per_million(case, price)),
         }
         return {
             **dict(zip(_NAMES, (places[case.id].removeprefix("#"), row.words), strict=True)),
@@ -148,7 +151,7 @@ def _diagnoses(result: Result, ranking: Ranking, names: dict[str, str], most: in
         diagnosis = diagnose_case(row.case, result.machine)
         assert diagnosis is not None
         text = f"{names[row.case.id]} {LIMITS[diagnosis.bottleneck]}: {diagnosis.evidence}."
-        if diagnosis.idle_gpu or diagnosis.bottleneck == "input":
+        if diagnosis.wants_advice:
             text += f" {advice(row.case, ranking, result.machine)}"
         elif row.case.number("gpu_utilization") is not None:
             activity = row.case.number("sm_activity")

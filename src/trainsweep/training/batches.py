@@ -68,8 +68,8 @@ def channels_last(leaf: Any) -> Any:
     return leaf
 
 
-def digest(batch: Any) -> str:
-    """A hash of the contents. Of an object that it cannot look into, only the type counts."""
+def digest(batch: Any, depth: int = 3) -> str:
+    """A hash of the contents, looking `depth` objects deep into attributes."""
     hashed = hashlib.sha256()
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor):
@@ -80,5 +80,9 @@ def digest(batch: Any) -> str:
         elif leaf is None or isinstance(leaf, str | bytes | int | float) or is_text(leaf):
             hashed.update(repr(leaf).encode())
         else:
-            hashed.update(type(leaf).__name__.encode())
+            names = (
+                [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())] if depth else []
+            )
+            inside = digest([getattr(leaf, name, None) for name in names], depth - 1)
+            hashed.update(f"{type(leaf).__name__} {inside}".encode())
     return hashed.hexdigest()[:16]

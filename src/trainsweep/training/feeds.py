@@ -67,7 +67,8 @@ class Feed:
         self.source = source
         self.wait_seconds = 0.0
         """The time that the host has spent waiting for batches."""
-        self.notes: list[str] = []
+        self.repeats_samples = False
+        """Whether each worker was seen to send the whole stream."""
 
     def batches(self, plan: Pass) -> Iterator[Counted]:
         arrivals = self._arrivals(plan)
@@ -135,11 +136,7 @@ class LoaderFeed(Feed):
                 first = digest(arrival)
             elif not self._copies_checked:
                 self._copies_checked = True
-                if digest(arrival) == first:
-                    self.notes.append(
-                        "Two workers sent the same batch, so each sample is trained on once for"
-                        " each worker. Split the stream by torch.utils.data.get_worker_info()."
-                    )
+                self.repeats_samples = digest(arrival) == first
             yield arrival
             if plan.is_cut_at(number, self.source.settings.accumulation_steps):
                 return

@@ -136,7 +136,7 @@ class GraphedLearner:
                 if field.shape != slot.shape:
                     _refuse_change(f"its shape, from {tuple(slot.shape)} to {tuple(field.shape)}")
                 slot.copy_(field)
-            elif not isinstance(slot, _Text) and (field == slot) is not True:
+            elif not isinstance(slot, _Text) and not _same_constant(field, slot):
                 _refuse_change(f"a field of type {type(field).__name__}")
 
     @contextlib.contextmanager
@@ -175,10 +175,15 @@ def _slot_for(leaf: Any) -> Any:
     return _Text() if is_text(leaf) else leaf
 
 
+def _same_constant(field: Any, slot: Any) -> bool:
+    """Any other object might hold tensors, at addresses that the graph does not know."""
+    return isinstance(field, int | float | str | bytes | None) and bool(field == slot)
+
+
 def _refuse_change(what: str) -> NoReturn:
     raise Unsupported(
         f"A CUDA graph replays fixed shapes, and the batch changes {what}. Pad every batch to one"
-        " shape and hold what varies in tensors, or leave cuda_graph off."
+        " shape, hold what varies in tensors inside tuples or dicts, or leave cuda_graph off."
     )
 
 

@@ -29,7 +29,7 @@ class Loop:
     ) -> None:
         self.settings = settings = effective(settings)
         self.source = _source(workload, settings, device, seed)
-        self.tf32 = set_backends(settings)
+        self._overruled = set_backends(settings)
         place_model(workload.model, settings, device)
         self.pacer = Pacer(device, sleep=settings.sleep_on_sync)
         self.replicas: list[int] = []
@@ -44,6 +44,9 @@ class Loop:
         """Attempted: with fp16, `learner.skipped` of them changed nothing."""
         self._runner = self.graph or self.learner
         self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
+        by_score = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if by_score and workload.scheduler_interval != "score":
+            raise InputError('ReduceLROnPlateau follows a score. Give scheduler_interval="score".')
         self._count = self.source.batch_size
         self._pending_batches = self._pending_samples = 0
 
@@ -53,7 +56,28 @@ class Loop:
 
     def notes(self) -> list[str]:
         """What someone who reads this training's figures should know."""
-        notes = list(self.feed.notes)
+        notes = [
+            f"The workload turns {key} on by itself, and this case turned it off. Put it in the"
+            " baseline's Settings instead."
+            for key in self._overruled
+            if self.replicas
+        ]
+        unsaid = {
+            "fused_optimizer": not self.settings.fused_optimizer
+            and any(group.get("fused") for group in self.learner.optimizer.param_groups),
+            "amp": self.learner.objective.has_own_half_precision,
+        }
+        notes += [
+            f"This case has {key} off, but the workload does the same by itself. Put it in the"
+            " baseline's Settings instead."
+            for key, found in unsaid.items()
+            if found
+        ]
+        if self.feed.repeats_samples:
+            notes.append(
+                "Two workers sent the same batch, so each sample is trained on once for each"
+                " worker. Split the stream by torch.utils.data.get_worker_info()."
+            )
         if self.settings.parallel == "dp" and len(set(self.replicas)) == 1:
             copies = "two replicas" if len(self.replicas) > 1 else "no replica"
             notes.append(f"DataParallel ran {copies} on one GPU: that shows overhead, not scaling.")

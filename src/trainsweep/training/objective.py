@@ -28,7 +28,13 @@ class Objective(nn.Module):
         self._amp = settings.amp
         self._device_type = device.type
         self._cache_casts = not settings.cuda_graph  # a cached cast would outlive its capture
-        self.checks_precision = settings.amp != "off"
+        self.checks_precision = True
+        self._own_dtypes: set[torch.dtype] = set()  # a set, so that replicas share it
+
+    @property
+    def has_own_half_precision(self) -> bool:
+        """Whether the first pass computed in 16 bits although AMP was off."""
+        return bool(self._own_dtypes)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._amp == "off":
@@ -51,7 +57,9 @@ class Objective(nn.Module):
     def _checked_loss(self, batch: Any) -> Tensor:
         with _DtypeWatch() as watch:
             loss = self._loss(self.model, batch)
-        if DTYPES[self._amp] not in watch.seen:
+        if self._amp == "off":
+            self._own_dtypes |= watch.seen & set(DTYPES.values())
+        elif DTYPES[self._amp] not in watch.seen:
             seen = sorted(str(d).removeprefix("torch.") for d in watch.seen if d.is_floating_point)
             raise Unsupported(
                 f"amp = {self._amp} has no effect: the forward pass computed in"

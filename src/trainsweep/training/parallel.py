@@ -28,8 +28,8 @@ def split_batch(batch: Any, count: int, parts: int) -> list[tuple[Any, float]]:
     fields = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.dim() > 0]
     if not fields or not all(map(has_rows, fields)):
         raise Unsupported(
-            "DataParallel splits tensors along their first dimension, and this batch has one whose"
-            " first dimension is not its samples. Collate with the samples first."
+            "DataParallel cannot split this batch. It needs tensors, inside tuples or dicts, that"
+            " each have the samples as their first dimension."
         )
 
     def shard(begin: int, end: int) -> tuple[Any, float]:

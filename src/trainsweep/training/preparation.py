@@ -12,6 +12,8 @@ from trainsweep.plan.settings import Settings
 from trainsweep.plan.support import Hardware
 from trainsweep.training.workload import Workload
 
+_OURS: dict[str, bool] = {}  # the switches as an earlier training in this process left them
+
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
     """`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one."""
@@ -41,14 +43,24 @@ def hardware_of(device: torch.device) -> Hardware:
     return Hardware(torch.cuda.device_count(), torch.cuda.get_device_capability(device)[0])
 
 
-def set_backends(settings: Settings) -> dict[str, bool]:
-    """Set the process-wide switches, and return what TF32 then reads as.
+def set_backends(settings: Settings) -> list[str]:
+    """Set the process-wide switches. Returns those that the user's own code had turned on in vain.
 
-    The old flags are written and the new ones read. After a new-style write, old-style reads
+    The old TF32 flag is written and the new one read. After a new-style write, old-style reads
     raise, and Inductor still makes some. Convolutions keep PyTorch's default, which allows TF32.
     """
-    torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+    found = {
+        "tf32": tf32_in_use()["tf32_matmul"],
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+    }
+    overruled = [k for k, on in found.items() if on and not (_OURS.get(k) or getattr(settings, k))]
+    torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    _OURS.update({key: getattr(settings, key) for key in found})
+    return overruled
+
+
+def tf32_in_use() -> dict[str, bool]:
     cudnn: Any = torch.backends.cudnn
     return {
         "tf32_matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
@@ -59,11 +71,18 @@ def set_backends(settings: Settings) -> dict[str, bool]:
 def place_model(model: nn.Module, settings: Settings, device: torch.device) -> None:
     model.to(device)
     ranks = {p.dim() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+    if (settings.channels_last or settings.cudnn_benchmark) and any(
+        nn.parameter.is_lazy(parameter) for parameter in model.parameters()
+    ):
+        raise Unsupported(
+            "channels_last and cudnn_benchmark need the weights' shapes, and this model has lazy"
+            " modules. Run one batch through it in the workload's function."
+        )
     if settings.channels_last:
         if 4 not in ranks:
             raise Unsupported("channels_last has no effect: the model has no 2-D convolution.")
         for tensor in (*model.parameters(), *model.buffers()):
-            if not nn.parameter.is_lazy(tensor) and tensor.dim() == 4:
+            if tensor.dim() == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
     if settings.cudnn_benchmark and max(ranks, default=0) < 3:
         raise Unsupported("cudnn_benchmark has no effect: the model has no convolution.")
@@ -108,7 +127,25 @@ def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
             f"{type(optimizer).__name__} evaluates the loss again inside its step, which neither a"
             " CUDA graph nor fp16's loss scaling allows."
         )
+    if isinstance(optimizer, torch.optim.SGD):
+        _prepare_sgd(optimizer, settings)
     return optimizer
+
+
+def _prepare_sgd(optimizer: torch.optim.SGD, settings: Settings) -> None:
+    for group in optimizer.param_groups:
+        if captures_update(settings) and torch.is_tensor(group["lr"]) and not group["fused"]:
+            raise Unsupported(
+                "Unfused, SGD reads a tensor learning rate back to the host, which a CUDA graph"
+                " cannot capture. Also set fused_optimizer."
+            )
+        if settings.amp == "fp16" and group["fused"] and group["momentum"]:
+            # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
+            # Starting from zero gives the usual first update, but only without dampening.
+            if group["dampening"]:
+                raise Unsupported("Fused SGD with dampening is not safe under fp16. Use bf16.")
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def captures_update(settings: Settings) -> bool:

@@ -1,5 +1,6 @@
 """Feeds whose data stays on the device: the whole set, or one batch."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -104,7 +105,8 @@ class _SampleFeed(Feed):
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
         indices = self._order.indices(plan)
         for begin, end in self._order.spans(plan):
-            samples = [self._samples[i] for i in indices[begin:end]]
+            # Copies, since a collate or a loss may change its samples in place.
+            samples = [map_leaves(self._samples[i], _own_copy) for i in indices[begin:end]]
             try:
                 batch = self.source.collate(samples)
             except (RuntimeError, TypeError) as error:
@@ -117,8 +119,7 @@ class _SampleFeed(Feed):
             yield end - begin, batch
 
     def _deliver(self, batch: Any) -> Any:
-        # A collate may return the stored tensors themselves, which the loss must not overwrite.
-        return map_leaves(to_device(batch, self.source.device), _own_copy)
+        return to_device(batch, self.source.device)
 
 
 class ReusedFeed(Feed):
@@ -141,7 +142,7 @@ class ReusedFeed(Feed):
 
 
 def _own_copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+    return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
 
 
 def _size(source: Source) -> int:

@@ -1,5 +1,6 @@
 """The training loop, as users drive it."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,9 +32,19 @@ class Trainer:
         device: str | torch.device | None = None,
         seed: int | None = None,
     ) -> None:
+        if not isinstance(workload, Workload):
+            raise TypeError("Trainer needs a Workload. Call the function: Trainer(workload()).")
+        if settings is not None and settings.args:
+            warnings.warn(
+                "Trainer cannot apply settings.args to a workload that is already built. Make sure"
+                " that it was built with them: workload(**settings.args).",
+                stacklevel=2,
+            )
         seed = torch.initial_seed() if seed is None else seed
         self._loop = Loop(workload, settings or workload.baseline, choose_device(device), seed)
         self._epochs = 0
+        for note in self._loop.notes():
+            warnings.warn(note, stacklevel=2)
 
     @property
     def model(self) -> nn.Module:

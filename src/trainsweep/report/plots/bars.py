@@ -17,7 +17,7 @@ _MOST = 10
 
 
 def _bar(label: str, case: CaseResult, remark: str, colour: str) -> Bar:
-    text = f"{numbers.rate(case.rate)}   {remark}".rstrip()
+    text = f"{numbers.rate(case.rate)} ({remark})" if remark else numbers.rate(case.rate)
     return Bar(label, case.rate, rate_interval(case.trials), text, colour)
 
 
@@ -48,8 +48,9 @@ def ladder_plot(ranking: Ranking, title: str) -> Plot | None:
         return None
     bars = []
     for step in steps:
-        gain = step.gain and (numbers.times(step.gain.value) if step.gain.differs else "~")
-        remark = f"{gain} the step before" if gain else ""
+        remark = "within the noise" if step.gain else ""
+        if step.gain and step.gain.differs:
+            remark = f"{numbers.times(step.gain.value)} the step before"
         bars.append(_bar(step.words, step.row.case, remark, COLOURS[step.row.change]))
     return Plot(
         "ladder",
@@ -90,7 +91,7 @@ def learning_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
                 row.words,
                 seconds,
                 spread,
-                f"{text}   {len(reached)} of {len(seeds)} seeds",
+                f"{text} ({len(reached)} of {len(seeds)} seeds)",
                 COLOURS.get(row.change, BLUE),
             )
         )

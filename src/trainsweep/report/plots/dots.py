@@ -9,7 +9,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from trainsweep.analysis.effects import axis_effects
 from trainsweep.analysis.ranking import Ranking
-from trainsweep.analysis.statistics import median
+from trainsweep.analysis.statistics import Ratio, median
 from trainsweep.report import numbers
 from trainsweep.report.plots.figure import BLUE, MARKERS, SERIES, Plot, arms, fitted, row_chart
 from trainsweep.result.records import Result
@@ -24,13 +24,7 @@ def effects_plot(ranking: Ranking, title: str) -> Plot | None:
     effects = {name: ratios for name, ratios in every.items() if name in largest[:_MOST_ROWS]}
     if not effects:
         return None
-    texts = [
-        f"{numbers.times(median([r.value for r in ratios]))}   median of {len(ratios)}"
-        if len(ratios) > 1
-        else numbers.times(ratios[0].value)
-        + ("" if ratios[0].differs else "?" if ratios[0].p_value is None else "   within the noise")
-        for ratios in effects.values()
-    ]
+    texts = [_summary(ratios) for ratios in effects.values()]
     figure, axes, centres = row_chart(f"The effect of each setting: {title}", list(effects), texts)
     values = [1.0]
     for centre, ratios in zip(centres, effects.values(), strict=True):
@@ -63,6 +57,15 @@ def effects_plot(ranking: Ranking, title: str) -> Plot | None:
         "Each dot is a pair of cases that differ in that setting alone, with its 95% interval."
         f" Up to {_MOST_DOTS} pairs are drawn, from the lowest to the highest.{cut}",
     )
+
+
+def _summary(ratios: Sequence[Ratio]) -> str:
+    middle = numbers.times(median([ratio.value for ratio in ratios]))
+    if len(ratios) > 1:
+        return f"{middle} (median of {len(ratios)})"
+    if ratios[0].p_value is None:
+        return f"{middle} (one trial)"
+    return middle if ratios[0].differs else f"{middle} (within the noise)"
 
 
 def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:

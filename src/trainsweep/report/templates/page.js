@@ -3,10 +3,8 @@ const rows = [...table.tBodies[0].rows];
 const headers = [...table.tHead.rows[0].cells];
 const filter = document.getElementById("filter");
 // Remarks quote other cases' settings, so a filter on them would find the wrong rows.
-const texts = new Map(rows.map((row) => [
-  row,
-  [...row.querySelectorAll("td:not(.remarks)")].map((cell) => cell.textContent).join(" ").toLowerCase(),
-]));
+const textOf = (cell) => cell.firstChild?.textContent ?? "";
+const texts = new Map(rows.map((row) => [row, [...row.cells].map(textOf).join(" ").toLowerCase()]));
 
 function applyFilter() {
   const words = filter.value.toLowerCase().split(/\s+/);
@@ -24,7 +22,7 @@ function sortBy(header) {
   const collator = new Intl.Collator("en", { numeric: true });
   rows.sort((first, second) => {
     const [a, b] = [first, second].map((row) => row.cells[header.cellIndex]);
-    if (isText) return sign * collator.compare(a.textContent, b.textContent);
+    if (isText) return sign * collator.compare(textOf(a), textOf(b));
     const [x, y] = [a.dataset.value, b.dataset.value];
     // A missing reading comes last in either direction.
     return x === undefined || y === undefined ? (x === undefined) - (y === undefined) : sign * (x - y);
