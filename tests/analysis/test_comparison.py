@@ -7,7 +7,7 @@ import pytest
 
 import trainsweep
 from tests.support.commands import call, spawn
-from tests.support.results import GRAPH, around, case, gpu_run, large_grid, result, save
+from tests.support.results import GRAPH, around, case, gpu_run, large_grid, on_gpu, result, save
 from trainsweep.analysis.diagnosis import advice, diagnose
 from trainsweep.analysis.effects import axis_effects, best_row, frontier, ladder, slices
 from trainsweep.analysis.machines import contests, host_gaps
@@ -16,7 +16,7 @@ from trainsweep.analysis.ranking import rank
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "utilization", "waiting", "bottleneck", "flagged"),
+    ("gpu", "utilization", "waiting", "bottleneck", "flagged"),
     [
         (True, 22, 0.4, "input", True),
         (True, 42, 0.01, "host", True),
@@ -29,8 +29,8 @@ from trainsweep.analysis.ranking import rank
         (False, None, 0.05, "device", False),
     ],
 )
-def test_bottlenecks(on_gpu, utilization, waiting, bottleneck, flagged):
-    found = diagnose(on_gpu=on_gpu, utilization=utilization, wait_share=waiting)
+def test_bottlenecks(gpu, utilization, waiting, bottleneck, flagged):
+    found = diagnose(on_gpu=gpu, utilization=utilization, wait_share=waiting)
     assert (found.bottleneck, found.idle_gpu) == (bottleneck, flagged)
 
 
@@ -39,7 +39,7 @@ def test_advice_cites_a_measured_case_that_trains_the_same():
     (ranking,) = rank(run)
     assert advice(run.cases[8], ranking, run.machine).startswith("Try cuda_graph: measured 2.82×")
     alone = result(*gpu_run()[:1], case(around(10**6), {"amp": "bf16"}))
-    assert "no measured case" in advice(alone.cases[0], rank(alone)[0], alone.machine)
+    assert "rule of thumb" in advice(alone.cases[0], rank(alone)[0], alone.machine)
 
 
 def test_the_ladder_adds_one_change_at_a_time():
@@ -173,3 +173,25 @@ def test_real_files_from_other_projects(shared_data):
         assert table[table.file == str(file)].seconds.tolist() == medians
     assert table.samples_per_second.isna().all()
     assert call("compare", folder).returncode == 0
+
+
+def test_a_ratio_that_the_machines_did_not_cause_says_so():
+    first = result(*gpu_run(), label="A")
+    other_data = {"net": {"kind": "image-folder"}}
+    second = result(*gpu_run(host=0.5)[:3], label="B", data=other_data)
+    assert contests([first, second])[0].entrants[1].caveats == [
+        "their data differs",
+        "B did not try A's best case",
+    ]
+    assert not host_gaps([first, second])
+
+
+def test_without_a_busy_case_the_gpus_own_time_decides_the_blame():
+    first = result(on_gpu(1000, {}, 22, 0.4, 3), label="A")
+    assert host_gaps([first, result(on_gpu(500, {}, 11, 0.4, 3), label="B")])
+    assert not host_gaps([first, result(on_gpu(200, {}, 75, 0.01, 3), label="B")])
+
+
+def test_pooled_files_that_disagree_say_so():
+    (pooled,) = columns([result(case(around(100))), result(case(around(50)))])
+    assert "disagree" in pooled.cases[0].notes[0]

@@ -52,7 +52,7 @@ def test_a_gap_within_the_noise_names_no_winner():
 
 def test_two_leaders_within_the_noise_share_the_lead():
     cases = [case(around(100)), case(around(300), {"pin_memory": True})]
-    assert "#1 is 3.00× as fast as the baseline, and the fastest." in text_of(*cases)
+    assert "#1 is 3.00× as fast as the baseline, and the fastest of its kind." in text_of(*cases)
     assert "No single winner" in text_of(*cases, case(around(301), {"num_workers": 8}))
 
 

@@ -58,13 +58,13 @@ def test_no_label_overlaps_another_or_is_cut(machines):
 
 
 def test_the_answer_is_three_sentences():
-    first, why, more = answer([result(*gpu_run(), label="A")])
+    first, why, more = answer([result(*gpu_run(), label="A")], {})
     assert "6.30× as fast as its baseline" in first
     assert why.startswith("The baseline waits for its data: the GPU is 22% busy")
     assert "other precision reaches 10.3×" in more
-    tie = answer([result(*gpu_run(), label="A"), result(*gpu_run(0.5, 1.001), label="B")])
+    tie = answer([result(*gpu_run(), label="A"), result(*gpu_run(0.5, 1.001), label="B")], {})
     assert "within the noise of A" in tie[0]
-    assert len(answer([result(case("failed"))])) == 3
+    assert len(answer([result(case("failed"))], {})) == 3
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.ranking import Ranking, changed, differences, training_of
-from trainsweep.analysis.statistics import speedup
+from trainsweep.analysis.statistics import Ratio, speedup, times
 from trainsweep.result.records import CaseResult
 
 BUSY_PERCENT = 80
@@ -93,19 +93,23 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     gains = [
         (peer, speedup(peer.trials, case.trials)) for peer in alike if peer.trials and case.trials
     ]
-    gains = [(peer, ratio) for peer, ratio in gains if ratio.differs and ratio.value > 1]
+    gains = [(peer, ratio) for peer, ratio in gains if _is_gain(ratio)]
     if not gains:
         diagnosis = diagnose_case(case, machine)
         step = remedy(diagnosis.bottleneck if diagnosis else None, case.settings, machine)
-        return f"Try {step} (no measured case shows a gain)."
+        return f"Try {step} (a rule of thumb)."
     nearest, ratio = max(
         gains,
         key=lambda g: math.log(g[1].value) / max(len(changed(g[0].settings, case.settings)), 1),
     )
-    text = (
-        f"Try {differences(nearest.settings, case.settings)}: measured {ratio.value:.2f}× as fast."
-    )
+    unsure = ", from one trial" * (ratio.p_value is None)
+    words = differences(nearest.settings, case.settings)
+    text = f"Try {words}: measured {times(ratio.value)} as fast{unsure}."
     most = gains[0][1].value
     if most < 1.1 * ratio.value:
         return text
-    return f"{text} The best case that trains the same is {most:.2f}×."
+    return f"{text} The best case that trains the same is {times(most)}."
+
+
+def _is_gain(ratio: Ratio) -> bool:
+    return ratio.value > (1.25 if ratio.p_value is None else 1 if ratio.differs else math.inf)

@@ -134,9 +134,13 @@ def _slice(
     ]
     if not usable:
         return None
-    cells = max(
-        usable, key=lambda t: (len(t), sum(case.status != "skipped" for case in t.values()))
-    )
+
+    def merit(cells: dict[tuple[Any, Any], CaseResult]) -> tuple[int, int]:
+        """The fullest and, of those, the nearest to the baseline."""
+        ran = [case for case in cells.values() if case.status != "skipped"]
+        return len(ran), -min(len(changed(c.settings, ranking.baseline_settings)) for c in ran)
+
+    cells = max(usable, key=merit)
     some = next(iter(cells.values())).settings
     held = differences(
         {**some, **{a: ranking.baseline_settings[a] for a in axes}}, ranking.baseline_settings

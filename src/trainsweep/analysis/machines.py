@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.pooling import differing_facts
 from trainsweep.analysis.ranking import (
     Training,
     baseline_settings,
@@ -30,6 +31,8 @@ class Entrant:
     words: str
     ratio: Ratio
     """Against the fastest entrant."""
+    caveats: list[str]
+    """Why that ratio may not be the machines' doing."""
 
 
 @dataclass(frozen=True)
@@ -76,17 +79,38 @@ def _contest(
     title: str, training: Training, cases: Mapping[int, CaseResult], machines: Sequence[Result]
 ) -> Contest:
     ordered = sorted(cases.items(), key=lambda item: item[1].seconds or 0)
+    leader, best = machines[ordered[0][0]], ordered[0][1]
+    baseline = baseline_settings(
+        next(m for m in machines if best.workload in m.baselines or m is leader), best
+    )
     entrants = [
         Entrant(
             machines[index],
             case,
-            differences(case.settings, baseline_settings(machines[index], case)) or "baseline",
-            speedup(case.trials, ordered[0][1].trials),
+            differences(case.settings, baseline) or "baseline",
+            speedup(case.trials, best.trials),
+            [] if case is best else _caveats(leader, best, machines[index], case),
         )
         for index, case in ordered
     ]
     absent = [m for index, m in enumerate(machines) if index not in cases and not m.foreign]
     return Contest(title, training, entrants, absent)
+
+
+def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult) -> list[str]:
+    found = [f"their {what} differs" for what in _unlike(leader, machine, best)]
+    if not any(own.id == best.id and own.status != "not_run" for own in machine.cases):
+        found.append(f"{machine.name} did not try {leader.name}'s best case")
+    for side, own in ((leader, best), (machine, case)):
+        if own.number("other_gpu_processes"):
+            found.append(f"another process used the GPU of {side.name}")
+    return found
+
+
+def _unlike(first: Result, second: Result, case: CaseResult) -> list[str]:
+    differing = differing_facts([first, second])
+    keys = {"data": f"data of {case.workload}", "commit": "commit"}
+    return [name for name, key in keys.items() if key in differing and all(differing[key])]
 
 
 def host_gaps(machines: Sequence[Result]) -> list[str]:
@@ -114,7 +138,7 @@ def _host_gap(
         return diagnosis.bottleneck if diagnosis else None
 
     baseline = next((pair for pair in pairs if first.baseline_of(pair[0]) is pair[0]), None)
-    if baseline is None:
+    if baseline is None or "data" in _unlike(first, other, baseline[0]):
         return None
     gap = speedup(baseline[1].trials, baseline[0].trials)
     slower, machine = (baseline[1], other) if gap.value < 1 else (baseline[0], first)
@@ -129,20 +153,19 @@ def _host_gap(
     )
     busy = [p for p in pairs if limit(p[0], first) == limit(p[1], other) == "device"]
     busy = [p for p in busy if training_of(p[0]) == training_of(baseline[0])] or busy
-    if not busy:
-        diagnosis = diagnose_case(slower, machine.machine)
-        assert diagnosis is not None
-        return (
-            f"{opening}, a gap that comes from the host: on {machine.name}, {diagnosis.evidence}."
-        )
-    tuned = min(busy, key=lambda pair: pair[0].seconds or 0)
-    cards = speedup(tuned[1].trials, tuned[0].trials).value
+    if busy:
+        tuned = min(busy, key=lambda pair: pair[0].seconds or 0)
+        cards = speedup(tuned[1].trials, tuned[0].trials).value
+        evidence = f"a case that keeps both GPUs busy at {cards:.0%}"
+    else:
+        ours, theirs = (case.number("gpu_utilization") for case in baseline)
+        if not ours or not theirs:
+            return None
+        cards = gap.value * ours / theirs
+        evidence = f"its GPU, while it is busy, at {cards:.0%}"
     if math.log(cards) / math.log(gap.value) > 0.5:  # the cards differ by about as much
         return None
-    return (
-        f"{opening}, and a case that keeps both GPUs busy at {cards:.0%}, so the gap comes"
-        " from the host (CPU and loader), not from the GPU."
-    )
+    return f"{opening}, and {evidence}, so the gap comes from the host, not from the GPU."
 
 
 def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str, float]:

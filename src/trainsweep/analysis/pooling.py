@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from trainsweep.analysis.statistics import median
+from trainsweep.analysis.statistics import median, speedup
 from trainsweep.result.records import CaseResult, Result
 
 _MACHINE_FACTS = {
@@ -23,6 +23,7 @@ _MACHINE_FACTS = {
     "system": "System",
 }
 TITLES = _MACHINE_FACTS | {"commit": "Commit"}
+_DISAGREE = "The pooled files disagree by over 10%. Give the runs labels of their own."
 _Group = tuple[dict[str, str | None], list[Result]]
 
 
@@ -115,9 +116,11 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
             values = [value for case in good for value in case.each(name)]
             readings[name] = median([value for value in values if value is not None] or [0])
         per_trial[name] = values
+    drift = (speedup(case.trials, good[0].trials) for case in good[1:])
+    disagree = any(ratio.differs and not 0.9 < ratio.value < 1.1 for ratio in drift)
     readings |= {
         "per_trial": per_trial,
-        "notes": list(dict.fromkeys(n for c in good for n in c.notes)),
+        "notes": [*dict.fromkeys(n for c in good for n in c.notes), *[_DISAGREE] * disagree],
     }
     return replace(good[0], trials=trials, seconds=median(trials), readings=readings)
 

@@ -25,6 +25,10 @@ class Ratio:
         return self.p_value is not None and self.p_value < ALPHA
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
+
+
 def median(values: Sequence[float]) -> float:
     ordered = sorted(values)
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

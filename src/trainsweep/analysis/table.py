@@ -57,7 +57,7 @@ READINGS = (
     "devices_used",
     "threads",
 )
-_REMARKS = ("bottleneck", "evidence", "data", "notes")
+_REMARKS = ("bottleneck", "evidence", "throttling", "data", "notes")
 
 
 def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -98,6 +98,7 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
     reference = baseline.seconds if baseline else None
     diagnosis = diagnose_case(case, result.machine)
+    throttling = case.readings.get("throttling")
     cost = cost_per_million(case, prices.get(result.label))
     return {
         **({"cost_per_million_samples": cost} if prices else {}),
@@ -118,5 +119,6 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "trials": len(case.trials),
         **{name: case.number(name) for name in READINGS},
         "data": result.data.get(str(case.workload), {}).get("kind"),
+        "throttling": ", ".join(map(str, throttling)) if isinstance(throttling, list) else None,
         "notes": " ".join(case.notes) or None,
     }

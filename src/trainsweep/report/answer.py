@@ -1,9 +1,9 @@
 """The three sentences that open a report: what to use, why, and what more there is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
-from trainsweep.analysis.machines import contests, host_gaps
+from trainsweep.analysis.machines import Contest, contests, cost_per_million, host_gaps
 from trainsweep.analysis.ranking import Change, Ranking, rank
 from trainsweep.analysis.statistics import median
 from trainsweep.report import numbers
@@ -17,7 +17,7 @@ LIMITS = {
 }
 
 
-def answer(machines: Sequence[Result]) -> list[str]:
+def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]:
     if all(machine.foreign for machine in machines):
         return _foreign(machines)
     found = contests(machines)
@@ -39,12 +39,31 @@ def answer(machines: Sequence[Result]) -> list[str]:
         lead = f"reaches {speed}, from too few trials to tell it from"
     else:
         lead = f"reaches {speed}, which is within the noise of"
-    gaps = host_gaps(machines)
+    but = f", but {' and '.join(second.caveats)}" * bool(second.caveats)
+    leaders = {c.workload: c.entrants[0].machine for c in reversed(found)}
+    elsewhere = [f"{m.name} leads for {w}" for w, m in leaders.items() if m is not fastest.machine]
+    opening = f"For {contest.title}, {fastest.machine.name} {lead} {second.machine.name}{but}"
+    gaps = host_gaps([fastest.machine, second.machine]) or host_gaps(machines)
     return [
-        f"For {contest.title}, {fastest.machine.name} {lead} {second.machine.name}.",
+        f"{'; '.join([opening, *elsewhere[:3]])}.",
         _settings(fastest.machine, ranking),
-        gaps[0] if gaps else _why(fastest.machine, ranking),
+        _cheapest(contest, prices) or (gaps[0] if gaps else _why(fastest.machine, ranking)),
     ]
+
+
+def _cheapest(contest: Contest, prices: Mapping[str, float]) -> str | None:
+    costs = sorted(
+        (cost, entrant.machine.name)
+        for entrant in contest.entrants
+        if (cost := cost_per_million(entrant.case, prices.get(entrant.machine.label)))
+    )
+    if len(costs) < 2:
+        return None
+    (lowest, name), (following, other) = costs[:2]
+    return (
+        f"At these prices, a million samples cost least on {name}: {numbers.cost(lowest)}, against"
+        f" {numbers.cost(following)} on {other}."
+    )
 
 
 def _settings(machine: Result, ranking: Ranking) -> str:

@@ -45,7 +45,10 @@ class Table:
 Block = Heading | Item | Table | str
 
 
-def show(blocks: Sequence[Block]) -> None:
+def show(blocks: Sequence[Block], *, as_markdown: bool = False) -> None:
+    if as_markdown:
+        sys.stdout.write(markdown(blocks))
+        return
     console = Console(soft_wrap=True, highlight=False)
     if not console.is_terminal:
         sys.stdout.write(plain_text(blocks))
@@ -85,7 +88,7 @@ def wrap(text: str, width: int) -> list[str]:
     if cell_len(text) <= width:
         return [text]
     lines = [""]
-    for word in re.split(r"(?<= )|(?<=[,\[])(?=[^\d ])", text):
+    for word in re.split(r"(?<= )|(?<=\S[,\[])(?=[^\d ])", text):
         if lines[-1] and cell_len(lines[-1] + word.rstrip()) > width:
             lines.append("")
         if cell_len(word.rstrip()) > width:

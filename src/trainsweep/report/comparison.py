@@ -8,6 +8,7 @@ from trainsweep.analysis.machines import Contest, contests, cost_per_million, ho
 from trainsweep.analysis.pooling import TITLES, differing_facts
 from trainsweep.analysis.ranking import baseline_settings, differences, title_of
 from trainsweep.analysis.statistics import Ratio, discoveries, speedup
+from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
 from trainsweep.report.ranked import diagnosis_blocks, ranked_blocks
@@ -28,18 +29,19 @@ def comparison_blocks(
             blocks += _case_blocks(kind, narrow)
     for machine in machines:
         if found := diagnosis_blocks(machine):
-            blocks += [Heading(f"What limits {machine.name}"), *found]
+            blocks += [Heading(f"On {machine.name}"), *found]
     return blocks
 
 
 def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
     blocks: list[Block] = []
     if found := contests(machines):
-        titles = ["Machine", "Best case", "Samples/s", "95%", "Ratio", "Limit"]
+        titles = ["Machine", "Best case", "Samples/s", "95%", "Against the fastest", "Limit"]
         rows = [row for contest in found for row in _contest_rows(contest, prices)]
         blocks += [
             Heading("Each machine's best case, at equal precision and effective batch"),
             Table([*titles, *(["Cost/1M"] if prices else [])], rows, (0, 1, 5)),
+            *map(Item, dict.fromkeys(_caveats(found))),
             *map(Item, host_gaps(machines)),
             *([Item(numbers.COST_LEGEND)] if prices else []),
         ]
@@ -48,19 +50,33 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
             [
                 machine.name,
                 tuple(
-                    f"{TITLES.get(key, key)}: {values[n] or 'none'}"
+                    f"{TITLES.get(key, key)}: {values[n] or numbers.MISSING}"
                     for key, values in differing.items()
                 ),
             ]
             for n, machine in enumerate(machines)
         ]
         blocks += [Heading("What differs"), Table(("Machine", "Has"), changes, (0, 1))]
+    baselines: dict[str, Mapping[str, object]] = {}
     for machine in machines:
+        for workload, own in machine.baselines.items():
+            if words := differences(DEFAULTS | dict(own), baselines.setdefault(workload, own)):
+                blocks.append(Item(f"{machine.name} has its own baseline for {workload}: {words}."))
         if machine.pooled > 1:
             blocks.append(Item(f"{machine.name} pools {machine.pooled} files."))
         if machine.partial:
             blocks.append(Item(f"{machine.name} is partial: its run ended before all its trials."))
     return blocks
+
+
+def _caveats(found: Sequence[Contest]) -> list[str]:
+    return [
+        f"Take care with {contest.entrants[0].machine.name} against {entrant.machine.name} for"
+        f" {contest.title}: {'; '.join(entrant.caveats)}."
+        for contest in found
+        for entrant in contest.entrants
+        if entrant.caveats
+    ]
 
 
 def _contest_rows(contest: Contest, prices: Mapping[str, float]) -> list[Row]:

@@ -5,6 +5,7 @@ import math
 from trainsweep.analysis.diagnosis import Diagnosis
 from trainsweep.analysis.ranking import Row
 from trainsweep.analysis.statistics import rate_interval
+from trainsweep.analysis.statistics import times as times
 from trainsweep.result.records import CaseResult, Result
 
 MISSING = "n/a"
@@ -35,10 +36,6 @@ def metric(value: float) -> str:
         if value >= scale:
             return f"{rate(value / scale)} {prefix}"
     return f"{value:.0f}"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
 
 
 def duration(seconds: float | None) -> str:

@@ -59,7 +59,7 @@ def write_report(machines: Sequence[Result], prices: Mapping[str, float], folder
     environment.filters |= {"text": printable, "kind": lambda block: type(block).__name__}
     columns, rows = all_cases(machines, prices)
     html = environment.get_template("page.html").render(
-        answer=answer(machines), sections=sections, columns=columns, rows=rows
+        answer=answer(machines, prices), sections=sections, columns=columns, rows=rows
     )
     write_text(page, html)
     for stale in set(_PLOT_LINK.findall(earlier)) - set(_PLOT_LINK.findall(html)):

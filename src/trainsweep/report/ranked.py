@@ -72,25 +72,28 @@ def ranking_blocks(result: Result, ranking: Ranking, price: float | None) -> lis
     parts += [Item(numbers.COST_LEGEND)] if price and ranking.rows else []
     parts += map(Item, _verdicts(ranking, places))
     parts += _diagnoses(result, ranking, places, _MOST_DIAGNOSED)
-    parts += _grouped(
-        (note, places[row.case.id]) for row in ranking.numbered for note in _notes(row)
-    )
-    parts += _grouped(
-        (f"{row.case.status.replace('_', ' ')}. {row.case.reason}", f"[{row.words}]")
-        for row in ranking.unmeasured
-    )
+    parts += _remarks(ranking, places)
     if learners := [row for row in ranking.numbered if row.case.readings.get("scores")]:
         parts += _learning_blocks(result, learners, places)
     return parts
 
 
 def diagnosis_blocks(result: Result) -> list[Block]:
-    """Each workload's baseline and best case alone."""
+    """What limits each workload's baseline and best case, and the remarks on all its cases."""
     parts: list[Block] = []
     for ranking in rank(result):
         names = {row.case.id: f"{ranking.title} [{row.words}]" for row in ranking.rows}
-        parts += _diagnoses(result, ranking, names, 0)
+        parts += _diagnoses(result, ranking, names, 0) + _remarks(ranking, names)
     return parts
+
+
+def _remarks(ranking: Ranking, names: dict[str, str]) -> list[Block]:
+    notes = [(note, names[row.case.id]) for row in ranking.numbered for note in _notes(row)]
+    reasons = [
+        (f"{row.case.status.replace('_', ' ')}. {row.case.reason or ''}", f"[{row.words}]")
+        for row in ranking.unmeasured
+    ]
+    return _grouped([*notes, *reasons])
 
 
 def _table(result: Result, ranking: Ranking, places: dict[str, str], price: float | None) -> Table:
@@ -137,7 +140,9 @@ def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
         best = f"{names[leaders[0].case.id]} is {numbers.gain(leaders[0])} as fast as the baseline"
         tied = _listed([names[row.case.id] for row in leaders[1:]])
         ending = (
-            f". No single winner: it is within the noise of {tied}" if tied else ", and the fastest"
+            f". No single winner: it is within the noise of {tied}"
+            if tied
+            else ", and the fastest of its kind"
         )
         sentences.append(f"{price}: {best}{ending}.")
     return sentences
@@ -223,5 +228,6 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> list[Block]:
 
 
 def _listed(names: Sequence[str], most: int = 6) -> str:
+    most = most if all(len(name) < 8 for name in names) else 2
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -75,7 +75,10 @@ def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
     plots = []
     for start in range(0, min(len(names), most * _MOST_ROWS), _MOST_ROWS):
         part = names[start : start + _MOST_ROWS]
-        title = f"Benchmarks {start + 1} to {start + len(part)} of {len(names)}"
+        title = (
+            f"Benchmarks {start + 1} to {start + len(part)} of {len(names)}"
+            + f", in the first {len(shown)} files" * (len(shown) < len(files))
+        )
         figure, axes, centres = row_chart(title, part, [])
         values = []
         for centre, name in zip(centres, part, strict=True):
@@ -106,8 +109,7 @@ def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
         figure.set_figheight(
             figure.get_figheight() + 0.12 * sum(label.count("\n") + 1 for label in labels)
         )
-        cut = f" Shown: the first {len(shown)} files." * (len(shown) < len(files))
-        plots.append(Plot("benchmarks", figure, f"Lines span the middle half of the rounds.{cut}"))
+        plots.append(Plot("benchmarks", figure, "Lines span the middle half of the rounds."))
     return plots
 
 

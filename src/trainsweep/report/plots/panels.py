@@ -37,7 +37,10 @@ def heat_map(table: Slice, title: str) -> Plot:
     cases = [[table.cells.get((row, column)) for column in columns] for row in rows]
     rates = np.array([[(case and case.rate) or np.nan for case in line] for line in cases])
     top = max((case.rate or 0) for case in table.cells.values())
-    figure = new_figure(f"{table.names[0]} × {table.names[1]}: {title}", 0.5 * len(rows) + 1.0)
+    held = f"with {table.held}" if table.held else "the rest as in the baseline"
+    figure = new_figure(
+        f"{table.names[0]} × {table.names[1]}, {held}: {title}", 0.5 * len(rows) + 1.0
+    )
     axes = figure.subplots()
     mesh = axes.pcolormesh(rates, cmap="cividis", vmin=0, vmax=top, edgecolors="white", linewidth=2)
     for y, line in enumerate(cases):
@@ -61,8 +64,7 @@ def heat_map(table: Slice, title: str) -> Plot:
     axes.invert_yaxis()
     plain_ticks(figure.colorbar(mesh, label="Samples/s", aspect=4 * len(rows)).ax.yaxis, 3)
     thinned = len(rows) * len(columns) < len(sides[0]) * len(sides[1])
-    held = table.held or "the baseline"
-    caption = f"Samples per second, with the 95% interval. The rest is held at {held}."
+    caption = "Samples per second, with the 95% interval."
     return Plot("heat-map", figure, caption + " Some rows or columns are left out." * thinned)
 
 
@@ -97,14 +99,20 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
                     fmt=marker,
                     ms=4,
                     lw=0.7,
+                    zorder=9 - list(Change).index(change),
                     color=COLOURS[change],
                 )
         best = frontier([r.case for r in rows if r.case.id in cost], lambda case: cost[case.id])  # noqa: B023
         points = [(cost[case.id], case.rate or 0, f"#{places[case.id]}") for case in best]
         right = 1.15 * max(cost.values()) or 1
-        axes.set(xlim=(0, right), ylim=(0, top), ylabel="Samples per second")
+        axes.set(
+            xlim=(min(points[0][0] - 0.35 * right, 0), right),
+            ylim=(0, top),
+            ylabel="Samples per second",
+        )
         _mark_best(axes, points, right, top)
-        plain_ticks(axes.xaxis, 3)
+        plain_ticks(axes.xaxis, 4)
+        axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= right])
         plain_ticks(axes.yaxis)
         axes.grid()
     kinds = {row.change for row in rows}
@@ -129,18 +137,21 @@ def _mark_best(
 ) -> None:
     """Rings them all, and numbers those that have room, the fastest first."""
     xs, ys, _ = zip(*points, strict=True)
-    axes.plot(xs, ys, "o", ms=9, mfc="none", color="black")
+    axes.plot(xs, ys, "o", ms=9, mfc="none", color="black", zorder=10)
     taken: list[tuple[float, float]] = []
     for x, y, label in reversed(points):
         if all(abs(x - a) / right > 0.4 or abs(y - b) / top > 0.07 for a, b in taken):
             taken.append((x, y))
-            side = 1 if x < 0.25 * right else -1
+            # Above and to the left of a best trade-off, the plot is empty.
+            line = {"arrowstyle": "-", "lw": 0.6, "shrinkA": 0, "shrinkB": 4}
             axes.annotate(
                 label,
                 (x, y),
-                (7 * side, 4),
+                (-14, 0),
                 textcoords="offset points",
-                ha="left" if side > 0 else "right",
+                ha="right",
+                va="center",
+                arrowprops=line,
             )
 
 
