@@ -4,16 +4,20 @@ PYTHON ?= $(shell command -v python || command -v python3)
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Passed through the environment, so that spaces and quotes in a path stay text.
-export SCENARIO DATA
+BASELINE ?= results/baseline.json
+export SCENARIO DATA BASELINE
 
 # Sets $$python for the rest of the line. $(1) names the extras that the target needs.
 environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
+measure = "$$python" -m trainsweep run $(selection) --repeats 8 $(ARGS)
 
-.PHONY: help install bench test lint plots
+.PHONY: help install bench test lint plots baseline gate
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
+	@echo "make baseline record BASELINE for the gate, with 8 repeats"
+	@echo "make gate     measure again, and fail on a regression (GATE=flags)"
 	@echo "make test     run the tests"
 	@echo "make lint     run ruff, mypy and the import rules"
 	@echo "make plots    remake the docs' tables and plots from results/reference/"
@@ -37,3 +41,13 @@ lint:
 
 plots:
 	@$(call environment) && "$$python" scripts/readme_table.py && "$$python" scripts/readme_plot.py
+
+baseline:
+	@$(call environment) && $(measure) --out "$$BASELINE"
+
+# A crash (status 1) is for the gate to report, so the run's failure stops it only if it is worse.
+gate:
+	@test -e "$$BASELINE" || { echo "error: there is no $$BASELINE. Run: make baseline" >&2; exit 2; }
+	@rm -f results/candidate.json
+	@$(call environment) && { $(measure) --out results/candidate.json >&2 || [ $$? = 1 ]; } && \
+	exec "$$python" -m trainsweep gate "$$BASELINE" results/candidate.json $(GATE)

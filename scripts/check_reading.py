@@ -55,6 +55,7 @@ def main() -> None:
             write_large(file, file.stem)
         one, ten = cost("compare", files[0]), cost("compare", *files)
         figures = [
+            ("gate, 2 files of 1,000 cases, s", cost("gate", *files[:2])[0], 3),
             ("--help, s", cost("--help", runs=9)[0], 0.3),
             ("compare, 10 files of 1,000 cases, s", ten[0], 3),
             ("the same, MB", ten[1], 500),

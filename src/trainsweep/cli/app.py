@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli import compare, fetch, report, run, show, train
+from trainsweep.cli import compare, fetch, gate, history, report, run, show, train
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status, sigterm_interrupts
 from trainsweep.textfile import printable
@@ -20,7 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, compare.compare, report.report, train.train, show.show, fetch.fetch):
+for command in (
+    run.run,
+    compare.compare,
+    report.report,
+    gate.gate,
+    history.history,
+    train.train,
+    show.show,
+    fetch.fetch,
+):
     app.command()(command)
 
 

@@ -22,9 +22,6 @@ def compare(files: Files, form: Form = Format.TABLE, prices: Prices = None) -> N
         sys.stdout.write(to_csv(*long_table(results, per_hour)))
     elif form is Format.JSON:
         print(strict_json(long_table(results, per_hour)[1]))
-    elif form is Format.MARKDOWN:
-        sys.stdout.write(
-            blocks.markdown(comparison_blocks(columns(results), per_hour, narrow=False))
-        )
     else:
-        blocks.show(comparison_blocks(columns(results), per_hour, narrow=True))
+        found = comparison_blocks(columns(results), per_hour, narrow=form is Format.TABLE)
+        blocks.show(found, as_markdown=form is Format.MARKDOWN)

@@ -31,3 +31,8 @@ class Format(StrEnum):
 
 
 Form = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print it.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=V1,V2", help="Values that replace a key in every grid."),
+]
+Repeats = Annotated[int | None, typer.Option(metavar="N", help="Trials for each case.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Data, Device
+from trainsweep.cli.options import Data, Device, Overrides, Repeats
 from trainsweep.textfile import printable
 
 
@@ -19,13 +19,10 @@ def run(
             " and `cpu` without one.",
         ),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=V1,V2", help="Values that replace a key in every grid."),
-    ] = None,
+    overrides: Overrides = None,
     data: Data = None,
     device: Device = "auto",
-    repeats: Annotated[int | None, typer.Option(metavar="N", help="Trials for each case.")] = None,
+    repeats: Repeats = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds weights and order.")] = None,
     keyword: Annotated[
         str, typer.Option("-k", metavar="EXPR", help="Only the matching cases, and the baseline.")

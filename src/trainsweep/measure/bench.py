@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainsweep.errors import InputError
-from trainsweep.measure.jobs import Job, Outcome
+from trainsweep.measure.jobs import Job, Outcome, Tree
 from trainsweep.measure.launcher import Launcher, Limits
 from trainsweep.plan.axes import ARG_PREFIX, checked
 from trainsweep.plan.cases import Case, check_size, expand, make_case, shareable
@@ -44,20 +44,24 @@ class Request:
 class Bench:
     """Building one checks all the input, so a mistake stops the run before any trial."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self, request: Request, launcher: Launcher | None = None, tree: Tree | None = None
+    ) -> None:
         if sys.platform != "linux":
             raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
         self.request = request
-        self.scenario = _scenario(request, "cpu")  # a mistake should not wait for torch to load
+        self.scenario = resolve_scenario(
+            request, "cpu"
+        )  # a mistake should not wait for torch to load
         self._scratch = tempfile.TemporaryDirectory(
             prefix="trainsweep-", ignore_cleanup_errors=True
         )
         self.scratch = Path(self._scratch.name)
-        self.launcher = Launcher({SCRATCH_VARIABLE: self._scratch.name})
+        self.launcher, self._tree = launcher or Launcher(), tree
         try:
             device = self._ask(Job(kind="machine", device=request.device), "")
             self.hardware = Hardware(**device["hardware"])
-            self.scenario = _scenario(request, "default" if self.hardware.gpus else "cpu")
+            self.scenario = resolve_scenario(request, "default" if self.hardware.gpus else "cpu")
             self.machine = device["machine"] | {"driver": driver_version()} | describe_host()
             self.facts = {ref.name: self._facts(ref) for ref in self.scenario.workloads}
             self.cases = expand(self.scenario, self.facts)
@@ -95,12 +99,15 @@ class Bench:
 
     def job(self, kind: str, workload: WorkloadRef, **fields: Any) -> Job:
         data = self.scenario.data
+        environment = {SCRATCH_VARIABLE: str(self.scratch), **fields.pop("environment", {})}
         return Job(
             kind=kind,
             device=self.machine["device"],
             workload=workload,
             data=None if data is None else str(data.absolute()),
             seed=self.scenario.seed,
+            tree=self._tree,
+            environment=environment,
             **fields,
         )
 
@@ -123,6 +130,7 @@ class Bench:
                 **{key: getattr(scenario, key) for key in NUMBERS},
                 "baseline": shareable(scenario.baseline),
                 "grids": [shareable(grid) for grid in scenario.grids],
+                "gate": scenario.gate,
             },
             "machine": self.machine,
             "commit": describe_commit(Path(scenario.workloads[0].file).parent),
@@ -162,7 +170,7 @@ class Bench:
         return outcome.value
 
 
-def _scenario(request: Request, default: str) -> Scenario:
+def resolve_scenario(request: Request, default: str) -> Scenario:
     scenario = request.scenario
     if not isinstance(scenario, Scenario):
         scenario = find_scenario(scenario or default, default)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainsweep.measure import epochs, probes, setup, trial
+from trainsweep.measure import epochs, probes, redirect, setup, trial
 from trainsweep.measure.failures import explain
 from trainsweep.measure.jobs import Channel, Job, Outcome
 
@@ -31,7 +31,7 @@ def execute(job: Job, channel: Channel) -> NoReturn:
         os.environ.update(job.environment)
         sys.argv = [job.workload.file if job.workload else "trainsweep"]  # for users' argparse
         try:
-            outcome = Outcome(status="ok", value=_KINDS[job.kind](job, channel, **job.options))
+            outcome = Outcome(status="ok", value=_do(job, channel))
         except BaseException as error:  # sys.exit in a workload, too
             outcome = explain(error)
         if os.getpid() == own_pid:
@@ -40,6 +40,16 @@ def execute(job: Job, channel: Channel) -> NoReturn:
             sys.stdout.flush()
     finally:
         os._exit(0)
+
+
+def _do(job: Job, channel: Channel) -> dict[str, Any]:
+    if job.tree is None:
+        return _KINDS[job.kind](job, channel, **job.options)
+    value = _KINDS[job.kind](redirect.enter(job), channel, **job.options)
+    imports = redirect.imported_from(job.tree)
+    if "readings" in value:
+        value["readings"]["imports"] = imports
+    return value
 
 
 def main() -> None:

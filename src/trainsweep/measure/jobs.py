@@ -12,6 +12,14 @@ import trainsweep
 from trainsweep.plan.workloads import WorkloadRef
 
 
+@dataclass(frozen=True)
+class Tree:
+    """A copy of the user's repository, which a job must run in place of the original."""
+
+    repository: str
+    copy: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     kind: str
@@ -22,6 +30,7 @@ class Job:
     data: str | None = None
     seed: int = 0
     limit_memory: bool = False
+    tree: Tree | None = None
     environment: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the function."""
@@ -32,9 +41,9 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
-        return cls(
-            **fields | {"workload": fields["workload"] and WorkloadRef(**fields["workload"])}
-        )
+        for key, kind in (("workload", WorkloadRef), ("tree", Tree)):
+            fields[key] = fields[key] and kind(**fields[key])
+        return cls(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)

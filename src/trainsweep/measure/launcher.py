@@ -8,7 +8,7 @@ import select
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,10 +30,9 @@ class Limits:
 class Launcher:
     """Owns one helper at a time, started when a job needs it."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self) -> None:
         self.on_tick: Callable[[], None] = lambda: None
         """Called a few times a second while a job runs."""
-        self._environment = dict(environment)
         self._helper: subprocess.Popen[bytes] | None = None
         self._events = -1
         self._unread = self._output = b""
@@ -106,7 +105,6 @@ class Launcher:
                 stderr=subprocess.STDOUT,
                 bufsize=0,
                 pass_fds=[childs_end],
-                env=os.environ | self._environment,
                 start_new_session=True,  # Ctrl-C is for the run to handle
             )
             os.close(childs_end)

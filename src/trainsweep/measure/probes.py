@@ -66,5 +66,10 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
     # If reading a sample crashes or hangs, that is for the trials to record, case by case.
     channel.send("fallback", value=facts({}))
     channel.progress()
-    seed_everything(0)
-    return facts({"fingerprint": digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))})
+
+    def fingerprint() -> str:
+        seed_everything(0)
+        return digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))
+
+    first = fingerprint()  # samples that no seed fixes would make every run's data look new
+    return facts({"fingerprint": first if first == fingerprint() else None})

@@ -22,6 +22,12 @@ from trainsweep.result.journal import Trial
 from trainsweep.textfile import printable
 
 
+def trial_line(tag: str, trial: Trial) -> str:
+    seconds = trial.seconds_per_sample
+    found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
+    return printable(f"[{tag}] {trial.case}: {found}")
+
+
 class SweepProgress:
     def __init__(self, trials: Mapping[str, int]) -> None:
         """`trials` says how many each case will have."""
@@ -52,11 +58,9 @@ class SweepProgress:
         self._began = now
         self._left[trial.case] = self._left[trial.case] - 1 if trial.status == "ok" else 0
         self._done += 1
-        seconds = trial.seconds_per_sample
-        found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
         count = f"{self._done}/{self._done + self._left.total()}"
         eta = f", {self._time_left()}" if self._bar.disable and self._left.total() else ""
-        self._bar.console.print(Text(printable(f"[{count}{eta}] {trial.case}: {found}")))
+        self._bar.console.print(Text(trial_line(f"{count}{eta}", trial)))
         self._draw()
 
     def _draw(self) -> None:

@@ -13,9 +13,8 @@ from trainsweep.measure.bench import Bench
 from trainsweep.measure.progress import SweepProgress
 from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
-from trainsweep.result.build import build_result
-from trainsweep.result.files import strict_json, write_text
-from trainsweep.result.journal import SUFFIX, Journal, Trial
+from trainsweep.result.journal import Trial
+from trainsweep.result.saving import open_journal, save_result
 
 
 class Sweep:
@@ -23,10 +22,7 @@ class Sweep:
         self._bench, self._runner, self._cases = bench, Runner(bench), cases
         header = bench.header(cases)
         self.path = bench.request.out or _default_path(bench, header["run_id"])
-        if self.path.is_dir():
-            raise InputError(f"{self.path}: it is a folder. Name a file, as in --out result.json.")
-        name = f"{self.path.name}.{header['run_id']}{SUFFIX}"
-        self._journal = Journal.create(self.path.with_name(name), header)
+        self._journal = open_journal(self.path, header)
         self.document: dict[str, Any] | None = None
         """The result, once it is on disk."""
 
@@ -36,7 +32,7 @@ class Sweep:
             self._measure()
         finally:
             self._bench.launcher.close()
-            self._save()
+            self.document = save_result(self._journal, self.path)
 
     def trials_of(self, case: Case) -> list[Trial]:
         return [trial for trial in self._journal.trials if trial.case == case.id]
@@ -72,16 +68,6 @@ class Sweep:
             self._journal.trials.clear()
             raise InputError(f"{case.workload.name}: {trial.reason}")
         return replace(trial, status="failed")
-
-    def _save(self) -> None:
-        if self._journal.trials:  # a run that never began leaves an earlier result alone
-            document = build_result(self._journal)
-            try:
-                write_text(self.path, strict_json(document, indent=1) + "\n")
-            except InputError as error:
-                raise InputError(f"{error} The trials are in {self._journal.path}.") from None
-            self.document = document
-        self._journal.path.unlink(missing_ok=True)
 
 
 def _default_path(bench: Bench, run_id: str) -> Path:

@@ -8,6 +8,7 @@ from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import Reader, checked, number, whole_number
 from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
+from trainsweep.plan.thresholds import read_gate
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 
 NUMBERS: dict[str, Reader] = {
@@ -19,7 +20,7 @@ NUMBERS: dict[str, Reader] = {
     "target": number(),
     "max_epochs": whole_number(1),
 }
-_KEYS = ("workload", *NUMBERS, "data", "baseline", "grid")
+_KEYS = ("workload", *NUMBERS, "data", "baseline", "grid", "gate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Scenario:
     workloads: tuple[WorkloadRef, ...]
     baseline: dict[str, Any] = field(default_factory=dict)
     grids: tuple[Grid, ...] = ()
+    gate: dict[str, Any] = field(default_factory=dict)
     data: Path | None = None
     repeats: int = 3
     seed: int = 0
@@ -75,6 +77,7 @@ def read_scenario(path: Path) -> Scenario:
         workloads=workloads,
         baseline=read_baseline(document, str(path)),
         grids=_read_grids(document.get("grid", []), path, workloads),
+        gate=read_gate(document.get("gate", {}), f"{path}: gate"),
         data=None if data is None else path.parent / Path(data).expanduser(),
         **{
             key: checked(read, document[key], f"{path}: {key}")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -51,3 +52,14 @@ def cannot_write(path: Path, error: OSError) -> InputError:
     blocked = isinstance(error, FileExistsError | NotADirectoryError)
     cause = "a part of its path is a file" if blocked else error.strerror or error
     return InputError(f"{path}: cannot write it: {cause}.")
+
+
+def require_writable(path: Path) -> None:
+    """So that a wrong path shows before the work, and not after it."""
+    if path.is_dir():
+        raise InputError(f"{path}: it is a folder. Name a file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise cannot_write(path, error) from None

@@ -60,29 +60,28 @@ def out_of_memory_kills() -> int:
 
 def describe_commit(folder: Path) -> dict[str, Any]:
     """The commit checked out around `folder`. Its project and branch are left out as private."""
-
-    def git(*arguments: str) -> str | None:
-        try:
-            done = subprocess.run(
-                ["git", "--no-optional-locks", *arguments],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=30,
-                check=True,
-            )
-        except (OSError, subprocess.SubprocessError):
-            return None
-        return done.stdout.strip()
-
-    commit, _, time = (git("log", "-1", "--format=%H %cI") or "").partition(" ")
-    changes = git("status", "--porcelain", "--untracked-files=no") if commit else None
+    commit, _, time = (git(folder, "log", "-1", "--format=%H %cI") or "").strip().partition(" ")
+    changes = git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
     return {
         "id": commit or None,
         "time": time or None,
         "dirty": None if changes is None else bool(changes),
     }
+
+
+def git(folder: Path, *arguments: str, environment: dict[str, str] | None = None) -> str | None:
+    """What git prints, or None if it fails or is not installed."""
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            cwd=folder,
+            env=os.environ | (environment or {}),
+            capture_output=True,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return os.fsdecode(done.stdout)
 
 
 def _read(path: Path) -> str:

@@ -1,0 +1,79 @@
+"""Which of the candidate's cases answers to which of the baseline's, and whether any may."""
+
+from collections.abc import Collection, Sequence
+
+from trainsweep.analysis.pooling import TITLES, facts
+from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.cases import case_id
+from trainsweep.plan.settings import effective, from_flat, to_flat
+from trainsweep.result.records import CaseResult, Result
+
+Pair = tuple[CaseResult | None, CaseResult | None]
+
+# What --allow calls each field that makes two results incomparable.
+FIELDS = {"gpu": ("gpu", "gpu_count"), "cpu": ("cpu",), "cores": ("usable_cores",), "data": ()}
+
+
+def require_comparable(results: Sequence[Result], allowed: Collection[str]) -> None:
+    for name in allowed:
+        if name not in FIELDS:
+            raise InputError(
+                f"--allow {name}: there is no such field. {choices_hint(name, FIELDS)}"
+            )
+    seen: dict[str, tuple[str | None, Result]] = {}
+    problems: dict[str, str] = {}
+    for result in results:
+        if result.partial:
+            raise InputError(f"{result.file}: it is partial. Finish that run with --resume.")
+        for key, value in facts(result).items():
+            field = "data" if key.startswith("data of") else _field_of(key)
+            if field is None or field in allowed or (result.foreign and value is None):
+                continue
+            first, holder = seen.setdefault(key, (value, result))
+            if value != first:
+                problems.setdefault(
+                    field,
+                    f"{TITLES.get(key, key)} is {first or 'none'} in {holder.file}, and"
+                    f" {value or 'none'} in {result.file}.",
+                )
+    if problems:
+        flags = " ".join(f"--allow {field}" for field in problems)
+        raise InputError(
+            f"these results cannot be compared. {' '.join(problems.values())} Record a new"
+            f" baseline here, use --against, or pass {flags}."
+        )
+
+
+def _field_of(key: str) -> str | None:
+    return next((field for field, keys in FIELDS.items() if key in keys), None)
+
+
+def pair_cases(baseline: Result, candidate: Result) -> list[Pair]:
+    """By id or, where only a workload's own baseline has changed, by place in the scenario."""
+    moved = moved_baselines(baseline, candidate)
+    old, new = ({case.id: case for case in side.cases} for side in (baseline, candidate))
+    places = {_place(case): case for case in candidate.cases if case.workload in moved}
+    pairs: list[Pair] = []
+    for case in baseline.cases:
+        twin = new.get(case.id)
+        if case.workload in moved:
+            # Its cell may now mean the same as an earlier one, which then ran in its place.
+            settings = effective(from_flat({**candidate.baselines[case.workload], **case.cell}))
+            twin = places.get(_place(case)) or new.get(case_id(case.workload, to_flat(settings)))
+        pairs.append((case, twin))
+    paired = {twin.id for _, twin in pairs if twin}
+    return pairs + [(old.get(name), case) for name, case in new.items() if name not in paired]
+
+
+def moved_baselines(baseline: Result, candidate: Result) -> list[str]:
+    if any(baseline.scenario.get(k) != candidate.scenario.get(k) for k in ("baseline", "grids")):
+        return []
+    return [
+        name
+        for name, settings in baseline.baselines.items()
+        if candidate.baselines.get(name, settings) != settings
+    ]
+
+
+def _place(case: CaseResult) -> tuple[str | None, str]:
+    return case.workload, repr(sorted(case.cell.items()))

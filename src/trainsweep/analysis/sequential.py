@@ -1,0 +1,20 @@
+"""Where `gate --against` spends its next pair of trials."""
+
+from trainsweep.analysis.gate import Finding, Gate
+
+FIRST_REPEATS = 3
+MOST_REPEATS = 40
+
+
+def next_pair(gate: Gate) -> Finding | None:
+    """Of the unclear cases, one that looks like a regression, or else the least measured."""
+
+    def trials(finding: Finding) -> int:
+        return len(finding.before.trials) if finding.before else 0
+
+    def urgency(finding: Finding) -> tuple[bool, int, float]:
+        worst = max(j.change / j.threshold for j in finding.readings.values())
+        return worst > 1, -trials(finding), worst
+
+    unclear = (f for f in gate.findings if f.verdict == "unclear" and trials(f) < MOST_REPEATS)
+    return max(unclear, key=urgency, default=None)

@@ -1,0 +1,104 @@
+"""`trainsweep gate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainsweep.cli.options import Data, Device, Form, Format, Overrides, Repeats
+from trainsweep.errors import InputError
+
+
+def gate(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="BASELINE CANDIDATE | SCENARIO",
+            help="Two result files or folders of them. With --against, a scenario or workload.",
+        ),
+    ],
+    threshold: Annotated[
+        str | None, typer.Option(metavar="5%", help="The slow-down that counts.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if a case is unclear.")] = False,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="Compare despite another gpu, cpu, cores or data."),
+    ] = None,
+    allow_missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Cases that may be gone: an id, with * for any text."),
+    ] = None,
+    form: Form = Format.TABLE,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML too.")] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="GIT_REF", help="Measure that commit and the working tree in turn."),
+    ] = None,
+    setup: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="With --against: builds each side.")
+    ] = None,
+    budget: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", min=0, help="With --against: when to stop adding trials."),
+    ] = 600,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --against: keep both sides' results.")
+    ] = None,
+    overrides: Overrides = None,
+    data: Data = None,
+    device: Device = "auto",
+    repeats: Repeats = None,
+) -> None:
+    """Fail on a regression, and not on noise."""
+    from trainsweep.analysis import gate as analysis
+    from trainsweep.plan.axes import checked
+    from trainsweep.plan.thresholds import percentage
+    from trainsweep.report import blocks, export
+    from trainsweep.report import gate as report
+    from trainsweep.result.files import require_writable, strict_json, write_text
+    from trainsweep.result.read import read_results
+
+    rules = analysis.Rules(
+        threshold=None if threshold is None else checked(percentage, threshold, "--threshold"),
+        allow=[field.lower() for field in allow or ()],
+        allow_missing=allow_missing or (),
+    )
+    if junit:
+        require_writable(junit)
+        junit.unlink(missing_ok=True)  # if this gate cannot run, an old pass must not stand for it
+    if against is None:
+        if len(arguments) != 2:
+            raise InputError("give BASELINE and CANDIDATE, or --against GIT_REF and a scenario.")
+        if setup or out or overrides or data or repeats or device != "auto":
+            raise InputError(
+                "--setup, --out, --set, --data, --device and --repeats need --against."
+            )
+        found = analysis.gate(read_results(arguments[:1]), read_results(arguments[1:]), rules)
+    else:
+        from trainsweep.measure.bench import Request
+        from trainsweep.measure.duel import duel
+
+        if len(arguments) != 1:
+            raise InputError("with --against, give one scenario or workload.")
+        request = Request(
+            scenario=arguments[0],
+            overrides=overrides or (),
+            data=data,
+            device=device,
+            repeats=repeats,
+        )
+        found = duel(against, request, rules, setup=setup, budget=budget, out=out)
+    if junit:
+        write_text(junit, report.junit(found, strict=strict))
+    if form is Format.JSON:
+        print(strict_json(report.gate_document(found, strict=strict), indent=1))
+    elif form is Format.CSV:
+        columns = ("case", "verdict", "change", "low", "high", "explanation")
+        sys.stdout.write(
+            export.to_csv(columns, report.gate_document(found, strict=strict)["cases"])
+        )
+    else:
+        blocks.show(report.gate_blocks(found, strict=strict), as_markdown=form is Format.MARKDOWN)
+    raise typer.Exit(found.exit_status(strict=strict))

@@ -1,0 +1,63 @@
+"""The gate's thresholds: a scenario's `[gate]` table, and patterns that name cases."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.axes import BadValue, checked
+
+DEFAULT_THRESHOLDS = {"threshold": 0.05, "memory_threshold": 0.05, "cpu_threshold": 0.10}
+
+
+def percentage(value: Any) -> float:
+    """As a share. A bare 0.05 could mean 5% or 0.05%, so below 1 the sign is required."""
+    found = re.fullmatch(r"\s*(\d+(?:[.,]\d+)?)\s*(%?)\s*", str(value))
+    number = float(found[1].replace(",", ".")) if found else 0
+    if not found or number <= 0 or (number < 1 and not found[2]):
+        raise BadValue('but it must be a percentage above 0, such as "5%" or "0.5%".')
+    return number / 100
+
+
+def read_gate(table: Any, where: str) -> dict[str, Any]:
+    """Checked, and spelled as it was: results store it, and it is read again from them."""
+    if not isinstance(table, dict) or not isinstance(table.get("cases", {}), dict):
+        raise InputError(f'{where} must be a table, with any [gate.cases."PATTERN"] tables in it.')
+    _check({key: value for key, value in table.items() if key != "cases"}, where)
+    for pattern, own in table.get("cases", {}).items():
+        _check(own, f'{where}.cases."{pattern}"')
+    return table
+
+
+def _check(table: Any, where: str) -> None:
+    if not isinstance(table, dict):
+        raise InputError(f'{where} must be a table, such as {{ threshold = "10%" }}.')
+    for key, value in table.items():
+        if key not in DEFAULT_THRESHOLDS:
+            hint = choices_hint(key, [*DEFAULT_THRESHOLDS, "cases"])
+            raise InputError(f"{where}.{key} is not a threshold. {hint}")
+        checked(percentage, value, f"{where}.{key}")
+
+
+def thresholds_for(case: str, table: Mapping[str, Any], speed: float | None) -> dict[str, float]:
+    """The last wins: the defaults, `[gate]`, `--threshold`, each matching `[gate.cases]` table."""
+
+    def shares(layer: Mapping[str, Any]) -> dict[str, float]:
+        return {key: percentage(layer[key]) for key in DEFAULT_THRESHOLDS if key in layer}
+
+    found = DEFAULT_THRESHOLDS | shares(table) | ({} if speed is None else {"threshold": speed})
+    for pattern, own in table.get("cases", {}).items():
+        if matches(pattern, case):
+            found |= shares(own)
+    return found
+
+
+def matches(pattern: str, case: str) -> bool:
+    """The whole id, where `*` stands for any text. Brackets are part of ids, and so are literal."""
+    return _compiled(pattern).fullmatch(case) is not None
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)

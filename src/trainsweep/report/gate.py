@@ -1,0 +1,188 @@
+"""The gate's findings: for people, as JSON, and as JUnit XML."""
+
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+from trainsweep.analysis.gate import FAILING, Finding, Gate
+from trainsweep.analysis.verdict import MOST_REPEATS, Judgement
+from trainsweep.report import numbers
+from trainsweep.report.blocks import Block, Heading, Item, Row, Table
+from trainsweep.result.records import CaseResult
+from trainsweep.textfile import printable
+
+_NAMES = {
+    "seconds": "time",
+    "peak_memory_bytes": "GPU memory",
+    "cpu_seconds_per_sample": "CPU time",
+}
+_ORDER = (
+    "regressed",
+    "missing",
+    "unclear",
+    "improved",
+    "unchanged",
+    "allowed missing",
+    "new",
+    "not measured",
+)
+_LARGE_IMPROVEMENT = -0.10
+
+
+def gate_blocks(gate: Gate, *, strict: bool) -> list[Block]:
+    findings = sorted(gate.findings, key=lambda finding: _ORDER.index(finding.verdict))
+    rows: list[Row] = []
+    for finding in findings:
+        # Time always shows; the other readings only where they have something to say.
+        shown = {
+            n: j for n, j in finding.readings.items() if n == "seconds" or j.verdict != "unchanged"
+        }
+        cells = [(_NAMES[n], _percent(j.change), _interval(j), j.verdict) for n, j in shown.items()]
+        rows.append(
+            [finding.id, *(zip(*cells, strict=True) if cells else ("", "", "", finding.verdict))]
+        )
+    blocks: list[Block] = [
+        Table(("Case", "Reading", "Change", "Interval", "Verdict"), rows, (0, 1, 4))
+    ]
+    blocks += [Item(f"{f.id}: {text}") for f in findings if (text := explanation(f, gate.unit))]
+    blocks += map(Item, gate.notes)
+    times = [finding.readings.get("seconds") for finding in findings]
+    if (
+        any(j and j.verdict == "improved" and j.change < _LARGE_IMPROVEMENT for j in times)
+        and gate.stored
+    ):
+        blocks.append(
+            Item("A case is much faster. Record a new baseline, or the gain could be lost unseen.")
+        )
+    return [*blocks, Heading(last_line(gate, strict=strict))]
+
+
+def last_line(gate: Gate, *, strict: bool) -> str:
+    outcome = {0: "Passed", 1: "Failed", 3: "Could not tell"}[gate.exit_status(strict=strict)]
+    counts = {verdict: gate.count(verdict) for verdict in _ORDER}
+    parts = [
+        f"{n} {verdict}"
+        for verdict, n in counts.items()
+        if n or verdict in ("regressed", "unclear")
+    ]
+    return f"{outcome}: {', '.join(parts)}."
+
+
+def explanation(finding: Finding, unit: str) -> str:
+    before, after = finding.before, finding.after
+    if not finding.readings or before is None or after is None:
+        if after is None:
+            return (
+                "It was measured before, and is not in the candidate."
+                if before and before.seconds
+                else ""
+            )
+        return f"It is now {after.status.replace('_', ' ')}. {after.reason}" if after.reason else ""
+    parts = [f"It is now {after.id}."] if after.id != before.id else []
+    for name, judgement in finding.readings.items():
+        if judgement.verdict == "unclear":
+            parts.append(_unclear(_NAMES[name], judgement, unit))
+    if finding.verdict == "regressed" and (moved := _moved(before, after)):
+        parts.append(f"With it, {', and '.join(moved)}.")
+    if finding.verdict == "regressed":
+        parts += [note for note in after.notes if note not in before.notes]
+    for name, words in (("batch_size_used", "batch size"), ("devices_used", "number of devices")):
+        if before.number(name) != after.number(name):
+            parts.append(f"Its {words} went from {before.number(name)} to {after.number(name)}.")
+    parts += [
+        f"Its {words} was not read this time."
+        for name, words in _NAMES.items()
+        if before.number(name) and name not in finding.readings
+    ]
+    return " ".join(parts)
+
+
+def _unclear(name: str, judgement: Judgement, unit: str) -> str:
+    units = "repeats" if unit == "trial" else "files a side"
+    if judgement.detectable is None:
+        return f"One {unit} cannot show the noise in {name}: use 8 {units}."
+    count = (
+        f"about {judgement.repeats_needed}"
+        if judgement.repeats_needed
+        else f"over {MOST_REPEATS:,}"
+    )
+    shown = _percent(judgement.detectable)
+    return f"The data could have shown {shown} in {name}; {count} {units} would settle it."
+
+
+def _moved(before: CaseResult, after: CaseResult) -> list[str]:
+    """The readings that changed enough to be part of the story."""
+    moved = []
+    for name, words, spell, least in (
+        ("data_wait_share", "waiting for data", "{:.0%}".format, 0.05),
+        ("gpu_utilization", "GPU utilisation", numbers.percent, 5),
+        ("cpu_cores", "CPU load", "{:.2f} cores".format, 0.1),
+        ("epoch_start_seconds", "an epoch's start", "{:.1f} s".format, 0.5),
+        ("peak_memory_bytes", "GPU memory", numbers.size, 2**20),
+        ("flops_per_sample", "FLOPs per sample", numbers.metric, 1),
+    ):
+        old, new = before.number(name), after.number(name)
+        if old is not None and new is not None and abs(new - old) >= max(least, 0.05 * old):
+            moved.append(
+                f"{words} {'rose' if new > old else 'fell'} from {spell(old)} to {spell(new)}"
+            )
+    return moved
+
+
+def _percent(change: float) -> str:
+    return f"{change:+.1%}" if change < 9.99 else ">+999%"
+
+
+def _interval(judgement: Judgement) -> str:
+    if judgement.low is None or judgement.high is None:
+        return numbers.MISSING if judgement.verdict == "unclear" else "by threshold"
+    return f"{_percent(judgement.low)} to {_percent(judgement.high)}"
+
+
+def gate_document(gate: Gate, *, strict: bool) -> dict[str, Any]:
+    return {
+        "exit_status": gate.exit_status(strict=strict),
+        "summary": last_line(gate, strict=strict),
+        "unit": gate.unit,
+        "notes": gate.notes,
+        "cases": [
+            {
+                "case": finding.id,
+                "verdict": finding.verdict,
+                **{
+                    k: getattr(finding.readings.get("seconds"), k, None)
+                    for k in ("change", "low", "high")
+                },
+                "explanation": explanation(finding, gate.unit) or None,
+                "readings": {name: asdict(j) for name, j in finding.readings.items()},
+            }
+            for finding in gate.findings
+        ],
+    }
+
+
+def junit(gate: Gate, *, strict: bool) -> str:
+    failing = (*FAILING, *(["unclear"] if strict else []))
+    passing = ("improved", "unchanged")
+    counts = {"tests": len(gate.findings), "failures": gate.count(*failing), "errors": 0}
+    counts["skipped"] = len(gate.findings) - gate.count(*failing, *passing)
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {k: str(n) for k, n in counts.items()}, name="trainsweep gate"
+    )
+    for finding in gate.findings:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="trainsweep.gate", name=printable(finding.id)
+        )
+        if finding.verdict not in passing:
+            changes = [
+                f"{_NAMES[n]} {_percent(j.change)} ({_interval(j)})"
+                for n, j in finding.readings.items()
+            ]
+            message = printable(", ".join([finding.verdict, *changes]))
+            detail = ElementTree.SubElement(
+                case, "failure" if finding.verdict in failing else "skipped", message=message
+            )
+            detail.text = printable(explanation(finding, gate.unit))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

@@ -1,0 +1,86 @@
+"""Steps and drift, for people and as rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainsweep.analysis.history import LEAST_RUNS, History, Shift
+from trainsweep.analysis.pooling import TITLES, differing_facts
+from trainsweep.report.blocks import Block, Item, Row, Table
+from trainsweep.result.series import Series
+
+STEP_COLUMNS = ("case", "index", "change", "quantity", "commit_before", "commit_after", "machine")
+QUANTITIES = {"samples_per_second": "Samples per second", "seconds": "Seconds", "value": "Value"}
+
+
+def series_name(series: Series) -> str:
+    return f"{series.case} on {series.machine}" if series.machine else series.case
+
+
+def step_rows(histories: Sequence[History]) -> list[dict[str, Any]]:
+    return [
+        dict(
+            zip(
+                STEP_COLUMNS,
+                (
+                    history.series.case,
+                    step.after.index,
+                    step.change,
+                    history.series.quantity,
+                    step.before.commit,
+                    step.after.commit,
+                    history.series.machine,
+                ),
+                strict=True,
+            )
+        )
+        for history in histories
+        for step in history.steps
+    ]
+
+
+def history_blocks(histories: Sequence[History], threshold: float) -> list[Block]:
+    rows: list[Row] = []
+    remarks: list[Block] = []
+    for history in histories:
+        name = series_name(history.series)
+        for step in history.steps:
+            rows.append(_row(name, "step", f"at {step.after.index}", step))
+            if others := _also_changed(step):
+                remarks.append(Item(f"At run {step.after.index}, {others} changed too."))
+        rows += [
+            _row(name, "drift", f"{d.before.index} to {d.after.index}", d) for d in history.drifts
+        ]
+    blocks: list[Block] = []
+    if rows:
+        quantities = " or ".join({QUANTITIES[h.series.quantity].lower(): 0 for h in histories})
+        blocks += [Table(("Case", "Kind", "Run", "Change", "Commits"), rows, (0, 1, 4))]
+        blocks += [
+            Item(f"Changes are in {quantities}. Runs count from 0."),
+            *dict.fromkeys(remarks),
+        ]
+    short = sum(len(history.series.points) < 2 * LEAST_RUNS for history in histories)
+    quiet = sum(not history.steps and not history.drifts for history in histories) - short
+    outliers = sum(len(history.outliers) for history in histories)
+    of_all = f"of {len(histories)} series"
+    sentences = {
+        f"{quiet} {of_all}: no lasting step or drift of {100 * threshold:g}%.": quiet,
+        f"{short} {of_all}: too short to tell, with under {2 * LEAST_RUNS} runs.": short,
+        f"Lone outliers ignored: {outliers}.": outliers,
+    }
+    return blocks + [Item(text) for text, count in sentences.items() if count]
+
+
+def _row(name: str, kind: str, runs: str, shift: Shift) -> list[str]:
+    commits = [point.commit[:10] for point in (shift.before, shift.after) if point.commit]
+    return [name, kind, runs, f"{shift.change:+.1%}", " to ".join(commits)]
+
+
+def _also_changed(step: Shift) -> str:
+    if step.before.result is None or step.after.result is None:
+        return ""
+    differing = differing_facts([step.before.result, step.after.result])
+    return ", ".join(
+        f"{TITLES.get(key, key)} ({old} to {new})"
+        for key, (old, new) in differing.items()
+        if key != "commit"
+    )
