@@ -7,6 +7,7 @@ import torch
 
 import trainsweep
 from tests.support.commands import call, spawn
+from trainsweep.plan.scenario import read_scenario
 from trainsweep.result.read import read_result
 
 WORKLOAD = """
@@ -113,3 +114,28 @@ def test_time_to_a_target(folder):
     case = read_result(folder / "r.json").cases[0]
     each = zip(case.each("epochs_to_target"), case.trials, strict=True)
     assert case.each("seconds_to_target") == pytest.approx([e * 512 * time for e, time in each])
+
+
+SLEEPER = """
+import time, torch
+from trainsweep import Settings, Workload
+class Slow(torch.utils.data.Dataset):
+    def __len__(self): return 200
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.full((2,), index / 200)
+def workload():
+    torch.set_num_threads(1)
+    return Workload(model=torch.nn.Linear(2, 1), dataset=Slow(), optimizer=torch.optim.SGD,
+                    loss=lambda model, x: model(x).square().mean(), baseline=Settings(batch_size=8))
+"""
+
+
+def test_tune_writes_a_result_a_report_and_a_scenario_that_trains(folder):
+    (folder / "code" / "sleeper.py").write_text(SLEEPER)
+    done = spawn("tune", "code/sleeper.py", "--budget=48", "--out=out", "--device=cpu", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert (folder / "out" / "index.html").exists()
+    assert read_scenario(folder / "out" / "best.toml").workloads[0].name == "sleeper"
+    assert trainsweep.load("out/result.json").case[0] == "sleeper[batch_size=8]"
+    assert call("train", "code/sleeper.py", "--settings=out/best.toml").returncode == 0

@@ -26,11 +26,15 @@ class Diagnosis:
         return self.idle_gpu or self.bottleneck == "input"
 
 
-def diagnose(*, on_gpu: bool, utilization: float | None, wait_share: float | None) -> Diagnosis:
+def diagnose(
+    *, on_gpu: bool, utilization: float | None, wait_share: float | None, cores: float | None = None
+) -> Diagnosis:
     waiting = "the wait for data was not read"
     if wait_share is not None:
         waiting = f"{wait_share:.0%} of the time goes to waiting for data"
     starved = wait_share is not None and wait_share >= _WAITING_SHARE
+    if not on_gpu and wait_share is not None and not starved and cores is not None and cores < 0.5:
+        return Diagnosis("host", f"only {cores:.2f} cores work, and {waiting}")
     if not on_gpu:
         return Diagnosis(None if wait_share is None else "input" if starved else "device", waiting)
     if utilization is None:
@@ -54,6 +58,7 @@ def diagnose_case(case: CaseResult, machine: Mapping[str, Any]) -> Diagnosis | N
         on_gpu=bool(machine.get("gpu")),
         utilization=case.number("gpu_utilization"),
         wait_share=case.number("data_wait_share"),
+        cores=case.number("cpu_cores"),
     )
 
 
@@ -69,6 +74,8 @@ def remedy(bottleneck: str | None, settings: Mapping[str, Any], machine: Mapping
             return f"num_workers={max(min(spare, 8), 2)}"
         more = "more workers" if isinstance(workers, int) and workers < spare else "cheaper samples"
         return f"data_on=device with transform_on=device if the data fits, or else {more}"
+    if bottleneck == "host" and not on_gpu:
+        return "a profiler on the step, which sleeps or waits for something other than its loader"
     if bottleneck == "host":
         if settings.get("parallel") == "dp":
             return "one GPU, or parallel=ddp: DataParallel copies the model in every step"

@@ -86,7 +86,8 @@ class Ranking:
         if not gains:
             return []
         best = gains[0]
-        rivals = [r for r in self.section(change) if r is not best and not r.is_baseline]
+        others = (r for r in self.section(change) if r is not best and not r.is_baseline)
+        rivals = [row for row in others if len(row.case.trials) > 1]
         leads = [speedup(best.case.trials, row.case.trials) for row in rivals]
         pairs = zip(rivals, leads, strict=True)
         return [best, *(row for row, lead in pairs if lead.value <= 1 or not lead.differs)]

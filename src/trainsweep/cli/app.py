@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli import compare, fetch, gate, history, report, run, show, train
+from trainsweep.cli import (
+    compare,
+    doctor,
+    fetch,
+    gate,
+    history,
+    report,
+    run,
+    show,
+    train,
+    tune,
+    watch,
+)
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status, sigterm_interrupts
 from trainsweep.textfile import printable
@@ -20,17 +32,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    run.run,
-    compare.compare,
-    report.report,
-    gate.gate,
-    history.history,
-    train.train,
-    show.show,
-    fetch.fetch,
-):
+for command in (run.run, compare.compare, report.report, gate.gate, history.history, doctor.doctor):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+for other in (tune.tune, train.train, show.show, fetch.fetch):
+    app.command()(other)
 
 
 def _print_version(asked: bool) -> None:

@@ -57,8 +57,7 @@ def run(
         print(f"error: no case matches -k {printable(keyword)}. Try --dry-run.", file=sys.stderr)
         raise typer.Exit(1)
     if dry_run:
-        for warning in bench.warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+        bench.warn()
         for case in done.selected:
             print(printable(case.id), flush=True)
             if reason := obstacle(case.settings, bench.hardware):

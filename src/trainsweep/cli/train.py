@@ -97,7 +97,8 @@ def _run(job: "Job", loop: "Loop", epochs: int, folder: Path) -> None:
         progress.note(hint)
         for epoch in run_epochs(loop, epochs, lambda: progress.advance_to(loop.samples)):
             busy = utilization.mean(epoch.began, epoch.ended)
-            values: dict[str, Any] = {"loss": epoch.loss, score_name: epoch.score}
+            values: dict[str, Any] = {"loss": epoch.loss}
+            values |= {} if epoch.score is None else {score_name: epoch.score}
             curves.add(
                 epoch.number,
                 values | {"samples_per_second": epoch.samples_per_second, "gpu_utilization": busy},

@@ -1,5 +1,6 @@
 """A scenario made ready on this machine: its cases, and a way to run jobs for them."""
 
+import math
 import sys
 import tempfile
 import uuid
@@ -21,9 +22,11 @@ from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.result.records import FORMAT
-from trainsweep.sensors.gpu import driver_version, installed_gpus
+from trainsweep.sensors.checkup import check_machine
+from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.machine import describe_commit, describe_host
 from trainsweep.sensors.recorder import Recorder
+from trainsweep.textfile import printable
 from trainsweep.version import VERSION
 
 
@@ -50,6 +53,8 @@ class Bench:
         if sys.platform != "linux":
             raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
         self.request = request
+        self.deadline = math.inf
+        """On the monotonic clock: when a job that still runs is ended."""
         self.scenario = resolve_scenario(
             request, "cpu"
         )  # a mistake should not wait for torch to load
@@ -62,7 +67,7 @@ class Bench:
             device = self._ask(Job(kind="machine", device=request.device), "")
             self.hardware = Hardware(**device["hardware"])
             self.scenario = resolve_scenario(request, "default" if self.hardware.gpus else "cpu")
-            self.machine = device["machine"] | {"driver": driver_version()} | describe_host()
+            self.machine = device["machine"] | {"driver": read_driver().version} | describe_host()
             self.facts = {ref.name: self._facts(ref) for ref in self.scenario.workloads}
             self.cases = expand(self.scenario, self.facts)
         except BaseException:
@@ -70,12 +75,7 @@ class Bench:
             raise
         self.uuids: list[str] = device["uuids"]
         self.label: str = request.label or self.machine["gpu"] or self.machine["cpu"]
-        unused = [] if self.hardware.gpus else installed_gpus() or [device["other_accelerator"]]
-        self.warnings = [
-            f"This run uses the CPU, and leaves {name} unused."
-            for name in dict.fromkeys(unused)
-            if name
-        ]
+        self.warnings = self._machine_warnings(device)
         used = {item for case in self.cases for item in to_flat(case.settings).items()}
         self.warnings += [
             f"--set {key}={value} is in no case: the other settings leave it without effect."
@@ -93,6 +93,25 @@ class Bench:
     def close(self) -> None:
         self.launcher.close()
         self._scratch.cleanup()
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+
+    def _machine_warnings(self, device: dict[str, Any]) -> list[str]:
+        """What `doctor` would say, and any accelerator that this run leaves unused."""
+        on_gpu, asked_for_cpu = bool(self.hardware.gpus), self.request.device.lower() == "cpu"
+        present = [card.name for card in read_driver().cards] or [device["other_accelerator"]]
+        unused = [] if on_gpu else [name for name in dict.fromkeys(present) if name]
+        findings = [
+            finding
+            for finding in check_machine(device["torch"])
+            if finding.remedy and (not asked_for_cpu or finding.topic in ("Cores", "/dev/shm"))
+        ]
+        return [
+            *(f"This run uses the CPU, and leaves {name} unused." for name in unused),
+            *(f"{finding.topic}: {finding.text} {finding.remedy}" for finding in findings),
+        ]
 
     def baseline(self, workload: WorkloadRef) -> Case:
         return make_case(workload, self.facts[workload.name], self.scenario.baseline, {})
@@ -112,7 +131,7 @@ class Bench:
         )
 
     def run(self, job: Job, recorder: Recorder | None = None) -> Outcome:
-        limits = Limits(self.scenario.timeout, self.scenario.setup_timeout)
+        limits = Limits(self.scenario.timeout, self.scenario.setup_timeout, self.deadline)
         return self.launcher.run(job, limits, recorder)
 
     def header(self, cases: Sequence[Case]) -> dict[str, Any]:

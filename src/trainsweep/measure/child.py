@@ -19,6 +19,7 @@ _KINDS: dict[str, Callable[..., dict[str, Any]]] = {
     "trial": trial.measure,
     "fit": setup.try_fit,
     "learn": epochs.learn,
+    "curve": epochs.loss_curve,
 }
 
 

@@ -150,8 +150,8 @@ def _sides(
         notes += [
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
-        for line in (*bench.warnings, *notes):
-            print(f"warning: {line}", file=sys.stderr)
+        bench.warnings += notes
+        bench.warn()
         yield sides[0], sides[1], notes
 
 

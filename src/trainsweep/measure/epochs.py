@@ -1,5 +1,6 @@
 """Real epochs with validation: what `train` prints, and what time to a target is read from."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -12,8 +13,10 @@ from torch import Tensor
 from trainsweep.measure.failures import Diverged
 from trainsweep.measure.jobs import Channel, Job
 from trainsweep.measure.setup import loop_for
+from trainsweep.training.flops import example_samples
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
+from trainsweep.training.randomness import generator_states
 
 _FOLDED_LOSSES = 512
 
@@ -59,6 +62,22 @@ def _train(loop: Loop, number: int, on_batch: Callable[[], None]) -> Epoch:
     ended, samples = time.monotonic(), loop.samples - first
     total = float(torch.stack(losses).sum(dtype=torch.float32))
     return Epoch(number, total * loop.source.batch_size / samples, samples, began, ended)
+
+
+def loss_curve(job: Job, channel: Channel, steps: int) -> dict[str, Any]:
+    """The job that gives a training's first losses, and whether it draws random numbers."""
+    loop = loop_for(job)
+    source = loop.source
+
+    def device_generator() -> list[int]:
+        return torch.cuda.get_rng_state(source.device).tolist() if loop.replicas else []
+
+    before = generator_states(), device_generator()
+    batches = (batch for epoch in range(steps) for batch in loop.batches(Pass(epoch)))
+    losses = [float(loop.step(batch)) for batch in itertools.islice(batches, steps)]
+    # What workers draw shows only if this process reads some samples too.
+    source.collate(example_samples(source.dataset, 8))
+    return {"losses": losses, "random": before != (generator_states(), device_generator())}
 
 
 def learn(job: Job, channel: Channel, target: float, max_epochs: int) -> dict[str, Any]:

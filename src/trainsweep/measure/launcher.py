@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import select
@@ -25,6 +26,7 @@ _OUT_OF_MAIN_MEMORY = Outcome(status="out_of_memory", reason="Out of main memory
 class Limits:
     timeout: float = 300.0
     setup_timeout: float = 900.0
+    deadline: float = math.inf
 
 
 class Launcher:
@@ -87,7 +89,9 @@ class Launcher:
             if recorder and tree and now >= next_poll:
                 recorder.poll(tree)
                 next_poll = now + POLL_SECONDS
-            if now - beat > (limits.setup_timeout if setup else limits.timeout):
+            if now > min(
+                beat + (limits.setup_timeout if setup else limits.timeout), limits.deadline
+            ):
                 outcome = outcome or _timed_out(limits, setup)
                 if tree is None:
                     self.close()
@@ -154,6 +158,8 @@ class Launcher:
 
 
 def _timed_out(limits: Limits, setup: bool) -> Outcome:
+    if time.monotonic() > limits.deadline:
+        return Outcome(status="timeout", reason="It did not fit in the budget.")
     key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
     return Outcome(
         status="timeout",

@@ -8,6 +8,7 @@ import torchvision
 
 from trainsweep.measure.jobs import Channel, Job
 from trainsweep.measure.setup import workload_for
+from trainsweep.measure.torch_facts import torch_facts
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.training.batches import digest
@@ -26,6 +27,7 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
     cards = [torch.cuda.get_device_properties(index) for index in order]
     other = torch.accelerator.current_accelerator(check_available=True)
     return {
+        "torch": torch_facts(),
         "hardware": asdict(hardware),
         "uuids": [str(card.uuid) for card in cards],
         "other_accelerator": other.type if other and not cards else None,
@@ -53,6 +55,8 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         arg_defaults=argument_defaults(job.workload),
         data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
         shuffled=workload.shuffle,
+        has_raw_data=workload.raw_dataset is not None,
+        has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
         has_score=workload.score is not None,
         has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
     )

@@ -21,8 +21,9 @@ _RETREATS = 3
 
 
 class Runner:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, bench: Bench, *, explores: bool = False) -> None:
+        """One that `explores` shares a compile cache, and seeks no batch that would fit."""
+        self.bench, self._explores = bench, explores
         self._places: dict[str, int] = {}
         self._largest: dict[str, int | Outcome] = {}
 
@@ -74,7 +75,9 @@ class Runner:
             case.workload,
             settings=to_flat(case.settings)
             | ({"batch_size": size} if isinstance(size, int) else {}),
-            environment=cache_variables(self.bench.scratch, self._place(case)),
+            environment=cache_variables(
+                self.bench.scratch, 0 if self._explores else self._place(case)
+            ),
             limit_memory=case.settings.batch_size == "max",
             options=options,
         )
@@ -82,7 +85,7 @@ class Runner:
     def _measure(self, case: Case, number: int, size: int) -> Outcome:
         outcome = self._time(case, number)
         if case.settings.batch_size != "max":
-            if outcome.status == "out_of_memory" and size > 1:
+            if outcome.status == "out_of_memory" and size > 1 and not self._explores:
                 steps = case.settings.accumulation_steps
                 advice = accumulation_advice(lambda n, k: self._try_fit(case, n, k), size, steps)
                 return replace(outcome, reason=f"{outcome.reason} {advice}")

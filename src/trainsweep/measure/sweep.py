@@ -1,7 +1,6 @@
 """A whole run: interleaved passes over the cases, into a journal, then into a result."""
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -39,8 +38,7 @@ class Sweep:
 
     def _measure(self) -> None:
         bench, journal = self._bench, self._journal
-        for warning in bench.warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+        bench.warn()
         running = []
         for case in self._cases:
             if self._runner.obstacle(case):

@@ -32,6 +32,8 @@ class WorkloadFacts:
     arg_defaults: Mapping[str, Any]
     data: Mapping[str, Any]
     shuffled: bool = True
+    has_raw_data: bool = False
+    has_convolutions: bool = False
     has_score: bool = False
     has_epochs: bool = True
 

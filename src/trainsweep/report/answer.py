@@ -11,7 +11,7 @@ from trainsweep.result.records import Result
 
 LIMITS = {
     "input": "waits for its data",
-    "host": "is held back by Python and kernel launches",
+    "host": "is held back by its Python code",
     "device": "is limited by computation",
     None: "has no clear bottleneck",
 }

@@ -42,7 +42,14 @@ class Table:
     """These are set left and wrap. The others hold numbers."""
 
 
-Block = Heading | Item | Table | str
+@dataclass(frozen=True)
+class Code:
+    """Lines to paste, which are never wrapped."""
+
+    lines: Sequence[str]
+
+
+Block = Heading | Item | Table | Code | str
 
 
 def show(blocks: Sequence[Block], *, as_markdown: bool = False) -> None:
@@ -70,6 +77,8 @@ def markdown(blocks: Sequence[Block]) -> str:
             parts.append(
                 f"- {_escape(block.text)}\n" + ("" if isinstance(following, Item) else "\n")
             )
+        elif isinstance(block, Code):
+            parts.append("".join(f"    {printable(line)}\n" for line in block.lines) + "\n")
         elif isinstance(block, Heading):
             parts.append(f"### {_escape(block.text)}\n\n")
         else:
@@ -110,6 +119,8 @@ def _lines(blocks: Sequence[Block], width: int) -> list[tuple[str, bool]]:
             lines.append(("", False))
         if isinstance(block, Table):
             lines += _table_lines(block, width)
+        elif isinstance(block, Code):
+            lines += [(printable(line), False) for line in block.lines]
         elif isinstance(block, Item):
             first, *rest = wrap(block.text, width - 2)
             lines += [(f"- {first}", False), *((f"  {line}", False) for line in rest)]

@@ -11,6 +11,10 @@ from trainsweep.result.files import cannot_write
 MISSING = "TensorBoard is not installed (pip install tensorboard), so no curves are written."
 
 
+def is_installed() -> bool:
+    return find_spec("tensorboard") is not None
+
+
 def fresh_folder(folder: Path) -> Path:
     """`folder` if it is empty, or else a new one inside: a second run would double every point."""
     try:
@@ -28,7 +32,7 @@ class Curves:
 
     def __init__(self, folder: Path) -> None:
         self._writer = None
-        if find_spec("tensorboard"):
+        if is_installed():
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
             self._writer = EventFileWriter(str(folder))

@@ -1,5 +1,6 @@
 """One GPU, through NVML. Support differs by card and by query, so any reading may be None."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,22 +28,63 @@ class GpuSample:
     throttling: tuple[str, ...] | None
 
 
-def driver_version() -> str | None:
-    try:
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return None
+@dataclass(frozen=True)
+class Card:
+    uuid: str
+    name: str
+    capability: tuple[int, int] | None = None
+    processes: int | None = None
+    throttling: tuple[str, ...] | None = None
 
 
-def installed_gpus() -> list[str]:
-    """The names of the cards that the driver sees, whether or not torch can use them."""
+@dataclass(frozen=True)
+class Driver:
+    """What the driver sees, whether or not torch can use it."""
+
+    version: str | None = None
+    cuda_major: int | None = None
+    cards: tuple[Card, ...] = ()
+    error: str | None = None
+
+    def visible_cards(self, visible: str | None) -> list[Card]:
+        """By CUDA_VISIBLE_DEVICES. Its indexes are CUDA's, which are NVML's only for like cards."""
+        names = [name.strip() for name in (visible or "").split(",") if name.strip()]
+        unlike = len({card.name for card in self.cards}) > 1
+        if visible is None or any(
+            n.startswith("MIG-") or (unlike and n.isdecimal()) for n in names
+        ):
+            return list(self.cards)
+        return [
+            card
+            for index, card in enumerate(self.cards)
+            if any(
+                name == str(index)
+                or (name.startswith("GPU-") and f"GPU-{card.uuid}".startswith(name))
+                for name in names
+            )
+        ]
+
+
+def read_driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [str(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
-    except pynvml.NVMLError:
-        return []
+        version, cuda = (
+            str(pynvml.nvmlSystemGetDriverVersion()),
+            pynvml.nvmlSystemGetCudaDriverVersion(),
+        )
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return Driver(error=str(error))
+    cards = []
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):  # a card that this job may not open
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-")
+            gpu, name = Gpu(uuid), str(pynvml.nvmlDeviceGetName(handle))
+            processes = gpu.processes()
+            users = None if processes is None else len(processes)
+            cards.append(Card(uuid, name, gpu.capability(), users, gpu.sample().throttling))
+    return Driver(version, cuda // 1000, tuple(cards))
 
 
 class Gpu:
@@ -72,6 +114,9 @@ class Gpu:
             self._ask("temperature", _temperature),
             self._ask("throttling", _throttling),
         )
+
+    def capability(self) -> tuple[int, int] | None:
+        return self._ask("capability", pynvml.nvmlDeviceGetCudaComputeCapability)
 
     def energy_joules(self) -> float | None:
         """A running total. It takes milliseconds to read, so it stays out of the polling."""

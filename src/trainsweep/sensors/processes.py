@@ -18,6 +18,10 @@ class ProcessTree:
             self._members = {p.pid: p for p in (process, *process.children(recursive=True))}
         self._seen |= set(self._members)
 
+    @property
+    def size(self) -> int:
+        return len(self._members)
+
     def cpu_seconds(self) -> float:
         """All that the tree has used. A process that has ended counts through its parent."""
         self._refresh()

@@ -1,0 +1,93 @@
+"""After the search: does the winner train the same, and is its gain more than the search's luck?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trainsweep.analysis.statistics import Ratio, speedup
+from trainsweep.plan.axes import PRECISION_AXES
+from trainsweep.result.journal import Trial
+from trainsweep.tuning.lab import CONFIRMATIONS, Probe
+from trainsweep.tuning.search import GAIN, Search
+
+CURVE_STEPS = 10
+_TOLERANCE = {False: 0.02, True: 0.10}  # by whether precision changed; of the baseline's mean loss
+_MOST_CONFIRMATIONS = 5
+
+
+@dataclass
+class Arm:
+    """A case, and its fresh trials."""
+
+    probe: Probe
+    trials: list[Trial] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)
+
+    def gain(self, baseline: "Arm") -> Ratio | None:
+        both = [*self.costs, *baseline.costs]
+        if min(len(self.costs), len(baseline.costs)) < 2 or not all(map(math.isfinite, both)):
+            return None
+        return speedup(self.costs, baseline.costs)
+
+    def beats(self, baseline: "Arm") -> bool:
+        gain = self.gain(baseline)
+        return gain is not None and gain.differs and gain.value > GAIN
+
+
+def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
+    """Whether the case may stand, and a sentence on why."""
+    lab, baseline = search.lab, search.baseline
+    if probe.settings["batch_size"] != baseline.settings["batch_size"]:
+        return True, "With another batch size, the loss curves cannot be compared step by step."
+    wanted = lab.run(baseline.case, "curve", steps=CURVE_STEPS)
+    if wanted.value.get("random"):
+        return True, "The workload draws random numbers, so its loss curves were not compared."
+    found = lab.run(probe.case, "curve", steps=CURVE_STEPS)
+    if wanted.status != "ok" or found.status != "ok":
+        return False, f"Its loss curve could not be checked: {wanted.reason or found.reason}"
+    tolerance = _TOLERANCE[any(probe.settings[k] != baseline.settings[k] for k in PRECISION_AXES)]
+    gap = curve_gap(found.value["losses"], wanted.value["losses"])
+    if gap > tolerance:
+        again = lab.run(baseline.case, "curve", steps=CURVE_STEPS)
+        if (
+            curve_gap(again.value.get("losses", wanted.value["losses"]), wanted.value["losses"])
+            > tolerance / 2
+        ):
+            return (
+                True,
+                "The baseline's own loss curve varies from run to run, so none was compared.",
+            )
+    return gap <= tolerance, (
+        f"Over {CURVE_STEPS} steps, its loss is at most {gap:.2%} from the baseline's"
+        f" (tolerance: {tolerance:.0%} of the mean loss)."
+    )
+
+
+def curve_gap(found: Sequence[float], wanted: Sequence[float]) -> float:
+    scale = sum(map(abs, wanted)) / len(wanted) or 1
+    gaps = [abs(a - b) / scale for a, b in zip(found, wanted, strict=False)]
+    return max(gaps) if len(found) == len(wanted) and all(map(math.isfinite, gaps)) else math.inf
+
+
+def confirm(search: Search, arms: Sequence[Arm]) -> None:
+    """Fresh trials in turn: as many as fit, up to five, decided before any is seen."""
+    lab = search.lab
+    rounds = int(lab.seconds_left() / sum(arm.probe.duration for arm in arms))
+    for number in range(min(max(rounds, CONFIRMATIONS), _MOST_CONFIRMATIONS)):
+        for arm in arms:
+            trial = lab.confirm(arm.probe, number + 1)
+            if trial is None or (trial.status == "timeout" and lab.seconds_left() <= 0):
+                return
+            epochs = 1.0
+            if (
+                search.target is not None
+                and "batch_size" in arm.probe.changes
+                and arm is not arms[0]
+            ):
+                epochs = search.epochs_to_target(
+                    arm.probe, int(2 * arm.probe.epochs + 1), number + 1
+                )
+                if lab.seconds_left() <= 0:
+                    return
+            arm.trials.append(trial)
+            arm.costs.append((trial.seconds_per_sample or math.inf) * epochs)

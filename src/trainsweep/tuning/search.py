@@ -1,0 +1,163 @@
+"""The search: follow the bottleneck, then drop each change that adds nothing."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from trainsweep.analysis.diagnosis import diagnose
+from trainsweep.analysis.ranking import changed
+from trainsweep.tuning.lab import Lab, Limits, Probe
+from trainsweep.tuning.moves import FLAGS, Changes, Situation, larger_batch, loader_changes, moves
+
+GAIN = 1.03
+"""Closer than this, two single trials count as equally fast."""
+_LESS_CPU = 0.8
+_MOST_EPOCHS = 30
+
+
+@dataclass
+class Search:
+    lab: Lab
+    baseline: Probe
+    limits: Limits
+    allow: frozenset[str]
+    ceiling: Probe | None = None
+    target: float | None = None
+    """The baseline's score after one epoch, where batches are compared by their time to it."""
+    without: dict[str, tuple[Probe, Probe]] = field(default_factory=dict)
+    """For each change that was kept: a trial without it, and the same with it."""
+
+    def run(self) -> Probe:
+        self.ceiling = self.lab.probe({"reuse_batch": True}, self.baseline)
+        best = self._prune(self._climb(self.baseline))
+        # Last, as it makes every later trial slow to start.
+        best = self._better(best, {"compile": True}) or best
+        return self._grow_batch(best) if "batch" in self.allow else best
+
+    def flags_alone(self, best: Probe) -> Changes:
+        """The best loader that was seen, with those of the winner's changes that are flags."""
+        plain = [p for p in self._usable() if set(p.changes) <= set(FLAGS)]
+        loader = min(plain, key=lambda probe: probe.cost, default=self.baseline).changes
+        if not any("persistent_workers" in probe.changes for probe in self.lab.probes.values()):
+            loader = loader | loader_changes(self._situation(self.baseline))
+        flags = {key: value for key, value in best.changes.items() if key in FLAGS}
+        if flags == best.changes:
+            return flags
+        # Compiling or learning anew for this side answer would cost as much as the whole search.
+        return {k: v for k, v in (flags | loader).items() if k not in ("compile", "batch_size")}
+
+    def _usable(self) -> Iterable[Probe]:
+        return (
+            p for p in self.lab.probes.values() if self._valid(p) and p.excess(self.limits) == 1
+        )
+
+    def _valid(self, probe: Probe) -> bool:
+        if probe.trial.status != "ok" or probe.settings["reuse_batch"]:
+            return False
+        same_workers = probe.settings["num_workers"] == self.baseline.settings["num_workers"]
+        return same_workers or not any(
+            p.trial.readings.get("repeats_samples") for p in (probe, self.baseline)
+        )
+
+    def _climb(self, best: Probe) -> Probe:
+        tried: list[tuple[list[Changes], object]] = []
+        while True:
+            # A change that gained nothing gets another chance once the data comes another way.
+            situation, feed = (
+                self._situation(best),
+                (best.settings["data_on"], best.settings["transform_on"]),
+            )
+            fresh = (move for move in moves(situation) if (move, feed) not in tried)
+            move = next(fresh, None)
+            if move is None:
+                return best
+            tried.append((move, feed))
+            for changes in move:
+                merged = best.changes | changes
+                best = self._better(best, changes) or best
+                known = self.lab.probes.get(self.lab.case(merged).id)
+                if known is not None and known.trial.status == "ok":
+                    break
+
+    def _better(self, best: Probe, move: Changes) -> Probe | None:
+        changes = best.changes | move
+        probe = self.lab.probe(changes, best) if self.lab.is_new(changes) else None
+        if probe is None or not self._beats(probe, best):
+            return None
+        if len(added := changed(probe.settings, best.settings)) == 1:
+            self.without[next(iter(added))] = best, probe
+        return probe
+
+    def _beats(self, probe: Probe, other: Probe) -> bool:
+        """By the limits, then by speed and, where that is equal, by CPU load."""
+        if not self._valid(probe) or not self._valid(other):
+            return self._valid(probe)
+        excess = probe.excess(self.limits), other.excess(self.limits)
+        if min(excess) == 1 < max(excess) or max(excess) > GAIN * min(excess):
+            return excess[0] < excess[1]
+        if max(probe.cost, other.cost) > GAIN * min(probe.cost, other.cost):
+            return probe.cost < other.cost
+        return probe.cores < _LESS_CPU * other.cores
+
+    def _prune(self, best: Probe) -> Probe:
+        best = replace(best, changes=changed(best.settings, self.baseline.settings))
+        # Those never tried alone come first, in case the budget runs out.
+        for key in sorted(best.changes, key=lambda key: key in self.without):
+            rest = {other: value for other, value in best.changes.items() if other != key}
+            probe = self.lab.probe(rest, best) if key in best.changes else None
+            if probe is None:
+                continue
+            quicker_start = probe.setup_seconds > 2 * best.setup_seconds + 1
+            if self._beats(best, probe) or (quicker_start and not self._beats(probe, best)):
+                self.without[key] = probe, best
+            else:
+                best = replace(probe, changes=changed(probe.settings, self.baseline.settings))
+        return best
+
+    def _grow_batch(self, best: Probe) -> Probe:
+        start = best
+        while move := larger_batch(best.settings, self.lab.facts.data["size"]):
+            probe = self.lab.probe(best.changes | move, best)
+            if probe is None or not self._beats(probe, replace(best, epochs=1)):
+                break
+            if self.lab.facts.has_score and self.lab.facts.has_epochs:
+                # More epochs than this could not win, so there is no need to run them.
+                most = min(int(best.cost / probe.cost), _MOST_EPOCHS)
+                probe = replace(probe, epochs=self.epochs_to_target(probe, most, seed=0))
+            if not self._beats(probe, best):
+                break
+            best, self.without["batch_size"] = probe, (start, probe)
+        return best
+
+    def epochs_to_target(self, probe: Probe, most: int, seed: int) -> float:
+        if self.target is None:
+            first = self.lab.run(self.baseline.case, "learn", target=math.nan, max_epochs=1)
+            if first.status != "ok":
+                return math.inf
+            self.target = first.value["scores"][0]
+        learned = self.lab.run(probe.case, "learn", seed, target=self.target, max_epochs=most)
+        return float(learned.value.get("epochs_to_target") or math.inf)
+
+    def _situation(self, best: Probe) -> Situation:
+        readings, hardware = best.trial.readings, self.lab.bench.hardware
+        waiting = readings.get("data_wait_share") or 0
+        found = diagnose(
+            on_gpu=bool(hardware.gpus),
+            utilization=readings.get("gpu_utilization"),
+            wait_share=waiting,
+        )
+        to_ceiling = best.cost / self.ceiling.cost if self.ceiling else 1
+        return Situation(
+            settings=best.settings,
+            readings=readings,
+            bottleneck=found.bottleneck,
+            headroom=max(to_ceiling, 1 / max(1 - waiting, 0.01)),
+            on_gpu=bool(hardware.gpus),
+            has_bf16=hardware.capability >= 8,
+            has_raw_data=self.lab.facts.has_raw_data,
+            has_convolutions=self.lab.facts.has_convolutions,
+            can_spread=hardware.gpus > 1 and not readings.get("batch_norm"),
+            cores=int(min(self.lab.bench.machine["usable_cores"], max(self.limits.cores, 1))),
+            too_much_cpu=best.cores > self.limits.cores,
+            allow=self.allow,
+        )

@@ -1,0 +1,1 @@
+"""Watching a command that trainsweep did not write. No torch."""

@@ -1,0 +1,188 @@
+"""The tuner on a simulated machine and clock, to test its choices. No figure comes from this."""
+
+import tomllib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.results import MACHINE
+from trainsweep import Settings
+from trainsweep.analysis.ranking import changed
+from trainsweep.measure.jobs import Job, Outcome
+from trainsweep.plan.scenario import Scenario
+from trainsweep.plan.settings import to_flat
+from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
+from trainsweep.report.blocks import plain_text
+from trainsweep.result.journal import Trial
+from trainsweep.tuning import lab, tune
+from trainsweep.tuning.advice import best_scenario, flag_lines, tuning_blocks
+
+TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
+
+
+def small_network(s):
+    """The rates that the loader, Python and the card would each allow."""
+    size = s.batch_size / 64
+    loader = (
+        np.inf if s.data_on == "device" or s.reuse_batch else 5000 * min(max(s.num_workers, 0.6), 5)
+    )
+    host = size * (400_000 if s.cuda_graph else 33_000 * (1.1 if s.fused_optimizer else 1))
+    card = 107_000 * size**0.5 * (1 if s.fused_optimizer else 0.6)
+    card *= (
+        (1.4 if s.channels_last else 0.95) if s.amp == "bf16" else (0.9 if s.channels_last else 1)
+    )
+    return loader, host, card * (1.2 if s.compile else 1)
+
+
+class Machine:
+    """Stands in for the bench, the runner and the clock."""
+
+    def __init__(
+        self, rates, baseline, seed=0, seconds=2.0, breaks=lambda s: None, spoils=lambda s: False
+    ):
+        self.rates, self.seconds, self.breaks, self.spoils = rates, seconds, breaks, spoils
+        self.now, self.rng, self.compiled = 12.0, np.random.default_rng(seed), False
+        self.scenario = Scenario(name="tune", source="", workloads=(WorkloadRef("/x/net.py"),))
+        facts = WorkloadFacts(
+            to_flat(baseline), {}, {"size": 50_000}, True, True, True, has_score=True
+        )
+        self.facts, self.hardware, self.machine = {"net": facts}, Hardware(1, 9), MACHINE
+
+    def monotonic(self):
+        return self.now
+
+    def obstacle(self, case):
+        return obstacle(case.settings, self.hardware)
+
+    def trial(self, case, number):
+        s = case.settings
+        loader, host, card = self.rates(s)
+        rate = min(loader, host, card) * self.rng.lognormal(
+            0, 0.003 if card < min(loader, host) else 0.03
+        )
+        compiling = (3 if self.compiled else 25) * s.compile
+        self.compiled |= s.compile
+        setup = self.seconds + 3 * (s.data_on == "device" and s.transform_on == "cpu")
+        self.now += setup + compiling + min(max(50_000 / rate, 1.2), 3)
+        if self.now > self.deadline:
+            self.now = self.deadline
+            return Trial(case=case.id, number=number, status="timeout", reason="budget")
+        if status := self.breaks(s):
+            return Trial(case=case.id, number=number, status=status, reason="planted")
+        readings = {
+            "gpu_utilization": min(100 * rate / card, 100),
+            "data_wait_share": max(1 - rate / min(host, card), 0) * (loader < min(host, card)),
+            "cpu_cores": (rate / 400_000 if s.sleep_on_sync and s.cuda_graph else 1)
+            + (loader < np.inf) * rate / 7000,
+            "cpu_seconds_per_sample": 2e-4,
+            "peak_reserved_bytes": 2**28 * (1 + 4 * (s.data_on == "device")),
+            "setup_seconds": setup - 1.5,
+            "compile_seconds": compiling,
+            "epoch_samples": 50_000,
+        }
+        return Trial(
+            case=case.id, number=number, status="ok", seconds_per_sample=1 / rate, readings=readings
+        )
+
+    def job(self, case, kind, **options):
+        return Job(kind=kind, settings=case.settings, options=options)
+
+    def run(self, job):
+        self.now += self.seconds
+        if job.kind == "curve":
+            return Outcome(status="ok", value={"losses": [2.0, 1.0 + self.spoils(job.settings)]})
+        epochs = {64: 1, 256: 1, 1024: 3}[job.settings.batch_size]
+        reached = epochs if epochs <= job.options["max_epochs"] else None
+        return Outcome(status="ok", value={"scores": [0.6], "epochs_to_target": reached})
+
+
+@pytest.fixture
+def tuned(monkeypatch, tmp_path):
+    def run(rates=small_network, baseline=None, budget=120, allow=(), limits=None, **options):
+        machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
+        for module in (lab, tune):
+            monkeypatch.setattr(module, "time", machine)
+        monkeypatch.setattr(lab, "Runner", lambda bench, explores: machine)
+        monkeypatch.setattr(tune, "_save", lambda *_: None)
+        limits = lab.Limits(**limits or {})
+        found = tune.tune(
+            machine, began=0, budget=budget, allow=frozenset(allow), limits=limits, path=None
+        )
+        assert machine.now <= budget
+        changes = found.winner and changed(
+            found.winner.probe.settings, found.baseline.probe.settings
+        )
+        text = " ".join(plain_text(tuning_blocks(found, tmp_path / "best.toml")).split())
+        return SimpleNamespace(found=found, changes=changes, text=text)
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_reaches_the_tuned_path_unaided(tuned, seed):
+    done = tuned(seed=seed)
+    assert done.changes.items() >= TUNED.items()
+    assert not {"amp", "tf32", "batch_size", "channels_last"} & set(done.changes)
+    assert "Trainer(workload()" in done.text
+
+
+def test_it_finds_changes_that_pay_only_together_and_compiles_if_there_is_time(tuned):
+    done = tuned(allow=["precision"], budget=180)
+    assert (
+        done.changes.items()
+        >= (TUNED | {"amp": "bf16", "channels_last": True, "compile": True}).items()
+    )
+    assert "cudnn_benchmark" not in done.changes  # it came with bf16, and adds nothing here
+    assert "DataLoader(dataset, ..., num_workers=" in done.text
+
+
+def test_with_a_score_the_batch_is_the_quickest_to_it_and_not_the_fastest(tuned):
+    assert tuned(allow=["batch"], budget=400).changes["batch_size"] == 256
+
+
+def test_limits_hold(tuned):
+    assert "data_on" not in tuned(limits={"memory_bytes": 2**29}).changes
+    assert "Nothing keeps within the limits" in tuned(limits={"cores": 0.01}).text
+
+
+def test_a_crash_only_steers_the_search(tuned):
+    done = tuned(breaks=lambda s: "failed" if s.cuda_graph else None)
+    assert "data_on" in done.changes
+    assert "cuda_graph" not in done.changes
+
+
+def test_a_winner_that_trains_differently_is_set_aside(tuned):
+    done = tuned(spoils=lambda s: s.data_on == "device")
+    assert "data_on" not in done.changes
+    assert "was set aside" in done.text
+
+
+def test_noise_alone_is_rarely_called_a_gain(tuned):
+    found = [
+        tuned(lambda s: (np.inf, 30_000, 10**6), Settings(batch_size=64, **TUNED), seed=n)
+        for n in range(40)
+    ]
+    assert sum(done.changes is not None for done in found) <= 2
+    assert "Nothing beats the baseline" in found[0].text
+
+
+def test_a_budget_that_is_too_small_names_one_that_works(tuned):
+    needed = int(tuned(seconds=30).text.partition("--budget ")[2].split()[0])
+    assert tuned(seconds=30, budget=needed).changes
+
+
+def test_best_toml_also_turns_off_what_the_workloads_baseline_has_on(tuned, tmp_path):
+    settings = tomllib.loads(best_scenario(tuned().found, tmp_path))["baseline"]
+    assert settings.items() >= (TUNED | {"batch_size": 64, "num_workers": 0}).items()
+
+
+@pytest.mark.parametrize("amp", ["bf16", "fp16"])
+def test_the_lines_to_paste_are_python(amp):
+    changes = to_flat(
+        Settings(amp=amp, tf32=True, channels_last=True, pin_memory=True, compile=True)
+    )
+    assert compile("\n".join(flag_lines(changes, on_gpu=True)), "", "exec").co_names.count(
+        "autocast"
+    )
