@@ -17,6 +17,7 @@ from trainsweep import Settings, Workload
 def workload():
     assert pathlib.Path("ignored/data.txt").read_text() == "data"
     assert pathlib.Path("built").exists()
+    pathlib.Path("ignored/log.txt").write_text("a side's own")
     def loss(model, x):
         pause()
         return model(x).square().mean()

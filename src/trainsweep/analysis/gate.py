@@ -43,7 +43,10 @@ class Finding:
 
     @property
     def id(self) -> str:
-        case = self.before or self.after
+        twice = (
+            self.before and self.after and self.before.cell != self.after.cell and self.after.cell
+        )
+        case = self.after if twice else self.before or self.after
         assert case is not None
         return case.id
 
@@ -99,6 +102,19 @@ def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules
                 readings[name] = _judge(*values, limits[key], SUITE_ALPHA / tests * share, exact)
         findings.append(Finding(before, after, _overall(readings), readings))
     notes = [*_method_notes(sides, by_file, foreign, rules), *_change_notes(old, new)]
+    for case in old.cases:
+        held = [sum(case.id in file for file in side) for side in files]
+        if held[0] == len(files[0]) and 0 < held[1] < len(files[1]):
+            notes.append(
+                f"{case.id} is in only {held[1]} of the candidate's {len(files[1])} files."
+            )
+    if len(distinct_runs([*sides[0], *sides[1]])) < fewest + most and not rules.sequential:
+        notes.append("The same run is on both sides, and cannot differ from itself.")
+    notes += [
+        f"--allow-missing {pattern} matches no case."
+        for pattern in rules.allow_missing
+        if not any(matches(pattern, case.id) for case in (*old.cases, *new.cases))
+    ]
     return Gate(findings, "file" if by_file else "trial", notes, not rules.sequential)
 
 

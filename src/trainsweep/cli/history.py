@@ -50,6 +50,12 @@ def history(
     else:
         blocks.show(report.history_blocks(histories, least), as_markdown=form is Format.MARKDOWN)
         plot = plot or Path("history.png")
+    drifts = [
+        (h.series, d) for h in histories for d in h.drifts if form in (Format.JSON, Format.CSV)
+    ]
+    for one, drift in drifts:
+        span = f"from run {drift.before.index} to {drift.after.index}"
+        print(printable(f"drift: {one.case}: {drift.change:+.1%} {span}"), file=sys.stderr)
     if plot:
         from trainsweep.report.plots.history import plot_histories
 

@@ -1,6 +1,7 @@
 """Copies of the user's repository, as it was at a commit and as it is now. Git is only read."""
 
 import filecmp
+import itertools
 import os
 import shlex
 import shutil
@@ -14,6 +15,7 @@ from trainsweep.sensors.machine import git
 
 _CODE = (".py", ".pyc")
 _LARGEST_COPY_BYTES = 10**7
+_MOST_COPIED_FILES = 1000
 _DEPENDENCY_FILES = (
     "requirements*.txt",
     "constraints*.txt",
@@ -39,6 +41,8 @@ class Repository:
         return cls(Path(found.strip()).resolve())
 
     def commit_of(self, ref: str) -> str:
+        if not ref.strip() or ":" in ref:
+            raise InputError(f'--against is "{ref}". Name a branch, a tag or a commit.')
         found = git(self.root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
         if found:
             return found.strip()
@@ -82,24 +86,44 @@ class Repository:
             elif (source / ".git").exists():
                 Repository(source).copy_working_tree(copy)
 
+    def untracked(self) -> list[str]:
+        """Files that git neither holds nor ignores, apart from code."""
+        others = self._names("ls-files", "-z", "--others", "--exclude-standard")
+        return [name for name in others if not name.endswith(_CODE)]
+
     def lend_untracked(self, target: Path) -> None:
-        """Links to the data and build products that git does not hold, where `target` has none."""
+        """The data and build products that git does not hold, where `target` has none."""
         ignored = self._names(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
-        others = self._names("ls-files", "-z", "--others", "--exclude-standard")
-        for name in (*ignored, *(name for name in others if not name.endswith(_CODE))):
-            link = target / name
-            if (
-                "__pycache__" not in link.parts
-                and not name.endswith(".pyc")
-                and not os.path.lexists(link)
-            ):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(self.root / name)
+        for name in (*ignored, *self.untracked()):
+            source, copy = self.root / name, target / name
+            if "__pycache__" in copy.parts or name.endswith(".pyc") or os.path.lexists(copy):
+                continue
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if _is_small(source):  # so that each side has its own logs and caches
+                (shutil.copytree if source.is_dir() else shutil.copy2)(source, copy)
+            else:
+                copy.symlink_to(source)
+
+    def old_name(self, commit: str, name: str) -> str | None:
+        """What a file was called at that commit, if git sees it as renamed."""
+        fields = self._names(
+            "diff-index", "-z", "-M30%", "--diff-filter=R", "--name-status", commit
+        )
+        return dict(zip(fields[2::3], fields[1::3], strict=True)).get(name)
 
     def _names(self, *arguments: str) -> list[str]:
         return [name for name in (git(self.root, *arguments) or "").split("\0") if name]
+
+
+def _is_small(path: Path) -> bool:
+    inside = (
+        list(itertools.islice(path.rglob("*"), _MOST_COPIED_FILES + 1)) if path.is_dir() else []
+    )
+    plain = all(not p.is_symlink() and (p.is_file() or p.is_dir()) for p in (path, *inside))
+    few = len(inside) <= _MOST_COPIED_FILES
+    return plain and few and sum(p.stat().st_size for p in (path, *inside)) <= _LARGEST_COPY_BYTES
 
 
 def run_setup(command: str, folder: Path, side: str) -> None:

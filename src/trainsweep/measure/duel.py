@@ -25,7 +25,7 @@ from trainsweep.result.journal import Journal
 from trainsweep.result.read import parse_result
 from trainsweep.result.records import Result
 from trainsweep.result.saving import open_journal, save_result
-from trainsweep.sensors.machine import describe_commit
+from trainsweep.sensors.machine import describe_commit, git
 
 
 @dataclass
@@ -124,6 +124,14 @@ def _sides(
             notes.append(
                 f"{', '.join(files)} changed, but both sides ran with the installed packages."
             )
+        own = Path(scenario.source).resolve()
+        if lent := [n for n in repository.untracked() if repository.root / n != own]:
+            names = ", ".join(lent[:5]) + f" and {len(lent) - 5} more" * (len(lent) > 5)
+            notes.append(f"Both sides got these files, which git does not track: {names}.")
+        if own.is_relative_to(repository.root) and git(
+            repository.root, "diff-index", "-p", "--diff-filter=M", commit, "--", str(own)
+        ):
+            notes.append(f"{scenario.source} has changed, and both sides ran it as it is now.")
         # One helper forks both sides, so that neither has the luck of its own memory layout.
         launcher = stack.enter_context(contextlib.closing(Launcher()))
         commits = {"id": commit, "time": None, "dirty": False}, describe_commit(repository.root)
@@ -134,7 +142,7 @@ def _sides(
             if setup:
                 run_setup(setup, copy, name)
             repository.lend_untracked(copy)
-            borrowed = _borrow_workloads(scenario.workloads, repository.root, copy)
+            borrowed = _borrow_workloads(scenario.workloads, repository, commit, copy)
             tree = Tree(str(repository.root), str(copy))
             try:
                 bench = stack.enter_context(Bench(request, launcher, tree))
@@ -151,19 +159,24 @@ def _sides(
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
         bench.warnings += notes
+        bench.claim_device()
         bench.warn()
         yield sides[0], sides[1], notes
 
 
-def _borrow_workloads(workloads: tuple[WorkloadRef, ...], root: Path, copy: Path) -> set[str]:
-    borrowed = set()
+def _borrow_workloads(
+    workloads: tuple[WorkloadRef, ...], repository: Repository, commit: str, copy: Path
+) -> set[str]:
+    borrowed, root = set(), repository.root
     for file in (Path(workload.file).resolve() for workload in workloads):
         if file.is_relative_to(root):
             target = copy / file.relative_to(root)
+            name = str(file.relative_to(root))
             if not target.exists():
+                old = repository.old_name(commit, name)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(file, target)
-            elif target.resolve() != file:  # or it is only a link to a file that git ignores
-                continue
-            borrowed.add(str(file.relative_to(root)))
+                shutil.copy2(copy / old if old else file, target)
+                borrowed |= set() if old else {name}
+            elif git(root, "check-ignore", name):
+                borrowed.add(name)
     return borrowed

@@ -1,13 +1,17 @@
 """Making a child process import the user's code from one copy of their repository."""
 
+import filecmp
 import importlib.machinery
 import importlib.util
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import trainsweep
 from trainsweep.errors import InputError
@@ -32,8 +36,30 @@ def enter(job: Job) -> Job:
     sys.path[:] = [*entries[:packages], *first, f"{tree.copy}/src", tree.copy, *entries[packages:]]
     sys.path_importer_cache.clear()
     sys.meta_path.insert(0, _Redirect(tree))
+    sys.addaudithook(partial(_guard, tree, job.data))
     file = _moved(tree, Path(workload.file)) or workload.file
     return replace(job, workload=replace(workload, file=str(file)))
+
+
+def _guard(tree: Tree, data: str | None, event: str, arguments: tuple[Any, ...]) -> None:
+    """Sees each file that Python opens. No side may write the working tree, or read its changes."""
+    if (
+        event != "open"
+        or not isinstance(arguments[0], str)
+        or sys._getframe(1).f_globals is vars(filecmp)
+    ):
+        return
+    name, writes = arguments[0], arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if not writes and (not name.startswith(tree.repository) or (data and name.startswith(data))):
+        return
+    own = _moved(tree, Path(name))
+    if own is not None and writes:
+        raise InputError(f"it would write {name} in the working tree. Write to a temporary folder.")
+    if own is not None and own.is_file() and not filecmp.cmp(name, own):
+        raise InputError(
+            f"{name} is opened by its path in the working tree, so both sides would read the same."
+            " Use a relative path."
+        )
 
 
 def imported_from(tree: Tree) -> list[str]:
@@ -60,6 +86,9 @@ def _moved(tree: Tree, path: Path) -> Path | None:
         path.is_relative_to(prefix) and not Path(tree.repository).is_relative_to(prefix)
         for prefix in (Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve())
     )
+    installed |= path.is_relative_to(Path(tempfile.gettempdir()).resolve()) and not Path(
+        tree.repository
+    ).is_relative_to(Path(tempfile.gettempdir()).resolve())
     if installed or path.is_relative_to(_HARNESS) or not path.is_relative_to(tree.repository):
         return None
     return tree.copy / path.relative_to(tree.repository)
@@ -71,9 +100,28 @@ class _Redirect:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
 
+    def _own_package(self, name: str) -> importlib.machinery.ModuleSpec | None:
+        """The repository's own package comes before any installed release of it."""
+        if name in sys.stdlib_module_names:
+            return None
+        for folder in (Path(self._tree.copy, "src"), Path(self._tree.copy)):
+            if (folder / name / "__init__.py").is_file():
+                usual = importlib.machinery.PathFinder.find_spec(name)
+                inside = (
+                    usual and usual.origin and Path(usual.origin).is_relative_to(self._tree.copy)
+                )
+                return (
+                    usual
+                    if inside
+                    else importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+                )
+        return None
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        if path is None and (own := self._own_package(name)):
+            return own
         finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(
             filter(None, (finder.find_spec(name, path, target) for finder in finders)), None

@@ -71,6 +71,8 @@ def last_line(gate: Gate, *, strict: bool) -> str:
 def explanation(finding: Finding, unit: str) -> str:
     before, after = finding.before, finding.after
     if not finding.readings or before is None or after is None:
+        if before and before.reason:
+            return f"In the baseline, it was {before.status.replace('_', ' ')}. {before.reason}"
         if after is None:
             return (
                 "It was measured before, and is not in the candidate."

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainsweep.analysis.history import LEAST_RUNS, History, Shift
 from trainsweep.analysis.pooling import TITLES, differing_facts
+from trainsweep.analysis.statistics import median
 from trainsweep.report.blocks import Block, Item, Row, Table
 from trainsweep.result.series import Series
 
@@ -41,12 +42,17 @@ def step_rows(histories: Sequence[History]) -> list[dict[str, Any]]:
 def history_blocks(histories: Sequence[History], threshold: float) -> list[Block]:
     rows: list[Row] = []
     remarks: list[Block] = []
+    warnings: list[Block] = []
+    last_runs: dict[str | None, int] = {}
+    for series in (history.series for history in histories if history.series.points[0].result):
+        last_runs[series.machine] = max(last_runs.get(series.machine, 0), series.points[-1].index)
     for history in histories:
         name = series_name(history.series)
         for step in history.steps:
             rows.append(_row(name, "step", f"at {step.after.index}", step))
             if others := _also_changed(step):
                 remarks.append(Item(f"At run {step.after.index}, {others} changed too."))
+        warnings += [Item(f"{name}: {text}") for text in _latest(history, last_runs, threshold)]
         rows += [
             _row(name, "drift", f"{d.before.index} to {d.after.index}", d) for d in history.drifts
         ]
@@ -67,7 +73,21 @@ def history_blocks(histories: Sequence[History], threshold: float) -> list[Block
         f"{short} {of_all}: too short to tell, with under {2 * LEAST_RUNS} runs.": short,
         f"Lone outliers ignored: {outliers}.": outliers,
     }
-    return blocks + [Item(text) for text, count in sentences.items() if count]
+    return blocks + warnings + [Item(text) for text, count in sentences.items() if count]
+
+
+def _latest(history: History, last_runs: dict[str | None, int], threshold: float) -> list[str]:
+    """What is too recent to be a step, and would otherwise pass in silence."""
+    points, found = history.series.points, []
+    if points[-1].index < last_runs.get(history.series.machine, 0):
+        found.append(f"it was last measured in run {points[-1].index}.")
+    level = history.steps[-1].after.index if history.steps else 0
+    earlier = [point.value for point in points[: 1 - LEAST_RUNS] if point.index >= level][-10:]
+    if len(earlier) >= LEAST_RUNS:
+        latest, usual = points[-1].value, median(earlier)
+        if abs(latest / usual - 1) > max(threshold, 2 * (max(earlier) - min(earlier)) / usual):
+            found.append(f"the latest run is {latest / usual - 1:+.0%}, too recent to call a step.")
+    return found
 
 
 def _row(name: str, kind: str, runs: str, shift: Shift) -> list[str]:

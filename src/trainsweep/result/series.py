@@ -94,6 +94,11 @@ def read_csv_series(path: Path) -> list[Series]:
     }
     if not cells_:
         raise InputError(f"{path}: its value column is empty.")
+    dates = [row.get("date", "") for _, row in rows]
+    if all(re.match(r"\d{4}-\d\d-\d\d", date) for date in dates) and dates == sorted(
+        dates, reverse=True
+    ) != sorted(dates):
+        raise InputError(f"{path}: its dates run from newest to oldest. Put the oldest first.")
     values = _numbers(cells_, delimiter, path)
     points: dict[str, list[Point]] = defaultdict(list)
     counts: dict[str, int] = defaultdict(int)
