@@ -12,13 +12,14 @@ environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
 measure = "$$python" -m trainsweep run $(selection) --repeats 8 $(ARGS)
 
-.PHONY: help install bench test lint plots baseline gate
+.PHONY: help install bench test test-slow lint plots baseline gate
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
 	@echo "make baseline record BASELINE for the gate, with 8 repeats"
 	@echo "make gate     measure again, and fail on a regression (GATE=flags)"
 	@echo "make test     run the tests"
+	@echo "make test-slow  run those that start clusters of processes, and install the wheel"
 	@echo "make lint     run ruff, mypy and the import rules"
 	@echo "make plots    remake the docs' tables and plots from results/reference/"
 	@echo "make install  only set up the environment, and print its Python"
@@ -30,7 +31,10 @@ bench:
 	@$(call environment) && exec "$$python" -m trainsweep run $(selection) $(ARGS)
 
 test:
-	@$(call environment) && exec "$$python" -m pytest tests $(ARGS)
+	@$(call environment) && exec "$$python" -m pytest tests -m "not slow" $(ARGS)
+
+test-slow:
+	@$(call environment) && exec "$$python" -m pytest tests -m slow $(ARGS)
 
 lint:
 	@$(call environment,dev) && \
@@ -48,6 +52,8 @@ baseline:
 # A crash (status 1) is for the gate to report, so the run's failure stops it only if it is worse.
 gate:
 	@test -e "$$BASELINE" || { echo "error: there is no $$BASELINE. Run: make baseline" >&2; exit 2; }
+	@! test "$$BASELINE" -ef results/candidate.json || \
+	{ echo "error: results/candidate.json is where the new run goes. Move the baseline." >&2; exit 2; }
 	@rm -f results/candidate.json
 	@$(call environment) && { $(measure) --out results/candidate.json >&2 || [ $$? = 1 ]; } && \
 	exec "$$python" -m trainsweep gate "$$BASELINE" results/candidate.json $(GATE)

@@ -16,6 +16,8 @@ def replayed_clock() -> float:
 
 @pytest.mark.benchmark(timer=replayed_clock)
 def test_training(benchmark: BenchmarkFixture, trials: list[Trial]) -> None:
+    if not trials:
+        pytest.skip("it belongs to another shard")
     last = trials[-1]
     if last.status in FAILURES:
         pytest.fail(f"{last.status}: {last.reason}", pytrace=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from signal import strsignal
 
 
 class InputError(ValueError):
@@ -18,3 +19,16 @@ def choices_hint(wrong: object, choices: Iterable[str]) -> str:
     hint = f"Valid choices: {', '.join(valid)}."
     likely = get_close_matches(str(wrong).lower(), valid, n=1, cutoff=0.5)
     return f"{hint} Did you mean {likely[0]}?" if likely else hint
+
+
+class RankFailed(Exception):
+    """A rank of a distributed job ended without a word."""
+
+    def __init__(self, rank: int, code: int) -> None:
+        how = (
+            f"was ended by signal {-code} ({strsignal(-code)})"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        super().__init__(f"Rank {rank} {how}.")
+        self.code = code

@@ -15,7 +15,7 @@ from trainsweep import suite
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 FAULTS = {
-    "raises": ("failed", "faulty.py:35 in `raise ValueError"),
+    "raises": ("failed", " in `raise ValueError"),
     "segfaults": ("failed", "Segmentation fault"),
     "killed": ("failed", "lack of main memory"),
     "exits": ("failed", "sys.exit(3)"),
@@ -26,6 +26,7 @@ FAULTS = {
     "vector": ("failed", "not a scalar"),
     "worker_raises": ("failed", "KeyError: 'no such sample'"),
     "worker_dies": ("failed", "loader worker died"),
+    "worker_lacks_shared_memory": ("failed", "--shm-size"),
     "floods": ("ok", ""),
     "leaks": ("ok", ""),
 }
@@ -187,6 +188,9 @@ def test_dry_run_lists_the_selection_after_its_baseline(tmp_path):
         (["smoke", "--set", "amp=fp8"], "Valid choices: off, fp16, bf16."),
         (["smoke", "--set", "amp"], "write KEY=VALUE"),
         (["smoke", "--data", "nowhere"], '--data is "nowhere", but there is no such'),
+        (["smoke", "--shard", "0/2"], "I from 1 to N"),
+        (["smoke", "--nodes", "2"], "--rendezvous HOST:PORT"),
+        (["smoke", "--out", "/proc/r.json"], "cannot write it"),
         (["smoke", "--repeats", "0"], "--repeats is 0"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 
 from trainsweep import Settings
 from trainsweep.measure import clock
+from trainsweep.training.group import Group
 from trainsweep.training.order import Order, Pass
 
 
@@ -32,7 +33,7 @@ class SimulatedLoop:
         self.source = SimpleNamespace(
             device=torch.device("cpu"), epoch_samples=size if known else None
         )
-        self.waits = []
+        self.waits, self.group = [], Group()
         self.pacer = SimpleNamespace(wait=lambda: self.waits.append(self.samples))
 
     def batches(self, plan):
@@ -62,7 +63,7 @@ class SimulatedLoop:
 
 def timed(monkeypatch, loop, min_time=2):
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: loop.now))
-    channel = SimpleNamespace(send=lambda *args, **fields: None)
+    channel = SimpleNamespace(leads=True, send=lambda *args, **fields: None)
     tree = SimpleNamespace(cpu_seconds=lambda: 3 * loop.now)
     return clock.Clock(loop, channel, tree, lambda loss: None).time(7, 0.0, min_time)
 

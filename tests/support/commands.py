@@ -5,8 +5,11 @@ import io
 import os
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 from unittest import mock
+
+import psutil
 
 from trainsweep import suite
 from trainsweep.cli.app import main
@@ -40,3 +43,36 @@ def spawn(*arguments, cwd, command=COMMAND, **variables):
         timeout=600,
         check=False,
     )
+
+
+def start(*arguments, cwd, **options):
+    """A command that the test then disturbs. `leftovers(cwd)` finds what it started."""
+    command = [*COMMAND, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        command, cwd=cwd, env=ENVIRONMENT | options.pop("env", {}), **pipes, **options
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def leftovers(folder):
+    """The processes that still run in a test's folder, after a moment to end."""
+
+    def running():
+        processes = psutil.process_iter(["cwd", "status"])
+        return [
+            p
+            for p in processes
+            if p.info["cwd"] == str(folder)
+            and p.pid != os.getpid()
+            and p.info["status"] != "zombie"
+        ]
+
+    wait_until(lambda: not running(), 10)
+    return running()

@@ -1,7 +1,9 @@
 """A user's workload that goes wrong in the way that `fault` names."""
 
 import ctypes
+import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -26,10 +28,17 @@ class Numbers(torch.utils.data.Dataset):
             raise KeyError("no such sample")
         if self.fault == "worker_dies":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "worker_lacks_shared_memory":  # a limit on this process stands in for it
+            resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
         return torch.full((4,), index / 256)
 
 
-def workload(fault="none"):
+def workload(fault="none", start_method=None):
+    if start_method:
+        multiprocessing.set_start_method(start_method, force=True)
+    if os.environ.get("RANK") == "0":  # under ddp, only the other ranks go wrong
+        fault = "none"
+
     def loss(model, batch):
         if fault == "raises":
             raise ValueError(f"cannot read {os.path.abspath('secret/place/file.txt')}")  # noqa: PTH100

@@ -155,7 +155,7 @@ def test_step_returns_a_detached_loss_and_model_is_the_users_own(device):
 
 def test_a_short_pass_leaves_out_whole_updates_and_keeps_the_tail():
     order = Order(size=107, batch_size=10, accumulation=2, shuffle=True, drop_last=False, seed=0)
-    assert list(order.spans(Pass(0, max_updates=1))) == [(0, 10), (10, 20), (100, 107)]
+    assert list(order.spans(Pass(0, max_updates=1))) == [(0, 10, 10), (10, 20, 10), (100, 107, 7)]
     whole, turned = order.indices(Pass(0)), order.indices(Pass(0, start=0.5))
     assert sorted(whole) == sorted(turned) == list(range(107))
     assert turned[:10].tolist() == whole[50:60].tolist()

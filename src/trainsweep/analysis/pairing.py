@@ -11,7 +11,12 @@ from trainsweep.result.records import CaseResult, Result
 Pair = tuple[CaseResult | None, CaseResult | None]
 
 # What --allow calls each field that makes two results incomparable.
-FIELDS = {"gpu": ("gpu", "gpu_count"), "cpu": ("cpu",), "cores": ("usable_cores",), "data": ()}
+FIELDS = {
+    "gpu": ("gpu", "gpu_count", "nodes"),
+    "cpu": ("cpu",),
+    "cores": ("usable_cores",),
+    "data": (),
+}
 
 
 def require_comparable(results: Sequence[Result], allowed: Collection[str]) -> None:

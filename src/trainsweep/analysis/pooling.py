@@ -12,6 +12,7 @@ from trainsweep.result.records import CaseResult, Result
 _MACHINE_FACTS = {
     "gpu": "GPU",
     "gpu_count": "GPUs",
+    "nodes": "Nodes",
     "cpu": "CPU",
     "usable_cores": "Cores",
     "driver": "Driver",

@@ -13,6 +13,7 @@ from trainsweep.cli import (
     fetch,
     gate,
     history,
+    merge,
     report,
     run,
     show,
@@ -35,7 +36,7 @@ app = typer.Typer(
 for command in (run.run, compare.compare, report.report, gate.gate, history.history, doctor.doctor):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
-for other in (tune.tune, train.train, show.show, fetch.fetch):
+for other in (tune.tune, train.train, show.show, fetch.fetch, merge.merge):
     app.command()(other)
 
 

@@ -39,6 +39,7 @@ def workload_job(
 def users_code(status: int) -> Iterator[None]:
     """Shows an error as the user's line. Exits with `status`, or with 2 for wrong input."""
     from trainsweep.measure.failures import explain
+    from trainsweep.measure.ranks import yield_to_the_cause
 
     sys.argv = sys.argv[:1]  # a workload's own argparse must not see our options
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -48,6 +49,7 @@ def users_code(status: int) -> Iterator[None]:
     except (typer.Exit, BrokenPipeError):
         raise
     except (Exception, SystemExit) as error:
+        yield_to_the_cause(error)
         outcome = explain(error)
         print(f"error: {printable(outcome.reason)}", file=sys.stderr)
         raise typer.Exit(2 if outcome.status in ("invalid", "skipped") else status) from None

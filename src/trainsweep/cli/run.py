@@ -1,13 +1,25 @@
-"""`trainsweep run`: a thin front to `pytest benchmarks`."""
+"""`trainsweep run`: a thin front to `pytest benchmarks`, or to a Slurm cluster."""
 
 import sys
+from collections.abc import Sequence
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trainsweep.cli.options import Data, Device, Overrides, Repeats
+from trainsweep.errors import InputError
+from trainsweep.signals import exit_status
 from trainsweep.textfile import printable
+
+if TYPE_CHECKING:
+    from trainsweep.measure.bench import Request
+
+
+class Place(StrEnum):
+    LOCAL = "local"
+    SLURM = "slurm"
 
 
 def run(
@@ -33,13 +45,45 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default a new file in results/.")
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Finish a run that was cut short.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, and stop.")] = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Every Nth case, from the Ith.")
+    ] = None,
+    on: Annotated[Place, typer.Option(help="Where the trials run.")] = Place.LOCAL,
+    partition: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Slurm: the partition.")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="Slurm: GPUs a job. 1, or 0 with --device cpu."),
+    ] = None,
+    cpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Slurm: cores a job.")
+    ] = None,
+    minutes: Annotated[
+        int, typer.Option("--time", metavar="MINUTES", min=1, help="Slurm: a job's limit.")
+    ] = 30,
+    constraint: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Slurm: node features.")
+    ] = None,
+    nodes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Machines that share each ddp case.")
+    ] = 1,
+    node_rank: Annotated[
+        int | None,
+        typer.Option(metavar="I", min=0, help="Which this is, from 0. By default Slurm's."),
+    ] = None,
+    rendezvous: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")
+    ] = None,
 ) -> None:
     """Measure a scenario's cases, and rank them."""
-    from trainsweep.measure.bench import Bench, Request
-    from trainsweep.measure.front import run_pytest
-    from trainsweep.plan.support import obstacle
-    from trainsweep.signals import exit_status
+    from trainsweep.measure.bench import Request
+    from trainsweep.measure.jobs import read_nodes
+    from trainsweep.result.merging import parse_shard
 
     request = Request(
         scenario=scenario,
@@ -50,39 +94,79 @@ def run(
         seed=seed,
         label=label,
         out=out,
+        resume=resume,
+        shard=parse_shard(shard) if shard else None,
+        nodes=read_nodes(nodes, node_rank, rendezvous),
     )
+    if nodes > 1 and (resume or shard or on is Place.SLURM):
+        raise InputError("--nodes does not combine with --resume, --shard or --on slurm.")
+    if on is Place.LOCAL and (partition or constraint or cpus or gpus is not None):
+        raise InputError("--partition, --gpus, --cpus and --constraint need --on slurm.")
+    if on is Place.LOCAL or dry_run:
+        raise typer.Exit(_run_here(request, keyword, dry_run))
+    if shard:
+        raise InputError("--on slurm spreads the whole grid by itself. Drop --shard.")
+    from dataclasses import replace
+
+    from trainsweep.cluster.gather import run_on_slurm
+    from trainsweep.cluster.slurm import Resources
+
+    gpus = int(device.lower() != "cpu") if gpus is None else gpus
+    if gpus and device.lower() == "auto":  # a job that lost its GPU must not measure the CPU
+        request = replace(request, device="cuda")
+    resources = Resources(
+        partition=partition, gpus=gpus, cpus=cpus, minutes=minutes, constraint=constraint
+    )
+    raise typer.Exit(_present(*run_on_slurm(request, keyword, resources)))
+
+
+def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
+    from trainsweep.measure.bench import Bench
+    from trainsweep.measure.front import run_pytest
+    from trainsweep.measure.runner import Runner
+
     with Bench(request) as bench:
         done = run_pytest(bench, keyword, collect_only=dry_run)
-    if not done.selected:
+    interruption = done.stopped_by if isinstance(done.stopped_by, KeyboardInterrupt) else None
+    if not done.selected and not interruption:
         print(f"error: no case matches -k {printable(keyword)}. Try --dry-run.", file=sys.stderr)
-        raise typer.Exit(1)
+        return 1
     if dry_run:
         bench.warn()
-        for case in done.selected:
+        index, count = request.shard or (1, 1)
+        for case in done.selected[index - 1 :: count]:
             print(printable(case.id), flush=True)
-            if reason := obstacle(case.settings, bench.hardware):
+            if reason := Runner(bench).obstacle(case):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
-        return
-    status = _present(done.sweep.path) if done.sweep and done.sweep.document else 1
-    if isinstance(done.stopped_by, KeyboardInterrupt):
-        status = exit_status(done.stopped_by)
-    raise typer.Exit(status)
+        return 0
+    saved = done.sweep and done.sweep.document and not request.nodes.node
+    status = _present(
+        [done.sweep.path] if done.sweep and saved else [], interruption, request.shard is None
+    )
+    return 0 if request.nodes.node and not interruption else status
 
 
-def _present(path: Path) -> int:
+def _present(
+    paths: Sequence[Path], interruption: KeyboardInterrupt | None, whole: bool = True
+) -> int:
+    """A shard is only a part, so it gets no report, and may well hold nothing that can run."""
     from trainsweep.report.blocks import show
-    from trainsweep.report.page import write_report
     from trainsweep.report.ranked import ranked_blocks
-    from trainsweep.result.read import read_result
+    from trainsweep.result.read import read_results
     from trainsweep.result.records import FAILURES
 
-    result = read_result(path)
-    show(ranked_blocks(result))
-    print(f"\nResult: {printable(path)}", file=sys.stderr)
-    statuses = {case.status for case in result.cases}
-    if "ok" in statuses:
-        page = write_report(
-            [result], {}, path.with_name(f"{path.name.removesuffix('.json')}-report")
-        )
-        print(f"Report: {printable(page)}", file=sys.stderr)
-    return int("ok" not in statuses or not statuses.isdisjoint(FAILURES))
+    statuses: set[str] = set()
+    for path, result in zip(paths, read_results(paths), strict=True):
+        show(ranked_blocks(result))
+        sys.stdout.flush()
+        print(f"\nResult: {printable(path)}", file=sys.stderr)
+        statuses |= {case.status for case in result.cases}
+        if whole and not interruption and any(case.seconds for case in result.cases):
+            from trainsweep.report.page import write_report
+
+            folder = path.with_name(f"{path.name.removesuffix('.json')}-report")
+            print(f"Report: {printable(write_report([result], {}, folder))}", file=sys.stderr)
+    if interruption:
+        print("Interrupted." + " Add --resume to finish the run." * bool(paths), file=sys.stderr)
+        return exit_status(interruption)
+    return int((whole and "ok" not in statuses) or not statuses.isdisjoint(FAILURES))

@@ -54,6 +54,7 @@ def tune(
     scenario = Scenario(name="tune", source=workload, workloads=(ref,), repeats=1, min_time=1)
     with Bench(Request(scenario=scenario, data=data, device=device)) as bench:
         require_writable(folder / "result.json")
+        bench.claim_device()
         bench.warn()
         tuning = tuner.tune(
             bench,

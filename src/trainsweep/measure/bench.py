@@ -1,17 +1,18 @@
 """A scenario made ready on this machine: its cases, and a way to run jobs for them."""
 
 import math
+import os
 import sys
 import tempfile
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from trainsweep.errors import InputError
-from trainsweep.measure.jobs import Job, Outcome, Tree
+from trainsweep.measure.jobs import Job, Outcome, Ranks, Tree
 from trainsweep.measure.launcher import Launcher, Limits
 from trainsweep.plan.axes import ARG_PREFIX, checked
 from trainsweep.plan.cases import Case, check_size, expand, make_case, shareable
@@ -21,7 +22,9 @@ from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
+from trainsweep.result.files import require_writable
 from trainsweep.result.records import FORMAT
+from trainsweep.result.saving import lock
 from trainsweep.sensors.checkup import check_machine
 from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.machine import describe_commit, describe_host
@@ -42,6 +45,9 @@ class Request:
     seed: int | None = None
     label: str | None = None
     out: Path | None = None
+    resume: bool = False
+    shard: tuple[int, int] | None = None
+    nodes: Ranks = field(default_factory=Ranks)
 
 
 class Bench:
@@ -53,11 +59,14 @@ class Bench:
         if sys.platform != "linux":
             raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
         self.request = request
+        self._claim: IO[bytes] | None = None
         self.deadline = math.inf
         """On the monotonic clock: when a job that still runs is ended."""
         self.scenario = resolve_scenario(
             request, "cpu"
         )  # a mistake should not wait for torch to load
+        if request.out:
+            require_writable(request.out)
         self._scratch = tempfile.TemporaryDirectory(
             prefix="trainsweep-", ignore_cleanup_errors=True
         )
@@ -65,9 +74,10 @@ class Bench:
         self.launcher, self._tree = launcher or Launcher(), tree
         try:
             device = self._ask(Job(kind="machine", device=request.device), "")
-            self.hardware = Hardware(**device["hardware"])
+            self.hardware = Hardware(**device["hardware"] | {"nodes": request.nodes.nodes})
             self.scenario = resolve_scenario(request, "default" if self.hardware.gpus else "cpu")
             self.machine = device["machine"] | {"driver": read_driver().version} | describe_host()
+            self.machine["nodes"] = request.nodes.nodes
             self.facts = {ref.name: self._facts(ref) for ref in self.scenario.workloads}
             self.cases = expand(self.scenario, self.facts)
         except BaseException:
@@ -93,6 +103,22 @@ class Bench:
     def close(self) -> None:
         self.launcher.close()
         self._scratch.cleanup()
+        if self._claim:
+            self._claim.close()
+
+    def claim_device(self) -> None:
+        """NVML sees another run only during its trials, and this sees it in between too."""
+        name = self.uuids[0] if self.uuids else "cpu"
+        try:
+            file = Path(tempfile.gettempdir(), f"trainsweep-{os.getuid()}-{name}.lock")
+            self._claim = lock(file, "busy")
+        except InputError:
+            device = "GPU" if self.uuids else "CPU"
+            self.warnings.append(
+                f"Another trainsweep run is using this {device}, which skews both."
+            )
+        except OSError:
+            pass
 
     def warn(self) -> None:
         for warning in self.warnings:
@@ -154,6 +180,7 @@ class Bench:
             "machine": self.machine,
             "commit": describe_commit(Path(scenario.workloads[0].file).parent),
             "data": {name: facts.data for name, facts in self.facts.items()},
+            "code": {name: facts.code for name, facts in self.facts.items()},
             "baselines": {
                 workload.name: shareable(to_flat(self.baseline(workload).settings))
                 for workload in scenario.workloads

@@ -5,14 +5,16 @@ import faulthandler
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainsweep.measure import epochs, probes, redirect, setup, trial
+from trainsweep.errors import RankFailed
+from trainsweep.measure import epochs, probes, ranks, redirect, setup, trial
 from trainsweep.measure.failures import explain
-from trainsweep.measure.jobs import Channel, Job, Outcome
+from trainsweep.measure.jobs import Channel, Job, Outcome, python_command
 
+_RANK_VARIABLE = "TRAINSWEEP_RANK"
 _KINDS: dict[str, Callable[..., dict[str, Any]]] = {
     "machine": probes.describe_device,
     "workload": probes.describe_workload,
@@ -24,7 +26,7 @@ _KINDS: dict[str, Callable[..., dict[str, Any]]] = {
 
 
 def execute(job: Job, channel: Channel) -> NoReturn:
-    own_pid = os.getpid()
+    own_pid, status = os.getpid(), 1
     try:
         faulthandler.enable()
         with contextlib.suppress(OSError):  # if memory runs out, this is the process to kill
@@ -34,16 +36,27 @@ def execute(job: Job, channel: Channel) -> NoReturn:
         try:
             outcome = Outcome(status="ok", value=_do(job, channel))
         except BaseException as error:  # sys.exit in a workload, too
-            outcome = explain(error)
-        if os.getpid() == own_pid:
+            outcome = _explained(error, job)
+        if os.getpid() == own_pid and (channel.leads or outcome.status != "ok"):
             channel.send("outcome", **asdict(outcome))
+        # A rank that failed must say so to torchrun too, which then ends the others.
+        status = int(outcome.status != "ok" and _is_rank(job))
         with contextlib.suppress(Exception):
             sys.stdout.flush()
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 def _do(job: Job, channel: Channel) -> dict[str, Any]:
+    if job.ranks and not _is_rank(job):
+        # torchrun passes no descriptors on, so the ranks open this process's end of the pipe.
+        pipe = f"/proc/{os.getpid()}/fd/{channel.descriptor}"
+        os.environ[_RANK_VARIABLE] = "1"
+        try:
+            ranks.launch(job.ranks, python_command(__name__, pipe, job.to_json()))
+        finally:
+            del os.environ[_RANK_VARIABLE]
+        raise RankFailed(0, 0)  # seen only if no rank has reported
     if job.tree is None:
         return _KINDS[job.kind](job, channel, **job.options)
     value = _KINDS[job.kind](redirect.enter(job), channel, **job.options)
@@ -53,6 +66,24 @@ def _do(job: Job, channel: Channel) -> dict[str, Any]:
     return value
 
 
+def _is_rank(job: Job) -> bool:
+    return job.ranks is not None and _RANK_VARIABLE in os.environ
+
+
+def _explained(error: BaseException, job: Job) -> Outcome:
+    outcome = explain(error)
+    if not _is_rank(job) or outcome.status in ("skipped", "invalid", "diverged"):
+        return outcome
+    ranks.yield_to_the_cause(error)
+    return replace(outcome, reason=f"Rank {os.environ['RANK']}: {outcome.reason}")
+
+
 def main() -> None:
-    """The entry where forking is unsafe."""
-    execute(Job.from_json(sys.argv[2]), Channel(int(sys.argv[1])))
+    """The entry of a rank, and of any child where forking is unsafe."""
+    job = Job.from_json(sys.argv[2])
+    if not _is_rank(job):
+        execute(job, Channel(int(sys.argv[1])))
+    ranks.tie_to_launcher()
+    channel = Channel(os.open(sys.argv[1], os.O_WRONLY), leads=os.environ["LOCAL_RANK"] == "0")
+    ranks.report_stalls(channel, int(os.environ["RANK"]))
+    execute(job, channel)

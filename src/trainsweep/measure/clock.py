@@ -70,7 +70,8 @@ class Clock:
         """The only waits for the device are before the first mark and before the last."""
         loop, plan = self._loop, Pass(epoch, start, skip_multiple=self._stride)
         loop.pacer.wait()
-        self._marks = []
+        loop.group.gather(None)  # all ranks start together
+        self._marks, self._next_check = [], self._least_window
         first = self._mark()
         for number, batch in enumerate(loop.batches(plan), start=1):
             self._observe(loop.step(batch))
@@ -79,29 +80,37 @@ class Clock:
             elif len(self._marks) == 2 and self._should_cut(number - self._settling, min_time):
                 self._mark()
                 plan.cut()
-        while len(self._marks) < 3 and time.perf_counter() - first.seconds < min_time:
+        while len(self._marks) < 3 and self._since(first)[0] < min_time:
             epoch += 1
             for batch in loop.batches(Pass(epoch, start)):
                 self._observe(loop.step(batch))
         loop.pacer.wait()
+        loop.group.gather(None)  # and the slowest ends it
         last = self._mark()
         if last.event is not None:
             last.event.synchronize()
         return self._timing()
 
     def _should_cut(self, window_batches: int, min_time: float) -> bool:
-        if window_batches < self._least_window or window_batches % self._stride:
+        if window_batches < self._next_check or window_batches % self._stride:
             return False
         first, settled = self._marks
-        now, samples = time.perf_counter(), self._loop.samples
-        if now - settled.seconds < min_time:
+        (elapsed, window), samples = self._since(first, settled), self._loop.samples
+        if self._loop.group.size > 1:  # agreeing costs time, so ranks do it rarely
+            self._next_check = int(window_batches * min(max(min_time / window, 1.1), 4))
+        if window < min_time:
             return False
         epoch_samples = self._loop.source.epoch_samples
         if epoch_samples is None:
             return True
         left = epoch_samples - (samples - first.samples)
-        pace = (now - settled.seconds) / (samples - settled.samples)
-        return left > 0 and now - first.seconds + left * pace > LONGEST_WHOLE_EPOCH_SECONDS
+        pace = window / (samples - settled.samples)
+        return left > 0 and elapsed + left * pace > LONGEST_WHOLE_EPOCH_SECONDS
+
+    def _since(self, *marks: Mark) -> list[float]:
+        """By the first rank's clock, so that all decide alike."""
+        now = time.perf_counter()
+        return self._loop.group.gather([now - mark.seconds for mark in marks])[0]
 
     def _mark(self) -> Mark:
         loop, event = self._loop, None
@@ -109,7 +118,8 @@ class Clock:
             event = torch.cuda.Event(enable_timing=True)
             event.record()
         now = time.perf_counter()
-        self._channel.send("mark", number=len(self._marks))
+        if self._channel.leads:
+            self._channel.send("mark", number=len(self._marks))
         mark = Mark(now, self._tree.cpu_seconds(), loop.feed.wait_seconds, loop.samples, event)
         self._marks.append(mark)
         return mark

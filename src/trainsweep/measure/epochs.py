@@ -60,7 +60,7 @@ def _train(loop: Loop, number: int, on_batch: Callable[[], None]) -> Epoch:
         on_batch()
     loop.pacer.wait()
     ended, samples = time.monotonic(), loop.samples - first
-    total = float(torch.stack(losses).sum(dtype=torch.float32))
+    total = loop.group.mean(float(torch.stack(losses).sum(dtype=torch.float32)))
     return Epoch(number, total * loop.source.batch_size / samples, samples, began, ended)
 
 
@@ -74,7 +74,9 @@ def loss_curve(job: Job, channel: Channel, steps: int) -> dict[str, Any]:
 
     before = generator_states(), device_generator()
     batches = (batch for epoch in range(steps) for batch in loop.batches(Pass(epoch)))
-    losses = [float(loop.step(batch)) for batch in itertools.islice(batches, steps)]
+    losses = [
+        loop.group.mean(float(loop.step(batch))) for batch in itertools.islice(batches, steps)
+    ]
     # What workers draw shows only if this process reads some samples too.
     source.collate(example_samples(source.dataset, 8))
     return {"losses": losses, "random": before != (generator_states(), device_generator())}

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 import trainsweep
-from trainsweep.errors import InputError, Unsupported
+from trainsweep.errors import InputError, RankFailed, Unsupported
 from trainsweep.measure.jobs import Outcome
 from trainsweep.measure.leaks import cuda_memory_summary
 
 _FRAME = re.compile(r'^ *File "([^"]+)", line (\d+).*\n(?: {4,}(\S.*))?', re.MULTILINE)
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(trainsweep.__file__).parent),
+    f"{Path(trainsweep.__file__).parent}/",
     "<",
 )
 _OUT_OF_MEMORY = r"out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED"
@@ -51,6 +51,11 @@ _KNOWN = (
         "compile needs a C++ compiler and, on a GPU, Triton.",
     ),
     (
+        r"Expected to have finished reduction in the prior iteration",
+        "skipped",
+        "ddp needs a gradient for every trained parameter. Freeze those that the loss leaves out.",
+    ),
+    (
         r"FailOnRecompileLimitHit",
         "skipped",
         "compile met too many variants of the step, and would have run the rest uncompiled.",
@@ -69,6 +74,8 @@ def explain(error: BaseException) -> Outcome:
         return Outcome(
             status="diverged" if isinstance(error, Diverged) else "skipped", reason=message
         )
+    if isinstance(error, RankFailed):
+        return Outcome(status="failed", reason=message)
     if isinstance(error, InputError):
         return Outcome(status="invalid", reason=_located(message, text, show_code=False))
     kind = type(error).__name__
@@ -95,13 +102,20 @@ def _message(error: BaseException) -> str:
 
 
 def _located(message: str, traceback_text: str, *, show_code: bool) -> str:
+    line = users_line(traceback_text, show_code=show_code)
+    return f"{line}: {message}" if line else message
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS) and "-packages/" not in file
+
+
+def users_line(traceback_text: str, *, show_code: bool) -> str | None:
     frames = [
-        (file, line, code)
-        for file, line, code in _FRAME.findall(traceback_text)
-        if not file.startswith(_NOT_THE_USERS) and "-packages/" not in file
+        (file, line, code) for file, line, code in _FRAME.findall(traceback_text) if is_users(file)
     ]
     if not frames:
-        return message
+        return None
     file, line, code = frames[-1]
     shown = f" in `{code[:160]}`" if code and show_code else ""
-    return f"{Path(file).name}:{line}{shown}: {message}"
+    return f"{Path(file).name}:{line}{shown}"

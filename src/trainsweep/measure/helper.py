@@ -15,6 +15,7 @@ import sys
 import threading
 
 from trainsweep.measure.jobs import Channel, Job, python_command
+from trainsweep.sensors.processes import ProcessTree
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
@@ -42,6 +43,7 @@ def main() -> None:
             channel.send("started", pid=pid)
             code = _wait(pid)
         finally:
+            ProcessTree(pid).kill()  # if the run has gone: ranks, which have groups of their own
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)  # loader workers, if the child could not end them
         if code is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import trainsweep
+from trainsweep.errors import InputError
 from trainsweep.plan.workloads import WorkloadRef
 
 
@@ -18,6 +19,31 @@ class Tree:
 
     repository: str
     copy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    """Where a distributed job's ranks run."""
+
+    each_node: int = 1
+    nodes: int = 1
+    node: int = 0
+    host: str = ""
+    port: int = 0
+
+
+def read_nodes(count: int, node: int | None, rendezvous: str | None) -> Ranks:
+    if count == 1:
+        if node or rendezvous:
+            raise InputError("--node-rank and --rendezvous need --nodes 2 or more.")
+        return Ranks()
+    host, _, port = (rendezvous or "").rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65530:
+        raise InputError("--nodes needs --rendezvous HOST:PORT, where node 0 will listen.")
+    node = int(os.environ.get("SLURM_NODEID", count)) if node is None else node
+    if node >= count:
+        raise InputError(f"--nodes {count} needs --node-rank, from 0 to {count - 1}.")
+    return Ranks(nodes=count, node=node, host=host, port=int(port))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +57,7 @@ class Job:
     seed: int = 0
     limit_memory: bool = False
     tree: Tree | None = None
+    ranks: Ranks | None = None
     environment: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the function."""
@@ -41,7 +68,7 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
-        for key, kind in (("workload", WorkloadRef), ("tree", Tree)):
+        for key, kind in (("workload", WorkloadRef), ("tree", Tree), ("ranks", Ranks)):
             fields[key] = fields[key] and kind(**fields[key])
         return cls(**fields)
 
@@ -57,18 +84,21 @@ class Outcome:
 class Channel:
     """A child's end of the pipe to the run."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, *, leads: bool = True) -> None:
+        """Of the ranks that share a pipe, one `leads`: it alone marks the timing and reports it."""
+        self.descriptor, self.leads = descriptor, leads
+        self.last_progress = time.monotonic()
         self._next_beat = 0.0
 
     def send(self, event: str, **fields: Any) -> None:
         # The first newline ends whatever a killed process left half written.
         pending = memoryview(f"\n{json.dumps({'event': event, **fields})}\n".encode())
         while pending:
-            pending = pending[os.write(self._descriptor, pending) :]
+            pending = pending[os.write(self.descriptor, pending) :]
 
     def progress(self, *, setup: bool = False) -> None:
         """Restart the time limit: the longer one, if what comes next is set-up or compilation."""
+        self.last_progress = time.monotonic()
         self.send("progress", setup=setup)
 
     def beat(self, *, setup: bool = False) -> None:

@@ -9,7 +9,7 @@ import select
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,12 +57,13 @@ class Launcher:
 
     def _supervise(self, job: Job, limits: Limits, recorder: Recorder | None) -> Outcome:
         self._submit(job)
+        stalls: dict[int, str | None] = {}
         memory_kills = out_of_memory_kills()
         tree, outcome, fallback = None, None, None
         setup, beat, next_poll = True, time.monotonic(), float("inf")
         while True:
             for event in self._receive(min(next_poll - time.monotonic(), POLL_SECONDS)):
-                beat = time.monotonic()
+                beat = beat if event["event"] == "stalled" else time.monotonic()
                 match event.pop("event"):
                     case "started":
                         tree = ProcessTree(event["pid"])
@@ -71,6 +72,8 @@ class Launcher:
                     case "mark" if recorder:
                         recorder.mark(event["number"])
                         next_poll = beat if event["number"] == 0 else next_poll
+                    case "stalled":
+                        stalls[event["rank"]] = event["place"]
                     case "fallback":
                         fallback = Outcome(status="ok", value=event["value"])
                     case "outcome":
@@ -92,7 +95,7 @@ class Launcher:
             if now > min(
                 beat + (limits.setup_timeout if setup else limits.timeout), limits.deadline
             ):
-                outcome = outcome or _timed_out(limits, setup)
+                outcome = outcome or _timed_out(limits, setup, stalls)
                 if tree is None:
                     self.close()
                     return outcome
@@ -157,12 +160,16 @@ class Launcher:
         )
 
 
-def _timed_out(limits: Limits, setup: bool) -> Outcome:
+def _timed_out(limits: Limits, setup: bool, stalls: Mapping[int, str | None]) -> Outcome:
     if time.monotonic() > limits.deadline:
         return Outcome(status="timeout", reason="It did not fit in the budget.")
     key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
+    stuck = [
+        f"Rank {rank} is stuck at {place}. " for rank, place in sorted(stalls.items()) if place
+    ]
     return Outcome(
         status="timeout",
-        reason=f"No progress for {seconds:g} s during {'set-up' if setup else 'training'}."
+        reason=f"{''.join(stuck[:3])}No progress for {seconds:g} s"
+        f" during {'set-up' if setup else 'training'}."
         f" If it is slow and not stuck, raise `{key}` in the scenario.",
     )

@@ -39,7 +39,7 @@ def find_leaks(
     suspects = {kind for kind in now if now[kind] - before[kind] >= _FLOOR_BYTES[kind]}
     levels, steps = [], 0
     for number in range(_PASSES + 1):
-        if not suspects:
+        if not any(loop.group.gather(suspects)):
             break
         goal = loop.updates + max(timed_updates // _PASSES, 2)
         while number and loop.updates < goal:
@@ -49,10 +49,10 @@ def find_leaks(
                 steps += 1
         levels.append(_settled_memory(loop))
         suspects = {kind for kind in suspects if _grows_steadily([at[kind] for at in levels], kind)}
-    return {
-        kind: (levels[-1][kind] - levels[0][kind]) / steps if kind in suspects else 0.0
-        for kind in now
-    }
+    rates = loop.group.gather(
+        {kind: (levels[-1][kind] - levels[0][kind]) / steps for kind in suspects}
+    )
+    return {kind: max(rank.get(kind, 0.0) for rank in rates) for kind in now}
 
 
 def leak_notes(rates: dict[str, float]) -> list[str]:

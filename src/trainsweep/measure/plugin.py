@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import pytest
 
+from trainsweep import suite
 from trainsweep.errors import InputError
 from trainsweep.measure.bench import Bench, Request
 from trainsweep.measure.sweep import Sweep
@@ -23,6 +24,7 @@ from trainsweep.textfile import printable
 
 # pytest's -k has no "=" or ",", so both the expression and the ids are respelled.
 _KEYWORD_SPELLING = str.maketrans("=,", ":+")
+_NOT_IN_PARALLEL = "Parallel tests would disturb each other's timings. Run without -n."
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,11 +36,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--repeats", type=int, help="trials for each case")
     add("--seed", type=int, help="the seed of the weights and of the order of samples")
     add("--label", help="what to call this machine")
+    add("--resume", action="store_true", help="finish a run that was cut short")
     add("--out", type=Path, help="the result file (default: a new one in results/)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    names = ("scenario", "data", "device", "repeats", "seed", "label", "out")
+    targets = (Path(argument.partition("::")[0]).resolve() for argument in config.args)
+    if config.getoption("numprocesses", None) and any(
+        t.is_relative_to(suite.BENCHMARKS) for t in targets
+    ):
+        raise pytest.UsageError(_NOT_IN_PARALLEL)  # from a worker, it would come as a crash
+    names = ("scenario", "data", "device", "repeats", "seed", "label", "out", "resume")
     request = Request(overrides=config.getoption("set"), **{n: config.getoption(n) for n in names})
     config.pluginmanager.register(SweepPlugin(lambda: Bench(request)))
 
@@ -148,6 +156,6 @@ def _case_of(item: pytest.Item) -> Case | None:
 
 def _require_real_benchmarks(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
-        raise InputError("Parallel tests would disturb each other's timings. Run without -n.")
+        raise InputError(_NOT_IN_PARALLEL)
     if config.getoption("benchmark_disable") and not config.getoption("benchmark_enable"):
         raise InputError("--benchmark-disable would drop the timings. Use --collect-only instead.")

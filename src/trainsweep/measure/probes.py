@@ -1,11 +1,16 @@
 """Short jobs that ask torch about the machine and a workload, so that planning needs no torch."""
 
+import hashlib
+import sys
 from dataclasses import asdict, replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import torchvision
 
+from trainsweep.measure.failures import is_users
 from trainsweep.measure.jobs import Channel, Job
 from trainsweep.measure.setup import workload_for
 from trainsweep.measure.torch_facts import torch_facts
@@ -45,6 +50,14 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
     }
 
 
+def _code_fingerprint() -> str:
+    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    names = {name for module in modules if isinstance(name := vars(module).get("__file__"), str)}
+    files = [Path(name) for name in names if is_users(name) and Path(name).is_absolute()]
+    hashes = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file())
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+
+
 def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:
     assert job.workload is not None
     check_arguments(job.workload, arguments)
@@ -57,6 +70,7 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         shuffled=workload.shuffle,
         has_raw_data=workload.raw_dataset is not None,
         has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
+        code=_code_fingerprint(),
         has_score=workload.score is not None,
         has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
     )

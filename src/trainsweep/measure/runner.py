@@ -1,11 +1,12 @@
 """A trial as the run sees it: the jobs that it takes, and the sensors around them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from trainsweep.measure.bench import Bench
 from trainsweep.measure.fitting import accumulation_advice, largest_batch
-from trainsweep.measure.jobs import Job, Outcome
+from trainsweep.measure.jobs import Job, Outcome, Ranks
 from trainsweep.plan.cases import Case
 from trainsweep.plan.scratch import cache_variables
 from trainsweep.plan.settings import to_flat
@@ -18,13 +19,15 @@ from trainsweep.sensors.recorder import Recorder
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
 _LARGEST_STREAM_BATCH = 2**20
 _RETREATS = 3
+PORTS = 4
 
 
 class Runner:
-    def __init__(self, bench: Bench, *, explores: bool = False) -> None:
+    def __init__(self, bench: Bench, *, cases: Sequence[Case] = (), explores: bool = False) -> None:
         """One that `explores` shares a compile cache, and seeks no batch that would fit."""
         self.bench, self._explores = bench, explores
-        self._places: dict[str, int] = {}
+        self._places = {case.id: place for place, case in enumerate(cases)}
+        self._launches = 0
         self._largest: dict[str, int | Outcome] = {}
 
     def obstacle(self, case: Case) -> str | None:
@@ -48,6 +51,11 @@ class Runner:
             reason=reason,
             readings=outcome.value,
         )
+
+    def remember(self, trial: Trial) -> None:
+        """A resumed run must keep the batch that "max" came to."""
+        if "batch_size=max" in trial.case and trial.status == "ok":
+            self._largest[trial.case] = trial.readings["batch_size_used"]
 
     def batch_size(self, case: Case) -> int | Outcome:
         """The number that the case's batch size stands for, or why there is none."""
@@ -79,13 +87,26 @@ class Runner:
                 self.bench.scratch, 0 if self._explores else self._place(case)
             ),
             limit_memory=case.settings.batch_size == "max",
+            ranks=self._ranks(case) if case.settings.parallel == "ddp" else None,
             options=options,
         )
+
+    def _ranks(self, case: Case) -> Ranks:
+        nodes = self.bench.request.nodes
+        # A node that is ahead must not join the last job's rendezvous, so the port changes.
+        self._launches += 1
+        each_node = replica_count(case.settings, self.bench.hardware) // nodes.nodes
+        return replace(nodes, each_node=each_node, port=nodes.port + self._launches % PORTS)
 
     def _measure(self, case: Case, number: int, size: int) -> Outcome:
         outcome = self._time(case, number)
         if case.settings.batch_size != "max":
-            if outcome.status == "out_of_memory" and size > 1 and not self._explores:
+            if (
+                outcome.status == "out_of_memory"
+                and size > 1
+                and not self._explores
+                and self.bench.hardware.nodes == 1
+            ):
                 steps = case.settings.accumulation_steps
                 advice = accumulation_advice(lambda n, k: self._try_fit(case, n, k), size, steps)
                 return replace(outcome, reason=f"{outcome.reason} {advice}")
@@ -106,10 +127,12 @@ class Runner:
     def _time(self, case: Case, number: int) -> Outcome:
         """On success, its value holds the fields of a `Trial`."""
         bench = self.bench
-        gpus = [Gpu(uuid) for uuid in bench.uuids[: replica_count(case.settings, bench.hardware)]]
+        job = self.trial_job(case, number)
+        cards = job.ranks.each_node if job.ranks else replica_count(case.settings, bench.hardware)
+        gpus = [Gpu(uuid) for uuid in bench.uuids[:cards]]
         try:
             recorder = Recorder(gpus)
-            outcome = bench.run(self.trial_job(case, number), recorder)
+            outcome = bench.run(job, recorder)
         finally:
             for gpu in gpus:
                 gpu.close()
@@ -117,6 +140,8 @@ class Runner:
             return outcome
         value = dict(outcome.value)
         sensed = recorder.readings(value.pop("weights"), value.pop("samples"))
+        if job.ranks and job.ranks.nodes > 1:  # one node's energy is no figure for all samples
+            sensed |= {"energy_joules_per_sample": None, "gpu_power_watts": None}
         value["readings"] |= sensed
         if sensed["other_gpu_processes"]:
             value["notes"].append("Another process was using the GPU, which skews every figure.")

@@ -1,10 +1,9 @@
 """A whole run: interleaved passes over the cases, into a journal, then into a result."""
 
-import re
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
@@ -13,15 +12,30 @@ from trainsweep.measure.progress import SweepProgress
 from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
 from trainsweep.result.journal import Trial
-from trainsweep.result.saving import open_journal, save_result
+from trainsweep.result.saving import default_path, open_journal, resume_journal, save_result
 
 
 class Sweep:
     def __init__(self, bench: Bench, cases: Sequence[Case]) -> None:
-        self._bench, self._runner, self._cases = bench, Runner(bench), cases
-        header = bench.header(cases)
-        self.path = bench.request.out or _default_path(bench, header["run_id"])
-        self._journal = open_journal(self.path, header)
+        request, header = bench.request, bench.header(cases)
+        self._bench, self._runner, self._cases = bench, Runner(bench, cases=cases), cases
+        if request.shard:
+            index, count = request.shard
+            self._cases = cases[index - 1 :: count]
+            header["shard"] = {"index": index, "count": count, "cases": header["cases"]}
+            header["cases"] = header["cases"][index - 1 :: count]
+        # Of the nodes that run one case together, only the first keeps the result.
+        out = bench.scratch / "result.json" if request.nodes.node else request.out
+        if resumed := resume_journal(out, header) if request.resume else None:
+            self._journal, self.path = resumed
+            print(f"Resuming after {len(self._journal.trials)} trials.", file=sys.stderr)
+        else:
+            self.path = out or default_path(bench.scenario.name, bench.label)
+            self._journal = open_journal(self.path, header)
+        self._trials: dict[str, list[Trial]] = defaultdict(list)
+        for trial in self._journal.trials:
+            self._trials[trial.case].append(trial)
+            self._runner.remember(trial)
         self.document: dict[str, Any] | None = None
         """The result, once it is on disk."""
 
@@ -31,43 +45,41 @@ class Sweep:
             self._measure()
         finally:
             self._bench.launcher.close()
-            self.document = save_result(self._journal, self.path)
+            self.document = save_result(self._journal, self.path, resumable=True)
 
     def trials_of(self, case: Case) -> list[Trial]:
-        return [trial for trial in self._journal.trials if trial.case == case.id]
+        return self._trials[case.id]
 
     def _measure(self) -> None:
-        bench, journal = self._bench, self._journal
+        bench = self._bench
+        bench.claim_device()
         bench.warn()
-        running = []
         for case in self._cases:
-            if self._runner.obstacle(case):
-                journal.append(self._runner.trial(case, 0))
-            else:
-                running.append(case)
-        with SweepProgress({case.id: bench.scenario.repeats for case in running}) as progress:
+            if self._runner.obstacle(case) and self._left(case):
+                self._record(case)
+        with SweepProgress({case.id: self._left(case) for case in self._cases}) as progress:
             bench.launcher.on_tick = progress.tick
             # Pass by pass, so that drift hits all cases alike.
             for number in range(bench.scenario.repeats):
-                for case in list(running):
-                    trial = self._trial(case, number)
-                    journal.append(trial)
-                    progress.finished(trial)
-                    if trial.status != "ok":
-                        running.remove(case)
-                bench.launcher.close()  # or every trial would share one process's memory layout
+                due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
+                for case in due:
+                    progress.finished(self._record(case))
+                if due:
+                    bench.launcher.close()  # or every trial would share one process's memory layout
 
-    def _trial(self, case: Case, number: int) -> Trial:
-        trial = self._runner.trial(case, number)
-        if trial.status != "invalid":
-            return trial
-        nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)
-        if nothing_to_lose and not case.cell:
-            self._journal.trials.clear()
-            raise InputError(f"{case.workload.name}: {trial.reason}")
-        return replace(trial, status="failed")
+    def _left(self, case: Case) -> int:
+        trials = self.trials_of(case)
+        ended = any(trial.status != "ok" for trial in trials)
+        return 0 if ended else self._bench.scenario.repeats - len(trials)
 
-
-def _default_path(bench: Bench, run_id: str) -> Path:
-    words = re.sub(r"\W+", "-", f"{bench.scenario.name} {bench.label}".lower()).strip("-")[:60]
-    return Path("results") / f"{words}-{datetime.now():%Y%m%d-%H%M%S}-{run_id[:4]}.json"
+    def _record(self, case: Case) -> Trial:
+        trial = self._runner.trial(case, len(self.trials_of(case)))
+        if trial.status == "invalid":
+            nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)
+            if nothing_to_lose and not case.cell:
+                self._journal.trials.clear()
+                raise InputError(f"{case.workload.name}: {trial.reason}")
+            trial = replace(trial, status="failed")
+        self._trials[case.id].append(trial)
+        self._journal.append(trial)
+        return trial

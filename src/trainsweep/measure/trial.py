@@ -1,12 +1,13 @@
 """One trial, as its own process sees it: set up, warm up, time, and check that it trained."""
 
+import contextlib
 import math
 import os
 import resource
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def measure(
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
         graphs, updates, skipped = compiled_graphs(), loop.updates, int(loop.learner.skipped)
         timing = clock.time(number, start, min_time)
-        if compiled_graphs() == graphs:
+        if all(loop.group.gather(compiled_graphs() == graphs)):
             break
     else:
         notes.append("compile kept recompiling, and that time is part of the throughput.")
@@ -61,14 +62,14 @@ def measure(
             " the data set a __len__, or the workload steps_per_epoch."
         )
     readings = {
-        **_clock_readings(timing),
+        **_clock_readings(loop, timing),
         **_memory_readings(loop),
         **_applied(loop),
         "setup_seconds": setup_seconds,
         "compile_seconds": compile_seconds,
         "updates": loop.updates - updates,
         "skipped_updates": int(loop.learner.skipped) - skipped,
-        "final_loss": float(torch.stack([loss.float() for loss in losses]).mean()),
+        "final_loss": loop.group.mean(float(torch.stack([loss.float() for loss in losses]).mean())),
     }
     _require_training(loop, readings["final_loss"], initial)
     losses.clear()
@@ -77,7 +78,9 @@ def measure(
     readings |= cuda_memory_summary() if any(leaks.values()) else {}
     if number == 0:
         channel.progress(setup=True)
-        readings["flops_per_sample"] = _flops_per_sample(loop)
+        readings |= _alone(loop)
+    if job.ranks and job.ranks.nodes > 1:
+        notes.append(f"It ran on {job.ranks.nodes} nodes. GPU sensors cover the first alone.")
     return {
         "seconds_per_sample": timing.total("seconds") / timing.total("samples"),
         "weights": timing.weights,
@@ -87,12 +90,16 @@ def measure(
     }
 
 
-def _clock_readings(timing: Timing) -> dict[str, Any]:
-    seconds, cpu_seconds = timing.total("seconds"), timing.total("cpu_seconds")
+def _clock_readings(loop: Loop, timing: Timing) -> dict[str, Any]:
+    seconds, cpu_seconds = (
+        timing.total("seconds"),
+        sum(loop.group.gather(timing.total("cpu_seconds"))),
+    )
+    waited = max(loop.group.gather(timing.total("wait_seconds")))
     return {
         "cpu_cores": cpu_seconds / seconds,
         "cpu_seconds_per_sample": cpu_seconds / timing.total("samples"),
-        "data_wait_share": min(timing.total("wait_seconds") / seconds, 1.0),
+        "data_wait_share": min(waited / seconds, 1.0),
         "epoch_share": timing.epoch_share,
         "epoch_start_seconds": timing.epoch_start_seconds,
         "timed_samples": timing.marks[-1].samples - timing.marks[0].samples,
@@ -100,11 +107,19 @@ def _clock_readings(timing: Timing) -> dict[str, Any]:
 
 
 def _memory_readings(loop: Loop) -> dict[str, Any]:
-    cards = list(dict.fromkeys(loop.replicas))
+    def each(read: Callable[[int], int]) -> list[int]:
+        own = [read(card) for card in dict.fromkeys(loop.replicas)]
+        return [value for rank in loop.group.gather(own) for value in rank]
+
+    allocated, host = (
+        each(torch.cuda.max_memory_allocated),
+        resource.getrusage(resource.RUSAGE_SELF),
+    )
     return {
-        "peak_memory_bytes": max(map(torch.cuda.max_memory_allocated, cards), default=None),
-        "peak_reserved_bytes": max(map(torch.cuda.max_memory_reserved, cards), default=None),
-        "peak_host_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak_memory_bytes": max(allocated, default=None),
+        "peak_memory_bytes_each": allocated or None,
+        "peak_reserved_bytes": max(each(torch.cuda.max_memory_reserved), default=None),
+        "peak_host_memory_bytes": max(loop.group.gather(host.ru_maxrss * 1024)),
     }
 
 
@@ -114,7 +129,7 @@ def _applied(loop: Loop) -> dict[str, Any]:
     cards = len(set(loop.replicas))
     return {
         "batch_size_used": loop.source.batch_size,
-        "devices_used": max(cards, 1),
+        "devices_used": max(cards, loop.group.size),
         "overhead_only": loop.settings.parallel == "dp" and cards == 1,
         "batch_norm": any(
             isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
@@ -128,16 +143,29 @@ def _applied(loop: Loop) -> dict[str, Any]:
     }
 
 
-def _flops_per_sample(loop: Loop) -> float | None:
-    """Runs a pass of its own, so it comes last. A custom collate may pad by the batch's size."""
-    source = loop.source
-    count = source.batch_size if source.workload.collate else min(source.batch_size, 2)
-    try:
-        samples, batch = example_batch(source.workload, count, source.device)
-        flops = count_flops(loop.learner.objective, batch, samples)
-    except Exception:  # the counter cannot follow every model, and the timing stands without it
-        return None
-    return flops.forward + flops.backward or None
+def _alone(loop: Loop) -> dict[str, Any]:
+    """Passes of their own, without other ranks, so they come last: FLOPs, and each rank's pace."""
+    source, objective = loop.source, loop.learner.objective
+    # A custom collate may pad by the batch's size, and a pace needs a real batch.
+    whole = source.workload.collate or loop.group.size > 1
+    flops = pace = None
+    with contextlib.suppress(Exception):  # the counter cannot follow every model; the timing stands
+        samples, batch = example_batch(
+            source.workload,
+            source.own_batch_size if whole else min(source.batch_size, 2),
+            source.device,
+        )
+        counted = count_flops(objective, batch, samples)
+        flops = counted.forward + counted.backward or None
+        times = []
+        for _ in range(5 * (loop.group.size > 1)):
+            began = time.perf_counter()
+            objective(batch).backward()
+            loop.pacer.wait()
+            times.append(time.perf_counter() - began)
+        pace = min(times, default=None)
+    paces = loop.group.gather(pace)
+    return {"flops_per_sample": flops, "solo_step_seconds_each": paces if all(paces) else None}
 
 
 def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None:

@@ -28,9 +28,10 @@ def flatten(table: Any, where: str) -> dict[str, Any]:
     """A table of settings, with TOML's nested `args` spelled as `args.NAME`."""
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table of settings.")
-    flat = dict(table)
-    if isinstance(flat.get("args"), dict):
-        flat |= {ARG_PREFIX + name: value for name, value in flat.pop("args").items()}
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        nested = key == "args" and isinstance(value, dict)
+        flat |= {ARG_PREFIX + name: own for name, own in value.items()} if nested else {key: value}
     return flat
 
 

@@ -13,12 +13,13 @@ class Hardware:
     """Usable GPUs: 0 when training on the CPU."""
     capability: int = 0
     """The major number of the card's compute capability."""
+    nodes: int = 1
 
 
 def obstacle(settings: Settings, hardware: Hardware) -> str | None:
     """Why these settings cannot take effect on this hardware, or None if they can."""
-    if settings.parallel == "ddp":
-        return 'parallel = "ddp" is not available in this release.'
+    if settings.parallel == "ddp" and (reason := _ranks_obstacle(settings, hardware)):
+        return reason
     if not hardware.gpus:
         needed = [key for key in _NEED_CUDA if getattr(settings, key)]
         needed += ["DataParallel"] if settings.parallel == "dp" else []
@@ -37,7 +38,22 @@ def replica_count(settings: Settings, hardware: Hardware) -> int:
     """With one GPU, "all" means two replicas on it, which shows DataParallel's overhead."""
     if settings.parallel == "none":
         return 1
+    if settings.parallel == "ddp" and settings.devices == "all":
+        return max(hardware.gpus * hardware.nodes, 1 if hardware.gpus else max(hardware.nodes, 2))
     return max(hardware.gpus, 2) if settings.devices == "all" else settings.devices
+
+
+def _ranks_obstacle(settings: Settings, hardware: Hardware) -> str | None:
+    ranks, nodes = replica_count(settings, hardware), hardware.nodes
+    if hardware.gpus and ranks > hardware.gpus * nodes:
+        return f"It needs {ranks} GPUs, one for each rank, and there are {hardware.gpus * nodes}."
+    if ranks % nodes:
+        return f"{ranks} ranks cannot be shared evenly among {nodes} nodes."
+    if settings.cuda_graph:
+        return 'A CUDA graph is not captured together with parallel = "ddp". Use compile instead.'
+    if settings.batch_size == "max" and nodes > 1:
+        return 'batch_size = "max" is not searched over several nodes. Give a number.'
+    return None
 
 
 def _data_parallel_obstacle(settings: Settings, hardware: Hardware) -> str | None:

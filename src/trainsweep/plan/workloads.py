@@ -36,6 +36,8 @@ class WorkloadFacts:
     has_convolutions: bool = False
     has_score: bool = False
     has_epochs: bool = True
+    code: str | None = None
+    """A hash of the user's files that building it imported."""
 
 
 def names_workload(text: str) -> bool:

@@ -16,7 +16,7 @@ from trainsweep.report.all_cases import all_cases
 from trainsweep.report.answer import answer
 from trainsweep.report.blocks import Block
 from trainsweep.report.comparison import summary_blocks
-from trainsweep.report.plots import bars, dots, panels
+from trainsweep.report.plots import bars, dots, panels, scaling
 from trainsweep.report.plots.figure import Plot, save, style
 from trainsweep.report.ranked import describe_machine, legend_blocks, ranking_blocks
 from trainsweep.result.files import write_text
@@ -106,6 +106,8 @@ def _plots(machine: Result, ranking: Ranking, title: str) -> list[Plot]:
         bars.ladder_plot(ranking, title),
         bars.ranking_plot(ranking, title),
         bars.learning_plot(machine, ranking, title),
+        scaling.scaling_plot(ranking, title),
+        scaling.balance_plot(ranking, title),
         dots.effects_plot(ranking, title),
         *(panels.heat_map(table, title) for table in slices(ranking)),
         panels.trade_off_plot(machine, ranking, title),

@@ -8,6 +8,7 @@ from trainsweep.analysis.diagnosis import BUSY_PERCENT, advice, diagnose_case
 from trainsweep.analysis.effects import best_row
 from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.ranking import Change, Ranking, Row, rank
+from trainsweep.analysis.scaling import imbalance
 from trainsweep.report import blocks, numbers
 from trainsweep.report.answer import LIMITS
 from trainsweep.report.blocks import Block, Heading, Item, Table
@@ -205,7 +206,7 @@ def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) ->
 
 
 def _notes(row: Row) -> list[str]:
-    notes = row.case.notes
+    notes = row.case.notes + imbalance(row.case)
     if row.case.settings["reuse_batch"]:
         notes.append("One batch again and again: a ceiling, not real training.")
     if row.case.settings["batch_size"] == "max":

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trainsweep.errors import InputError
 from trainsweep.result.files import cannot_write, strict_json
@@ -30,6 +30,8 @@ class Journal:
     path: Path
     header: dict[str, Any]
     trials: list[Trial] = field(default_factory=list)
+    held: IO[bytes] | None = None
+    """The lock that tells other runs that this one is alive."""
 
     @classmethod
     def create(cls, path: Path, header: dict[str, Any]) -> "Journal":

@@ -17,17 +17,7 @@ from trainsweep.textfile import read_text
 
 
 def read_results(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
-    """A folder stands for the JSON files in it and below it."""
-    files = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = (file for file in path.rglob("*") if file.suffix.lower() == ".json")
-        inside = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
-        if not inside:
-            raise InputError(f"{path}: this folder holds no .json file.")
-        files += inside
+    files = result_files(paths)
     gc.disable()  # parsing makes no cycles, and looking for them takes half the time
     try:
         return [read_result(file) for file in files]
@@ -35,7 +25,30 @@ def read_results(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
         gc.enable()
 
 
+def result_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """A folder stands for the JSON files in it and below it."""
+    files = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        found = (
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() == ".json" and ".json.slurm" not in str(file)
+        )
+        inside = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+        if not inside:
+            raise InputError(f"{path}: this folder holds no .json file.")
+        files += inside
+    return files
+
+
 def read_result(path: Path) -> Result:
+    return read_document(path)[1]
+
+
+def read_document(path: Path) -> tuple[dict[str, Any], Result]:
     text = read_text(path, limit_mb=200)
     if not text.strip():
         raise InputError(f"{path}: it is empty.")
@@ -43,8 +56,10 @@ def read_result(path: Path) -> Result:
         if path.suffix == journal.SUFFIX:
             from trainsweep.result.build import build_result  # slow to import, and rarely needed
 
-            return parse_result(build_result(journal.Journal.parse(path, text)), str(path))
-        return parse_result(json.loads(text, parse_constant=lambda _: None), str(path))
+            document = build_result(journal.Journal.parse(path, text))
+        else:
+            document = json.loads(text, parse_constant=lambda _: None)
+        return document, parse_result(document, str(path))
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) - 5 or error.msg.startswith("Unterminated")
         cause = "it is truncated" if cut and text.lstrip()[0] == "{" else "it is not JSON"

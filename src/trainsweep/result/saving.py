@@ -1,28 +1,113 @@
 """A result's way to its file: a journal beside it while it is measured, then one rename."""
 
+import glob
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trainsweep.errors import InputError
 from trainsweep.result.build import build_result
-from trainsweep.result.files import strict_json, write_text
+from trainsweep.result.files import cannot_write, require_writable, strict_json, write_text
 from trainsweep.result.journal import SUFFIX, Journal
+from trainsweep.result.merging import machine_key
+from trainsweep.textfile import read_text
+
+_EARLIER = ".earlier"
+
+
+def default_path(scenario: str, label: str) -> Path:
+    words = re.sub(r"\W+", "-", f"{scenario} {label}".lower()).strip("-")[:60]
+    return Path("results") / f"{words}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.json"
+
+
+def lock(path: Path, busy: str) -> IO[bytes]:
+    """Held until it is closed or this process ends, however it ends."""
+    import fcntl  # not on Windows, where results are only read
+
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise InputError(busy) from None
+    except OSError:  # some network file systems have no locks
+        pass
+    return file
+
+
+def set_aside(path: Path) -> None:
+    """So that an earlier result never passes for this run's. It goes once this run is whole."""
+    try:
+        if path.exists():
+            path.replace(path.with_name(path.name + _EARLIER))
+    except OSError as error:
+        raise cannot_write(path, error) from None
 
 
 def open_journal(path: Path, header: dict[str, Any]) -> Journal:
     """Also shows, before any trial, that the result can be written."""
-    if path.is_dir():
-        raise InputError(f"{path}: it is a folder. Name a file, as in --out result.json.")
-    return Journal.create(path.with_name(f"{path.name}.{header['run_id']}{SUFFIX}"), header)
+    require_writable(path)
+    busy = f"{path}: another run is writing it. Give this one its own --out."
+    for other in _journals_of(path):
+        lock(other, busy).close()
+    journal = Journal.create(path.with_name(f"{path.name}.{header['run_id']}{SUFFIX}"), header)
+    journal.held = lock(journal.path, busy)
+    set_aside(path)
+    return journal
 
 
-def save_result(journal: Journal, path: Path) -> dict[str, Any] | None:
-    """A run that never began leaves an earlier result alone, and gives None."""
-    document = build_result(journal) if journal.trials else None
-    if document:
-        try:
+def resume_journal(path: Path | None, header: dict[str, Any]) -> tuple[Journal, Path] | None:
+    """The unfinished run for `path` or, without one, the scenario's latest in results/."""
+    files = _journals_of(path) if path else Path("results").glob(f"*{SUFFIX}")
+    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+        text = read_text(file, limit_mb=200)
+        if "\n" not in text:  # killed while it wrote its first line
+            continue
+        journal = Journal.parse(file, text)
+        if path or journal.header["scenario"]["name"] == header["scenario"]["name"]:
+            journal.held = lock(file, f"cannot resume {file}: that run is still going.")
+            if changed := list(_changes(journal.header, header)):
+                raise InputError(f"cannot resume {file}: {' and '.join(changed)} changed.")
+            with file.open("r+b") as torn:
+                torn.truncate(len(text[: text.rindex("\n") + 1].encode()))
+            return journal, file.with_suffix("").with_suffix("")
+    if path and path.exists():
+        raise InputError(f"{path} has no unfinished run to resume.")
+    return None
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    names = {"scenario": "the scenario", "code": "the workload's code", "data": "the data"}
+    found = [name for key, name in names.items() if old.get(key) != new.get(key)]
+    if not found and (old["cases"], old.get("shard")) != (new["cases"], new.get("shard")):
+        found.append("the selection of cases")
+    yield from found
+    if machine_key(old["machine"]) != machine_key(new["machine"]):
+        keys = [key for key, value in new["machine"].items() if old["machine"].get(key) != value]
+        yield f"the machine ({', '.join(keys)})"
+
+
+def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> dict[str, Any] | None:
+    """None if no trial has ended. A `resumable` run that is partial keeps its journal."""
+    document = build_result(journal) if journal.trials or not journal.header["cases"] else None
+    try:
+        if document:
             write_text(path, strict_json(document, indent=1) + "\n")
-        except InputError as error:
-            raise InputError(f"{error} The trials are in {journal.path}.") from None
-    journal.path.unlink(missing_ok=True)
+    except InputError as error:
+        raise InputError(f"{error} The trials are in {journal.path}: use --resume.") from None
+    finally:
+        if journal.held:
+            journal.held.close()
+    if document and not document["trainsweep"]["partial"]:
+        for spent in (*_journals_of(path), path.with_name(path.name + _EARLIER)):
+            spent.unlink(missing_ok=True)
+    elif not (document and resumable):
+        journal.path.unlink(missing_ok=True)
     return document
+
+
+def _journals_of(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}{SUFFIX}"))

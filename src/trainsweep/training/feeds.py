@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from torch.utils.data import DataLoader, default_collate
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
 from trainsweep.training.batches import digest, leaves, to_device
+from trainsweep.training.group import Group
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.workload import Workload, is_stream, length
 
 Counted = tuple[int, Any]
-"""A batch, after the number of samples that went into it."""
+"""A batch, after the number of samples that went into it on all ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,12 @@ class Source:
     batch_size: int
     device: torch.device
     seed: int
+    group: Group
+
+    @property
+    def own_batch_size(self) -> int:
+        """This rank's part of a full batch."""
+        return len(self.group.shard(self.batch_size))
 
     @property
     def dataset(self) -> Any:
@@ -55,6 +63,7 @@ class Source:
             shuffle=self.workload.shuffle and not is_stream(self.dataset),
             drop_last=self.workload.drop_last,
             seed=self.seed,
+            group=self.group,
         )
 
 
@@ -121,12 +130,15 @@ class LoaderFeed(Feed):
         )
 
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
-        self._generator.manual_seed(hash((self.source.seed, plan.epoch)) % 2**63)
+        self._generator.manual_seed(
+            hash((self.source.seed, plan.epoch, self.source.group.rank)) % 2**63
+        )
         if self._sampler is None:
             yield from self._stream(plan)
         else:
             self._sampler.plan = plan
-            yield from self._loader
+            for _, batch in self._loader:
+                yield self._sampler.counts.popleft(), batch
 
     def _stream(self, plan: Pass) -> Iterator[Counted]:
         first = None
@@ -166,8 +178,12 @@ class _Sampler:
     def __init__(self, order: Order) -> None:
         self._order = order
         self.plan = Pass(0)
+        self.counts: deque[int] = deque()
+        """The sizes of the batches that were asked for and have not arrived."""
 
     def __iter__(self) -> Iterator[list[int]]:
+        self.counts.clear()
         indices = self._order.indices(self.plan)
-        for begin, end in self._order.spans(self.plan):
+        for begin, end, count in self._order.spans(self.plan):
+            self.counts.append(count)
             yield indices[begin:end].tolist()

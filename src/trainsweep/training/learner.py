@@ -1,10 +1,12 @@
 """The work of one step, run eagerly: forward, backward and update."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from trainsweep.errors import InputError
 from trainsweep.training.batches import channels_last, map_leaves
@@ -37,6 +39,10 @@ class Learner:
         self._replicated = None
         if settings.parallel == "dp":
             self._replicated = Replicated(self.objective, replicas, source.batch_size)
+        self._group, self._unreduced = source.group, False
+        self._ranks: DistributedDataParallel | None = None
+        if settings.parallel == "ddp":
+            self._ranks = DistributedDataParallel(self.objective)
         self._compiled: Callable[[Any], Tensor] | None = None
         self._first_step = True
         # A graph that ends before the update must leave its gradients at addresses that stay put.
@@ -55,13 +61,18 @@ class Learner:
             batch = map_leaves(batch, channels_last)
         if self._closure_batches is not None:
             self._closure_batches.append((batch, count))
-        loss = self._backward(batch, count)
+        # It must cover the forward pass too, or every batch would be reduced.
+        self._unreduced = self._ranks is not None and not update
+        with self._ranks.no_sync() if self._ranks and not update else contextlib.nullcontext():
+            loss = self._backward(batch, count)
         if update:
             self.update(correction)
         return loss
 
     def update(self, correction: float = 1.0) -> None:
         """`correction` turns the gradient of an update that fell short back into a mean."""
+        if self._unreduced:  # the epoch ended before the update was full
+            self._group.average([p.grad for p in self._parameters if p.grad is not None])
         if self._closure_batches is not None:
             self._update_by_closure(self._closure_batches, correction)
         else:
@@ -79,7 +90,9 @@ class Learner:
         elif self._compiled is not None and count == self.batch_size:
             loss = self._compiled(batch)  # a short last batch is not worth a second compilation
         else:
-            loss = self.objective(batch)
+            loss = (self._ranks or self.objective)(batch)
+        if self._ranks is not None and (weight := self._group.weight(count)) != 1:
+            loss = loss * weight
         if self._first_step:
             self._after_first_forward(loss)
         weighted = loss if self.settings.accumulation_steps == 1 else loss * self._weight(count)
@@ -97,7 +110,7 @@ class Learner:
         if self.settings.compile:
             # Past its limit of variants, compile would fall back to eager with only a log line.
             torch._dynamo.config.fail_on_recompile_limit_hit = True
-            self._compiled = torch.compile(self.objective)
+            self._compiled = torch.compile(self._ranks or self.objective)
 
     def _weight(self, count: int) -> float:
         steps = self.settings.accumulation_steps

@@ -1,6 +1,7 @@
 """The one training loop: the loop that is timed, and the loop behind `Trainer`."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trainsweep.plan.support import obstacle, replica_count
 from trainsweep.training.batches import channels_last, map_leaves, to_device
 from trainsweep.training.feeds import Feed, LoaderFeed, Source
 from trainsweep.training.graph import GraphedLearner
+from trainsweep.training.group import join
 from trainsweep.training.learner import Learner
 from trainsweep.training.order import Pass
 from trainsweep.training.pacing import Pacer
@@ -20,7 +22,7 @@ from trainsweep.training.parallel import replica_devices
 from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
 from trainsweep.training.randomness import generators_kept
 from trainsweep.training.resident import ReusedFeed, resident_feed
-from trainsweep.training.workload import Workload
+from trainsweep.training.workload import Workload, is_stream
 
 
 class Loop:
@@ -35,7 +37,11 @@ class Loop:
         self.replicas: list[int] = []
         """The GPU that each copy of the model runs on."""
         if device.type == "cuda":
-            self.replicas = replica_devices(device, replica_count(settings, hardware_of(device)))
+            count = replica_count(settings, hardware_of(device)) if settings.parallel == "dp" else 1
+            self.replicas = replica_devices(device, count)
+        self.group = self.source.group
+        if self.group.rank:  # or every rank would draw the same dropout and crops
+            torch.manual_seed(hash((seed, self.group.rank)) % 2**63)
         self.learner = Learner(self.source, self.replicas, self.pacer)
         self.graph = GraphedLearner(self.learner) if settings.cuda_graph else None
         self.feed = _feed(self.source, self.pacer)
@@ -130,6 +136,7 @@ class Loop:
             raise InputError(
                 f"score returned {type(score).__name__}. Return one number for the whole set."
             ) from None
+        result = self.group.gather(result)[0]  # every rank must decide alike
         self._schedule("score", result)
         return result
 
@@ -169,8 +176,14 @@ class Loop:
 
 
 def _source(workload: Workload, settings: Settings, device: torch.device, seed: int) -> Source:
-    if reason := obstacle(settings, hardware_of(device)):
+    # The ranks exist by now, on however many nodes, so their number is no longer in question.
+    if reason := obstacle(
+        replace(settings, devices=1) if settings.parallel == "ddp" else settings,
+        hardware_of(device),
+    ):
         raise Unsupported(reason)
+    if settings.parallel == "ddp" and is_stream(workload.dataset):
+        raise Unsupported('parallel = "ddp" cannot split a stream. Give a data set with indexes.')
     if settings.transform_on == "device" and workload.raw_dataset is None:
         raise Unsupported(
             'transform_on = "device" needs the workload to give raw_dataset and batch_transform.'
@@ -180,12 +193,14 @@ def _source(workload: Workload, settings: Settings, device: torch.device, seed: 
             'batch_size = "max" is found by `trainsweep run` and `trainsweep train`, in processes'
             " that can afford to run out of memory. Give Trainer the number that they report."
         )
+    group = join(settings, device)
     return Source(
         workload=workload,
         settings=settings,
         batch_size=settings.batch_size,
         device=device,
-        seed=seed,
+        seed=group.gather(seed)[0],  # unseeded, each rank would shuffle in its own way
+        group=group,
     )
 
 

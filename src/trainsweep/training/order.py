@@ -1,10 +1,12 @@
 """Which samples make up each batch. It depends on the seed and the epoch, and on no setting."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trainsweep.training.group import Group
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Order:
     shuffle: bool
     drop_last: bool
     seed: int
+    group: Group = field(default_factory=Group)
 
     @property
     def samples(self) -> int:
@@ -54,20 +57,35 @@ class Order:
         return self.size - self.size % (self.batch_size * self.accumulation)
 
     def indices(self, plan: Pass) -> NDArray[np.int64]:
+        """This rank's samples, batch after batch."""
         if self.shuffle:
             order = np.random.default_rng([self.seed, plan.epoch]).permutation(self.size)
         else:
             order = np.arange(self.size)
         if shift := int(plan.start * self._body) // self.batch_size * self.batch_size:
             order[: self._body] = np.roll(order[: self._body], -shift)
-        return order
+        if self.group.size == 1:
+            return order
+        full = self.size - self.size % self.batch_size
+        own, last = self.group.shard(self.batch_size), self.group.shard(self.size - full)
+        batches = order[:full].reshape(-1, self.batch_size)[:, own.start : own.stop]
+        return np.concatenate([batches.ravel(), order[full:][last.start : last.stop]])
 
-    def spans(self, plan: Pass) -> Iterator[tuple[int, int]]:
-        """Each batch as a slice of `indices`. Lazy, so that a pass can be cut while it runs."""
-        for number, begin in enumerate(range(0, self._body, self.batch_size)):
-            left = (self._body - begin) // self.batch_size
-            if plan.is_cut_at(number, self.accumulation) and left % plan.skip_multiple == 0:
+    def spans(self, plan: Pass) -> Iterator[tuple[int, int, int]]:
+        """Each batch's slice of `indices`, and its size over all ranks.
+
+        Lazy, so that a pass can be cut while it runs.
+        """
+        own, body = len(self.group.shard(self.batch_size)), self._body // self.batch_size
+        for number in range(body):
+            if (
+                plan.is_cut_at(number, self.accumulation)
+                and (body - number) % plan.skip_multiple == 0
+            ):
                 break
-            yield begin, begin + self.batch_size
-        for begin in range(self._body, self.samples, self.batch_size):
-            yield begin, min(begin + self.batch_size, self.size)
+            yield number * own, (number + 1) * own, self.batch_size
+        for number, begin in enumerate(
+            range(self._body, self.samples, self.batch_size), start=body
+        ):
+            count = min(self.batch_size, self.size - begin)
+            yield number * own, number * own + len(self.group.shard(count)), count

@@ -122,10 +122,12 @@ def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
     # SGD has no such option and needs none: it keeps no step count on the host.
     if captures_update(settings) and optimizer.defaults.get("capturable") is False:
         optimizer = build(**options, capturable=True)
-    if needs_closure(optimizer) and (settings.cuda_graph or settings.amp == "fp16"):
+    if needs_closure(optimizer) and (
+        settings.cuda_graph or settings.amp == "fp16" or settings.parallel == "ddp"
+    ):
         raise Unsupported(
-            f"{type(optimizer).__name__} evaluates the loss again inside its step, which neither a"
-            " CUDA graph nor fp16's loss scaling allows."
+            f"{type(optimizer).__name__} evaluates the loss again inside its step, which a CUDA"
+            " graph, fp16's loss scaling and ddp do not allow."
         )
     if isinstance(optimizer, torch.optim.SGD):
         _prepare_sgd(optimizer, settings)

@@ -62,8 +62,8 @@ class _ColumnFeed(Feed):
         self._template, self._columns = _read_columns(source, size)
         self._order = source.order(len(self._columns[0]))
         row_bytes = sum(column[0].nbytes for column in tensors(self._columns))
-        batches = _BLOCK_BYTES // max(row_bytes * source.batch_size, 1)
-        self._block_rows = min(max(batches, 1), 256) * source.batch_size
+        batches = _BLOCK_BYTES // max(row_bytes * source.own_batch_size, 1)
+        self._block_rows = min(max(batches, 1), 256) * source.own_batch_size
 
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
         indices = self._order.indices(plan)
@@ -72,18 +72,21 @@ class _ColumnFeed(Feed):
             on_device = on_device.pin_memory().to(self.source.device, non_blocking=True)
         block: Iterator[tuple[Any, ...]] = iter(())
         position = 0
-        for begin, end in self._order.spans(plan):
-            fields = next(block, None) if begin == position else None
+        for begin, end, count in self._order.spans(plan):
+            full = count == self.source.batch_size  # a rank's short batch may be the longer one
+            fields = next(block, None) if begin == position and full else None
             if fields is None:
-                rows = slice(begin, begin + self._block_rows)
-                gathered = [self._gather(c, on_device[rows], indices[rows]) for c in self._columns]
+                rows = slice(begin, begin + self._block_rows if full else end)
+                gathered = [
+                    self._gather(c, on_device[rows], indices[rows], end - begin)
+                    for c in self._columns
+                ]
                 block = zip(*gathered, strict=True)
                 fields = next(block)
             position = end
-            yield end - begin, with_leaves(self._template, fields)
+            yield count, with_leaves(self._template, fields)
 
-    def _gather(self, column: Any, on_device: Tensor, on_host: Any) -> Sequence[Any]:
-        size = self.source.batch_size
+    def _gather(self, column: Any, on_device: Tensor, on_host: Any, size: int) -> Sequence[Any]:
         if not isinstance(column, Tensor):
             return [
                 [column[i] for i in on_host[b : b + size]] for b in range(0, len(on_host), size)
@@ -104,7 +107,7 @@ class _SampleFeed(Feed):
 
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
         indices = self._order.indices(plan)
-        for begin, end in self._order.spans(plan):
+        for begin, end, count in self._order.spans(plan):
             # Copies, since a collate or a loss may change its samples in place.
             samples = [map_leaves(self._samples[i], _own_copy) for i in indices[begin:end]]
             try:
@@ -116,7 +119,7 @@ class _SampleFeed(Feed):
                     f"collate fails on samples that are on the GPU ({error}). Make it build its"
                     ' tensors on the samples\' device, or keep data_on = "cpu".'
                 ) from error
-            yield end - begin, batch
+            yield count, batch
 
     def _deliver(self, batch: Any) -> Any:
         return to_device(batch, self.source.device)
@@ -130,7 +133,8 @@ class ReusedFeed(Feed):
         samples = list(
             _read(source, range(min(source.batch_size, length(source.dataset) or 2**31)))
         )
-        self._batch = len(samples), to_device(source.collate(samples), source.device)
+        own = [samples[index] for index in source.group.shard(len(samples))]
+        self._batch = len(samples), to_device(source.collate(own), source.device)
 
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
         samples = self.source.epoch_samples

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainsweep.plan.settings import Settings
+from trainsweep.training.group import rank_device
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
 from trainsweep.training.preparation import choose_device
@@ -41,7 +42,10 @@ class Trainer:
                 stacklevel=2,
             )
         seed = torch.initial_seed() if seed is None else seed
-        self._loop = Loop(workload, settings or workload.baseline, choose_device(device), seed)
+        settings, chosen = settings or workload.baseline, choose_device(device)
+        if settings.parallel == "ddp" and chosen.type == "cuda" and ":" not in str(device):
+            chosen = rank_device(torch.device("cuda", 0))
+        self._loop = Loop(workload, settings, chosen, seed)
         self._epochs = 0
         for note in self._loop.notes():
             warnings.warn(note, stacklevel=2)

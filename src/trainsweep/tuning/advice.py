@@ -142,7 +142,9 @@ def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
     workload = tuning.search.lab.workload
     if Path(workload.file) in suite.workloads().values():
         return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
+    ranks = tuning.winner and tuning.winner.probe.settings["parallel"] == "ddp"
     return [
+        *(["# Start this with: torchrun --nproc-per-node=gpu"] if ranks else []),
         f"from {Path(workload.file).stem} import {workload.function}",
         "from trainsweep import Settings, Trainer",
         f"trainer = Trainer({workload.function}(), Settings.load({str(scenario_file)!r}))",

@@ -1,0 +1,73 @@
+"""How throughput grows with the number of devices, and which of them holds the others back."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from trainsweep.analysis.ranking import Ranking, differences
+from trainsweep.analysis.statistics import Ratio, median, speedup
+from trainsweep.result.records import CaseResult
+
+_UNEVEN = 1.15
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    points: dict[int, Ratio]
+    """For each number of devices, the speed against the same settings on one."""
+
+
+def curves(ranking: Ranking) -> list[Curve]:
+    """With a fixed global batch, and with a fixed batch for each device."""
+    groups: dict[tuple[str, str, str], dict[int, CaseResult]] = defaultdict(dict)
+    single = {}
+    for case in (row.case for row in ranking.rows if row.case.trials):
+        devices, size = int(case.number("devices_used") or 1), case.settings["batch_size"]
+        if (
+            not isinstance(size, int)
+            or case.readings.get("overhead_only")
+            or case.settings["reuse_batch"]
+        ):
+            continue
+        ignored = {
+            key: ranking.baseline_settings[key] for key in ("batch_size", "parallel", "devices")
+        }
+        rest = differences({**case.settings, **ignored}, ranking.baseline_settings)
+        for batch in (f"global batch {size}", f"batch {size / devices:g} for each device"):
+            if case.settings["parallel"] == "none":
+                single[batch, rest] = case
+            else:
+                groups[case.settings["parallel"], batch, rest][devices] = case
+    found = []
+    for (parallel, batch, rest), cases in groups.items():
+        one = single.get((batch, rest)) or cases.get(1)
+        if one is not None and max(cases) > 1:
+            points = {n: speedup(case.trials, one.trials) for n, case in sorted(cases.items())}
+            found.append(Curve(", ".join(filter(None, (parallel, batch, rest))), points))
+    return found
+
+
+def each_device(case: CaseResult, reading: str) -> list[float]:
+    values: Any = case.readings.get(f"{reading}_each")
+    known = isinstance(values, list | tuple) and all(
+        type(value) in (int, float) for value in values
+    )
+    return list(values) if known and len(values) > 1 else []
+
+
+def imbalance(case: CaseResult) -> list[str]:
+    sentences = []
+    for reading, words in (
+        ("solo_step_seconds", "lags: alone, its step takes"),
+        ("peak_memory_bytes", "holds"),
+    ):
+        if values := each_device(case, reading):
+            worst = values.index(max(values))
+            others = median(values[:worst] + values[worst + 1 :])
+            if values[worst] > _UNEVEN * others > 0:
+                what = "longer" if reading == "solo_step_seconds" else "more memory"
+                sentences.append(
+                    f"Device {worst} {words} {values[worst] / others - 1:.0%} {what} than the rest."
+                )
+    return sentences

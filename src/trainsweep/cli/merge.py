@@ -1,0 +1,33 @@
+"""`trainsweep merge`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainsweep.cli.options import Files
+from trainsweep.textfile import printable
+
+
+def merge(
+    files: Files, out: Annotated[Path, typer.Option(metavar="FILE", help="The whole result.")]
+) -> None:
+    """Join the shards of `run --shard I/N` into one result."""
+    from trainsweep.result import merging
+    from trainsweep.result.files import strict_json, write_text
+    from trainsweep.result.read import read_document, result_files
+
+    shards = {str(file): read_document(file)[0] for file in result_files(files) if file != out}
+    documents = merging.merge(shards or {str(out): read_document(out)[0]})
+    if len(documents) > 1:
+        print(
+            "warning: the shards ran on unlike machines, so each kind has a result.",
+            file=sys.stderr,
+        )
+    for document in documents:
+        path = (
+            merging.path_for(out, document["trainsweep"]["machine"]) if len(documents) > 1 else out
+        )
+        write_text(path, strict_json(document, indent=1) + "\n")
+        print(printable(path))

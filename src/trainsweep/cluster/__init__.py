@@ -1,0 +1,1 @@
+"""One grid over the nodes of a Slurm cluster. No torch."""

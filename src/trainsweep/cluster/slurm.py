@@ -1,0 +1,130 @@
+"""Tasks as a Slurm job array, through submitit: submitted, followed, retried once, cancelled."""
+
+import shutil
+import subprocess
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from trainsweep.cluster.store import Store
+from trainsweep.errors import InputError
+from trainsweep.measure.jobs import python_command
+
+_ATTEMPTS = 2
+_POLL_SECONDS = (0.5, 10.0)  # the queue is asked less often the longer it takes
+_MOST_SILENT_POLLS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    partition: str | None = None
+    gpus: int = 1
+    cpus: int | None = None
+    minutes: int = 30
+    constraint: str | None = None
+
+
+def require_slurm() -> None:
+    if not find_spec("submitit"):
+        raise InputError("--on slurm needs submitit: pip install submitit.")
+    if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
+        raise InputError(f"--on slurm needs Slurm, and {missing[0]} is not on PATH.")
+
+
+class Queue:
+    """Each array has a name that is stored before it is submitted, so a resumed run finds it."""
+
+    def __init__(self, store: Store, resources: Resources) -> None:
+        self._store, self._resources = store, resources
+        self._arrays: dict[str, list[str]] = store.read("arrays") if store.has("arrays") else {}
+
+    def finish(self, tasks: Sequence[str], progress: Callable[[int, int], None]) -> None:
+        """Returns once each task is done, or has been lost twice."""
+        pause, silent = _POLL_SECONDS[0], 0
+        while True:
+            queued = self._queued()  # first: a task that ends in between must not look lost
+            done = self._store.names()
+            left = [task for task in tasks if task not in done]
+            silent = silent + 1 if queued is None else 0
+            if not left:
+                return
+            if silent > _MOST_SILENT_POLLS:
+                raise InputError("squeue does not answer. The jobs go on: rerun with --resume.")
+            if queued is not None:
+                attempts = Counter(task for array in self._arrays.values() for task in array)
+                lost = [task for task in left if task not in queued and attempts[task] < _ATTEMPTS]
+                if lost:
+                    self._submit(lost)
+                elif queued.isdisjoint(left):
+                    return
+                progress(len(tasks) - len(left), len(tasks))
+            time.sleep(pause)
+            pause = min(pause * 1.05, _POLL_SECONDS[1])
+
+    def cancel(self) -> None:
+        """What was cancelled on purpose gets its attempts back."""
+        for name in self._arrays:
+            subprocess.run(["scancel", f"--name={name}"], capture_output=True, check=False)
+        self._arrays = {}
+        self._store.write("arrays", {})
+
+    def last_error(self, task: str) -> str:
+        for name, tasks in reversed(self._arrays.items()):
+            if task in tasks:
+                index = f"_{tasks.index(task)}" * (len(tasks) > 1)
+                for log in (self._store.folder / "logs" / name).glob(f"*{index}_0_log.err"):
+                    return log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]
+        return ""
+
+    def _queued(self) -> set[str] | None:
+        if not self._arrays:
+            return set()
+        asked = [
+            "squeue",
+            "--noheader",
+            "--array",
+            "--format=%j %K",
+            f"--name={','.join(self._arrays)}",
+        ]
+        done = subprocess.run(asked, capture_output=True, text=True, check=False)
+        if done.returncode:
+            return None
+        jobs = (line.split() for line in done.stdout.splitlines())
+        return {self._arrays[name][int(index) if index.isdecimal() else 0] for name, index in jobs}
+
+    def _submit(self, tasks: list[str]) -> None:
+        import submitit
+
+        name, resources = f"trainsweep-{uuid.uuid4().hex[:10]}", self._resources
+        self._arrays[name] = tasks
+        self._store.write("arrays", self._arrays)
+        options: dict[str, Any] = {
+            "partition": resources.partition,
+            "constraint": resources.constraint,
+            "gpus_per_node": resources.gpus,
+            "cpus_per_task": resources.cpus,
+        }
+        executor = submitit.SlurmExecutor(self._store.folder / "logs" / name, max_num_timeout=0)
+        executor.update_parameters(
+            job_name=name,
+            time=resources.minutes,
+            array_parallelism=len(tasks),
+            signal_delay_s=10,
+            **{key: value for key, value in options.items() if value},
+        )
+        folder = str(self._store.folder.resolve())
+        try:
+            executor.map_array(
+                subprocess.call,
+                [python_command("trainsweep.cluster.node", folder, t) for t in tasks],
+            )
+        except RuntimeError as error:
+            del self._arrays[name]
+            self._store.write("arrays", self._arrays)
+            raise InputError(
+                f"Slurm refused the job: {' '.join(str(error).split())[:400]}"
+            ) from None

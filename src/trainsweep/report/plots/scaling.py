@@ -1,0 +1,75 @@
+"""Scaling over devices, and the balance among them."""
+
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from trainsweep.analysis.ranking import Ranking
+from trainsweep.analysis.scaling import curves, each_device
+from trainsweep.report.plots.figure import (
+    BLUE,
+    GREY,
+    MARKERS,
+    SERIES,
+    Plot,
+    fitted,
+    new_figure,
+    plain_ticks,
+    say_missing,
+)
+
+
+def scaling_plot(ranking: Ranking, title: str) -> Plot | None:
+    found = sorted(curves(ranking), key=lambda curve: -len(curve.points))[: len(SERIES)]
+    if not found:
+        return None
+    figure = new_figure(f"Scaling: {title}", 3.4 + 0.2 * len(found))
+    counts = sorted({1} | {count for curve in found for count in curve.points})
+    for axes, name in zip(
+        figure.subplots(1, 2), ("Speed-up over one device (×)", "Efficiency (%)"), strict=True
+    ):
+        scale = {n: 100 / n if name.startswith("Eff") else 1 for n in counts}
+        for curve, colour, marker in zip(found, SERIES, MARKERS, strict=False):
+            points = curve.points.items()
+            errors = [
+                [(r.value - (r.low or r.value)) * scale[n] for n, r in points],
+                [((r.high or r.value) - r.value) * scale[n] for n, r in points],
+            ]
+            values = [ratio.value * scale[n] for n, ratio in points]
+            axes.errorbar(
+                list(curve.points),
+                values,
+                errors,
+                color=colour,
+                marker=marker,
+                label=fitted(curve.name, 50, 3),
+            )
+        axes.plot(counts, [n * scale[n] for n in counts], ":", color=GREY, label="Ideal")
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(counts, list(map(str, counts)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set(xlabel="Devices", ylabel=name, ylim=(0, None))
+        axes.grid()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return Plot("scaling", figure, "Against the same settings on one device, with 95% intervals.")
+
+
+def balance_plot(ranking: Ranking, title: str) -> Plot | None:
+    row = max(ranking.rows, key=lambda row: row.case.number("devices_used") or 1)
+    if (row.case.number("devices_used") or 1) < 2:
+        return None
+    readings = {
+        "solo_step_seconds": ("A step alone (ms)", 1000),
+        "gpu_utilization": ("GPU utilisation (%)", 1),
+        "peak_memory_bytes": ("Peak GPU memory (MiB)", 2**-20),
+    }
+    figure = new_figure(f"Each device, with {row.words}: {title}", 2.6)
+    for axes, (reading, (name, scale)) in zip(figure.subplots(1, 3), readings.items(), strict=True):
+        axes.set(xlabel="Device", ylabel=name)
+        if values := each_device(row.case, reading):
+            axes.bar(range(len(values)), [value * scale for value in values], color=BLUE)
+            axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+            plain_ticks(axes.yaxis, 4)
+        else:
+            say_missing(axes, "This reading is missing.")
+    return Plot(
+        "devices", figure, "The fastest case on the most devices. All wait for the slowest."
+    )

@@ -1,0 +1,93 @@
+"""The ranks that train together under DistributedDataParallel. A lone process is a group of one."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from trainsweep.errors import Unsupported
+from trainsweep.plan.settings import Settings
+
+T = TypeVar("T")
+
+
+class Group:
+    def __init__(self, rank: int = 0, size: int = 1, on_host: Any = None) -> None:
+        self.rank, self.size = rank, size
+        self._on_host = on_host
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. It goes through gloo, and so never waits for a GPU."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self._on_host)
+        return values
+
+    def leave(self) -> None:
+        if self._on_host is not None:
+            self.gather(None)
+            distributed.destroy_process_group()
+
+    def mean(self, value: float) -> float:
+        return sum(self.gather(value)) / self.size
+
+    def average(self, gradients: Sequence[Tensor]) -> None:
+        """In place, and in one reduction."""
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        distributed.all_reduce(flat.div_(self.size))
+        for gradient, part in zip(
+            gradients, flat.split([g.numel() for g in gradients]), strict=True
+        ):
+            gradient.copy_(part.view(gradient.shape))
+
+    def shard(self, count: int) -> range:
+        """This rank's samples, of a batch of `count`.
+
+        If that is under two each, every rank takes them all: none then sits out the reduction, or
+        hands BatchNorm a lone sample.
+        """
+        if count < 2 * self.size:
+            return range(count)
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def weight(self, count: int) -> float:
+        """What makes the mean over ranks of their mean losses the batch's mean."""
+        return 1.0 if count < 2 * self.size else len(self.shard(count)) * self.size / count
+
+
+def under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank_device(device: torch.device) -> torch.device:
+    """The card of this rank: a node's ranks take its cards in turn, from the chosen one."""
+    if device.type == "cpu" or not under_torchrun():
+        return device
+    ranks, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if ranks > cards:
+        raise Unsupported(f"There are {ranks} ranks on this machine, and {cards} GPUs.")
+    own = torch.device("cuda", (device.index + int(os.environ["LOCAL_RANK"])) % cards)
+    torch.cuda.set_device(own)
+    return own
+
+
+def join(settings: Settings, device: torch.device) -> Group:
+    if settings.parallel != "ddp":
+        return Group()
+    if not distributed.is_initialized():
+        if not under_torchrun():
+            raise Unsupported('parallel = "ddp" needs its ranks. Start the script with torchrun.')
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(minutes=30))
+    size = distributed.get_world_size()
+    if settings.devices not in ("all", size):
+        raise Unsupported(f"devices = {settings.devices}, but torchrun started {size} ranks.")
+    if isinstance(settings.batch_size, int) and settings.batch_size < 2 * size > 2:
+        raise Unsupported(
+            f"A batch of {settings.batch_size} gives {size} ranks under 2 samples each."
+        )
+    return Group(distributed.get_rank(), size, distributed.new_group(backend="gloo"))

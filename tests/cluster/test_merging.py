@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+import trainsweep
+from tests.support.commands import call
+from tests.support.results import MACHINE, around, case, document
+from trainsweep.cluster.gather import gather
+from trainsweep.cluster.store import PLAN, Store, task_count, trials_of_task
+
+CASES = [case(around(100)), case("skipped", {"tf32": True}), case(around(300), {"batch_size": 8})]
+WHOLE = document(*CASES)
+ENTRIES = {e["name"]: e for e in (*WHOLE["benchmarks"], *WHOLE["trainsweep"]["not_ok"])}
+PLANNED = [
+    entry | {"params": ENTRIES[entry["name"]]["params"]} for entry in WHOLE["trainsweep"]["plan"]
+]
+
+
+def shard(folder, index, count=2, **header):
+    part = {"index": index, "count": count, "cases": PLANNED}
+    header = {
+        "scenario": WHOLE["trainsweep"]["scenario"],
+        "run_id": WHOLE["trainsweep"]["run_id"],
+    } | header
+    path = folder / f"{index}.json"
+    path.write_text(json.dumps(document(*CASES[index - 1 :: count], shard=part, **header)))
+    return path
+
+
+def test_shards_merge_into_the_result_of_one_run(tmp_path):
+    assert (
+        call(
+            "merge", shard(tmp_path, 2), shard(tmp_path, 1), "--out", tmp_path / "r.json"
+        ).returncode
+        == 0
+    )
+    assert json.loads((tmp_path / "r.json").read_text()) == WHOLE
+
+
+def test_merge_names_missing_shards_and_refuses_another_scenario(tmp_path):
+    def error(*files):
+        return call("merge", *files, "--out", tmp_path / "r.json").stderr
+
+    assert "missing: 1/3, 3/3" in error(shard(tmp_path, 2, 3))
+    assert "differ in their scenario" in error(
+        shard(tmp_path, 1), shard(tmp_path, 2, scenario={"repeats": 3})
+    )
+    assert not (tmp_path / "r.json").exists()
+
+
+def test_unlike_machines_never_share_a_result(tmp_path):
+    files = shard(tmp_path, 1), shard(tmp_path, 2, machine={"gpu": "Other"})
+    written = call("merge", *files, "--out", tmp_path / "r.json").stdout.split()
+    assert [trainsweep.load(file).status.tolist() for file in written] == [
+        ["ok", "not_run", "ok"],
+        ["not_run", "skipped", "not_run"],
+    ]
+
+
+def test_trials_from_unlike_nodes_are_gathered_apart(tmp_path):
+    store, ours = Store(tmp_path), WHOLE["trainsweep"]
+    store.write(PLAN, {"header": ours | {"cases": PLANNED[:1], "commit": {}, "datetime": ""}})
+    for task, gpu in enumerate("ABA"):
+        trial = {
+            "case": PLANNED[0]["name"],
+            "number": task,
+            "status": "ok",
+            "seconds_per_sample": task + 1,
+        }
+        store.write(
+            str(task), {"node": {"machine": MACHINE | {"gpu": gpu}, "data": {}}, "trials": [trial]}
+        )
+    assert [found["benchmarks"][0]["stats"]["data"] for found in gather(store, None)] == [
+        [1, 3],
+        [2],
+    ]
+
+
+@pytest.mark.parametrize(("cases", "repeats"), [(1, 1), (7, 3), (333, 3), (3334, 3)])
+def test_every_trial_is_in_exactly_one_task_of_one_array(cases, repeats):
+    count = task_count(cases, repeats)
+    trials = [trial for task in range(count) for trial in trials_of_task(task, cases, repeats)]
+    assert count <= 1000
+    assert trials == [(index, number) for number in range(repeats) for index in range(cases)]

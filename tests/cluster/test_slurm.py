@@ -1,0 +1,145 @@
+"""Against a real one-node Slurm, which these tests start on loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import trainsweep
+from tests.support.commands import spawn, start, wait_until
+from trainsweep import suite
+
+pytestmark = pytest.mark.slow
+FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
+RUN = "run", "s.toml", "--device=cpu", "--on=slurm", "--partition=main", "--time=5", "--out=r.json"
+
+
+def configuration(folder):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as first,
+        socket.create_server(("127.0.0.1", 0)) as second,
+    ):
+        ports = first.getsockname()[1], second.getsockname()[1]
+    settings = {
+        "ClusterName": "trainsweep",
+        "SlurmUser": "root",
+        "SlurmctldHost": "localhost(127.0.0.1)",
+        "SlurmctldPort": ports[0],
+        "SlurmdPort": ports[1],
+        "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+        "AuthInfo": f"socket={folder}/socket",
+        "StateSaveLocation": folder,
+        "SlurmdSpoolDir": f"{folder}/spool",
+        "SlurmctldPidFile": f"{folder}/controller.pid",
+        "SlurmdPidFile": f"{folder}/node.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "SelectType": "select/cons_tres",
+        "SchedulerParameters": "batch_sched_delay=0",
+        "KillWait": 2,
+        "NodeName": "one NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=1",
+        "PartitionName": "main Nodes=one Default=YES",
+    }
+    return "".join(f"{key}={value}\n" for key, value in settings.items())
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    pytest.importorskip("submitit")
+    if os.geteuid() or not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
+        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.chmod(0o755)
+        (folder / "key").write_bytes(os.urandom(128))
+        (folder / "key").chmod(0o600)
+        (folder / "slurm.conf").write_text(configuration(folder))
+        variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+
+        def ask(*command):
+            done = subprocess.run(
+                command, env=os.environ | variables, capture_output=True, text=True, check=False
+            )
+            return done.stdout.split()
+
+        def serve(*command):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            stack.callback(
+                stack.enter_context(
+                    subprocess.Popen(command, env=os.environ | variables, **quiet)
+                ).terminate
+            )
+
+        files = (
+            ("key-file", "key"),
+            ("socket", "socket"),
+            ("pid-file", "m.pid"),
+            ("seed-file", "seed"),
+            ("log-file", "log"),
+        )
+        serve("munged", "-F", "-f", *(f"--{option}={folder / name}" for option, name in files))
+        assert wait_until((folder / "socket").exists, 20)
+        serve("slurmctld", "-D")
+        serve("slurmd", "-D", "-N", "one")
+        assert wait_until(lambda: ask("sinfo", "-h", "-o%t") == ["idle"], 60)
+        ask.variables = variables
+        yield ask
+        ask("scancel", "--user=root")
+        wait_until(lambda: not ask("squeue", "-h"), 20)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'workload = "{FAULTY}"\nrepeats = 1\nmin_time = 0.05\n[grid]\nbatch_size = [8, 16]'
+    )
+    return tmp_path
+
+
+def arrays(folder):
+    file = folder / "r.json.slurm" / "arrays.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def test_a_run_survives_its_submitter_and_a_lost_job_is_retried_once(slurm, folder):
+    with start(*RUN, cwd=folder, env=slurm.variables) as first:
+        assert wait_until(
+            lambda: len(slurm("squeue", "-hr", "-o%K")) >= 3 and len(arrays(folder)) == 2
+        )
+        first.kill()
+    slurm("scancel", *(job for job in slurm("squeue", "-hr", "-o%i") if job.endswith("_2")))
+    assert "--resume" in spawn(*RUN, cwd=folder, **slurm.variables).stderr
+    with start(*RUN, "--resume", cwd=folder, env=slurm.variables) as second:
+        assert wait_until(lambda: len(arrays(folder)) == 3)
+        name, tasks = arrays(folder).popitem()
+        assert tasks == ["2"]  # and none of those that are still queued
+        assert wait_until(lambda: slurm("squeue", "-h", f"--name={name}"))
+        slurm("scancel", f"--name={name}")
+        second.communicate(timeout=300)
+    table = trainsweep.load(folder / "r.json")
+    assert (second.returncode, table.status.tolist()) == (1, ["ok", "ok", "failed"])
+    assert "lost or cancelled twice" in table.reason[2]
+
+    spawn("run", "s.toml", "--device=cpu", "--out=local.json", cwd=folder)
+    ours, local = (json.loads((folder / name).read_text()) for name in ("r.json", "local.json"))
+    assert (ours["trainsweep"].keys(), ours["trainsweep"]["plan"]) == (
+        local["trainsweep"].keys(),
+        local["trainsweep"]["plan"],
+    )
+    assert ours["benchmarks"][1]["extra_info"].keys() == local["benchmarks"][1]["extra_info"].keys()
+
+
+def test_ctrl_c_cancels_what_was_submitted(slurm, folder):
+    with start(*RUN, cwd=folder, env=slurm.variables) as run:
+        assert wait_until(lambda: slurm("squeue", "-h"))
+        run.send_signal(signal.SIGINT)
+        run.communicate(timeout=60)
+    assert run.returncode == 130
+    assert wait_until(lambda: not slurm("squeue", "-h", "--states=pending,running"), 3)

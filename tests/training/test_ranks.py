@@ -1,0 +1,112 @@
+"""DistributedDataParallel for real, with gloo."""
+
+import shutil
+import socket
+import sys
+
+import pytest
+import torch
+
+import trainsweep
+from tests.support import two_ranks
+from tests.support.commands import leftovers, spawn, start
+from tests.support.results import around, case, result
+from tests.support.workloads import assert_same
+from trainsweep import Settings, suite
+from trainsweep.analysis.ranking import rank
+from trainsweep.analysis.scaling import curves, imbalance
+from trainsweep.plan.support import Hardware, obstacle
+
+FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
+
+
+def test_two_ranks_give_the_weights_of_one_process_with_one_reduction_an_update(tmp_path):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    done = spawn(
+        "--nproc-per-node=2",
+        "-m",
+        "tests.support.two_ranks",
+        tmp_path,
+        cwd=suite.ROOT,
+        command=torchrun,
+    )
+    assert done.returncode == 0, done.stderr
+    ranks = [torch.load(tmp_path / f"{number}.pt") for number in range(2)]
+    for (size, settings), (first, _), (second, _) in zip(two_ranks.CASES, *ranks, strict=True):
+        assert_same(first, second, 0)
+        assert_same(
+            first, two_ranks.trained(size, settings)[0], 0.01 if "amp" in settings else 1e-5
+        )
+    # An epoch has 7 batches. With 4 in an update, DDP reduces once, and the epoch's end once more.
+    assert [ranks[0][number][1] for number in (0, 3)] == [14, 2]
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_ends_its_trial_with_its_own_error(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'workload = "{FAULTY}"\nrepeats = 1\nmin_time = 0.1\ntimeout = 3\n[grid]\n'
+        'parallel = "ddp"\nargs.fault = ["raises", "segfaults", "hangs"]'
+    )
+    spawn("run", "s.toml", "--device=cpu", "--out=r.json", cwd=tmp_path)
+    _, raises, segfaults, hangs = trainsweep.load(tmp_path / "r.json").itertuples()
+    assert raises.reason.startswith("Rank 1: faulty.py:")
+    assert segfaults.reason == "Rank 1 was ended by signal 11 (Segmentation fault)."
+    assert (hangs.status, "Rank 1 is stuck at faulty.py:" in hangs.reason) == ("timeout", True)
+    assert "Rank 0" not in hangs.reason
+    assert not leftovers(tmp_path)
+
+
+def test_one_case_over_two_launchers(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'workload = "{FAULTY}"\nrepeats = 1\nmin_time = 0.2\n'
+        '[baseline]\nparallel = "ddp"\nnum_workers = 1'
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = f"--rendezvous=127.0.0.1:{free.getsockname()[1] - 1}"
+    common = "run", "s.toml", "--device=cpu", "--out=r.json", "--nodes=2", place
+    launchers = [start(*common, f"--node-rank={node}", cwd=tmp_path) for node in (1, 0)]
+    errors = [launcher.communicate(timeout=300)[1] for launcher in launchers]
+    assert [launcher.returncode for launcher in launchers] == [0, 0], errors
+    (row,) = trainsweep.load(tmp_path / "r.json").itertuples()
+    assert (row.status, row.devices_used, row.epoch_samples) == ("ok", 2, 256)
+    assert "2 nodes" in row.notes
+
+
+@pytest.mark.slow
+def test_train_launches_its_ranks_and_gives_the_same_weights(tmp_path):
+    shutil.copy(FAULTY, tmp_path)
+    common = "train", "faulty.py", "--device=cpu", "--epochs=2"
+    both = spawn(*common, "--set", "parallel=ddp", "--logdir=two", cwd=tmp_path)
+    alone = spawn(*common, "--logdir=one", cwd=tmp_path)
+    assert [line[:22] for line in both.stdout.splitlines()] == [
+        line[:22] for line in alone.stdout.splitlines()
+    ]
+    assert_same(*(torch.load(tmp_path / name / "weights.pt") for name in ("one", "two")))
+
+
+def test_more_ranks_than_gpus_is_skipped_with_both_counts():
+    reason = obstacle(Settings(parallel="ddp", devices=8, batch_size=64), Hardware(2, 9))
+    assert reason == "It needs 8 GPUs, one for each rank, and there are 2."
+
+
+def test_scaling_is_read_at_a_fixed_global_batch_and_a_fixed_batch_for_each_device():
+    def ddp(rate, devices, size, **readings):
+        cell = {"parallel": "ddp", "devices": devices, "batch_size": size}
+        return case(around(rate), cell, devices_used=devices, **readings)
+
+    uneven = {"solo_step_seconds_each": (1, 1, 1.5, 1), "peak_memory_bytes_each": (2, 1, 1, 1)}
+    run = result(case(around(100)), ddp(150, 2, 64), ddp(190, 2, 128), ddp(360, 4, 256, **uneven))
+    found = {
+        c.name: {n: round(r.value, 2) for n, r in c.points.items()} for c in curves(rank(run)[0])
+    }
+    assert found == {
+        "ddp, global batch 64": {2: 1.5},
+        "ddp, batch 64 for each device": {2: 1.9, 4: 3.6},
+    }
+    assert [text[:14] for text in imbalance(run.cases[3])] == ["Device 2 lags:", "Device 0 holds"]
