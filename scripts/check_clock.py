@@ -118,9 +118,12 @@ def against_sleep(options: Any, folder: Path) -> list[bool]:
             for epoch_seconds in (4, 60):  # timed whole, and by a window
                 size = round(calculated * epoch_seconds)
                 settings = Settings(batch_size=10, num_workers=workers, args={"size": size})
-                ratios = [measure(bench, settings, n)[0] / calculated for n in range(options.pairs)]
+                trials = [measure(bench, settings, n) for n in range(options.pairs)]
+                ratios = [rate / calculated for rate, _ in trials]
                 name = f"{workers} workers, epochs of {epoch_seconds} s, measured / calculated"
                 met.append(verdict(name, ratios, 0.95, 1.05))
+            start = median(trial.readings["epoch_start_seconds"] for _, trial in trials)
+            print(f"  an epoch's start, which the calculated rate leaves out: {start:.2f} s")
     return met
 
 

@@ -24,9 +24,7 @@ lines = [
 for row in table.to_dict("records"):
     settings = row["case"].partition("[")[2].removesuffix("]").replace(",", ", ")
     rate, low, high = (row[f"samples_per_second{end}"] for end in ("", "_low", "_high"))
-    # Only an interval that leaves out the baseline's rate shows a difference.
-    unclear = row["speedup"] != 1 and low <= baseline.samples_per_second <= high
-    gain = "~" if unclear else f"{row['speedup']:.2f}×"
+    gain = "~" if row["speedup_low"] <= 1 <= row["speedup_high"] else f"{row['speedup']:.2f}×"
     lines.append(
         f"| {settings} | {rate:,.0f} ({low:,.0f}–{high:,.0f}) | {gain} | {row['Changes']} |"
     )

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.results import around, case, document, result, save
+from trainsweep import Settings
 from trainsweep.errors import InputError
 from trainsweep.result.files import replacing, strict_json
 from trainsweep.result.journal import Journal, Trial
@@ -108,3 +109,17 @@ def test_seeds_that_never_reach_the_target_count_against_a_case():
         case(around(100), {"tf32": True}, seconds_to_target=[1, None, None]),
     )
     assert [c.number("seconds_to_target") for c in found.cases] == [5, None]
+
+
+@pytest.mark.parametrize(("read", "megabytes"), [(read_result, 200), (Settings.load, 1)])
+def test_a_file_over_the_limit_is_refused_with_its_size(tmp_path, read, megabytes):
+    with (tmp_path / "large").open("wb") as sparse:
+        sparse.truncate((megabytes + 1) * 10**6)
+    with pytest.raises(InputError, match=f"has {megabytes + 1}.0 MB; the limit is {megabytes} MB"):
+        read(tmp_path / "large")
+
+
+def test_a_scenario_nested_too_deeply_is_refused(tmp_path):
+    (tmp_path / "s.toml").write_text("grid = " + "[" * 50_000)
+    with pytest.raises(InputError, match=r"nested|recurs"):
+        Settings.load(tmp_path / "s.toml")

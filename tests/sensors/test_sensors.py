@@ -93,6 +93,25 @@ def test_a_reading_that_the_card_lacks_is_null_with_a_reason(card, monkeypatch):
     assert set(readings["missing_sensors"]) == {"utilization", "energy", "sm_activity"}
 
 
+def test_nvml_that_fails_midway_keeps_what_it_read(card, monkeypatch):
+    def energy(handle):
+        return refuse(pynvml.NVML_ERROR_GPU_IS_LOST)() if card.now > 1 else card.joules * 1000
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", energy)
+    readings = record(card, [(50, 100), (50, 100)], [1, 1])
+    assert (readings["gpu_utilization"], readings["energy_joules_per_sample"]) == (50, None)
+    assert "energy" in readings["missing_sensors"]
+
+
+def test_a_card_is_read_by_its_uuid_whatever_its_index(card, monkeypatch):
+    busy = {"GPU-a": 10, "MIG-b": 90}
+    monkeypatch.setattr(
+        pynvml, "nvmlDeviceGetUtilizationRates", lambda h: SimpleNamespace(gpu=busy[h])
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
+    assert [Gpu(uuid).sample().utilization for uuid in "bac"] == [90, 10, None]
+
+
 def test_without_nvml_every_gpu_reading_is_null(card, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", refuse(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     readings = record(card, [(50, 100)], [1])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.machines import cost_per_million
-from trainsweep.analysis.statistics import rate_interval
+from trainsweep.analysis.statistics import rate_interval, speedup
 from trainsweep.plan.axes import AXES
 from trainsweep.result.read import read_results
 from trainsweep.result.records import CaseResult, Result
@@ -22,6 +22,8 @@ _SPEED = (
     "samples_per_second_low",
     "samples_per_second_high",
     "speedup",
+    "speedup_low",
+    "speedup_high",
     "trials",
 )
 READINGS = (
@@ -97,6 +99,12 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
     baseline = result.baseline_of(case)
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
     reference = baseline.seconds if baseline else None
+    against = baseline and baseline is not case and reference and case.seconds
+    ratio = (
+        speedup(case.trials, baseline.trials)
+        if baseline and against and case.trials and baseline.trials
+        else None
+    )
     diagnosis = diagnose_case(case, result.machine)
     throttling = case.readings.get("throttling")
     cost = cost_per_million(case, prices.get(result.label))
@@ -116,6 +124,8 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "samples_per_second_low": low,
         "samples_per_second_high": high,
         "speedup": reference / case.seconds if reference and case.seconds else None,
+        "speedup_low": ratio.low if ratio else None,
+        "speedup_high": ratio.high if ratio else None,
         "trials": len(case.trials),
         **{name: case.number(name) for name in READINGS},
         "data": result.data.get(str(case.workload), {}).get("kind"),

@@ -10,11 +10,13 @@ import gc
 import importlib
 import os
 import select
+import shutil
 import signal
 import sys
 import threading
 
 from trainsweep.measure.jobs import Channel, Job, python_command
+from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.sensors.processes import ProcessTree
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -31,25 +33,37 @@ def main() -> None:
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.collect()  # or each child would soon do it, in the middle of its timing
     can_fork = threading.active_count() == 1 and not _cuda_has_started()
-    while line := sys.stdin.readline():
-        pid = os.fork()
-        if pid == 0:
-            os.setsid()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            if not can_fork:
-                os.execv(sys.executable, python_command(child.__name__, str(descriptor), line))
-            child.execute(Job.from_json(line), channel)
-        try:
-            channel.send("started", pid=pid)
-            code = _wait(pid)
-        finally:
-            ProcessTree(pid).kill()  # if the run has gone: ranks, which have groups of their own
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)  # loader workers, if the child could not end them
-        if code is None:
-            break
-        channel.send("exited", code=code)
+    scratch: set[str] = set()
+    with contextlib.suppress(BrokenPipeError):
+        while line := sys.stdin.readline():
+            job = Job.from_json(line)
+            scratch |= {path for name, path in job.environment.items() if name == SCRATCH_VARIABLE}
+            pid = os.fork()
+            if pid == 0:
+                os.setsid()
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                if not can_fork:
+                    os.execv(sys.executable, python_command(child.__name__, str(descriptor), line))
+                child.execute(job, channel)
+            _follow(pid, channel)
+    # A run that ends well kills its helper, so this one was killed, and could not tidy up.
+    for folder in scratch:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # tearing torch down takes a second
+
+
+def _follow(pid: int, channel: Channel) -> None:
+    code = None
+    try:
+        channel.send("started", pid=pid)
+        code = _wait(pid)
+    finally:
+        if code is None:  # ranks have process groups of their own
+            ProcessTree(pid).kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)  # loader workers, if the child could not end them
+    if code is not None:
+        channel.send("exited", code=code)
 
 
 def _wait(pid: int) -> int | None:

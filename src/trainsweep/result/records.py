@@ -63,7 +63,6 @@ class Result:
     datetime: str | None
     foreign: bool = False
     """Written by pytest-benchmark for some other project."""
-    run_id: str | None = None
     partial: bool = False
     pooled: int = 1
     """How many files it stands for."""

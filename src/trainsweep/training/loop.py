@@ -56,10 +56,6 @@ class Loop:
         self._count = self.source.batch_size
         self._pending_batches = self._pending_samples = 0
 
-    @property
-    def between_updates(self) -> bool:
-        return not self._pending_batches
-
     def notes(self) -> list[str]:
         """What someone who reads this training's figures should know."""
         notes = [
