@@ -15,6 +15,12 @@ from trainsweep.report.plots.figure import style
 HOSTILE = "_$\\frac{$ <img src=x onerror=alert(1)> </script>"
 
 
+def on_devices(count):
+    each = {"solo_step_seconds_each": (0.1,) * count, "gpu_utilization_each": (90,) * count}
+    cell = {"parallel": "ddp", "devices": count}
+    return case(around(90 * count), cell, devices_used=count, **each)
+
+
 def drawn_texts(figure):
     canvas, texts, draw = FigureCanvasAgg(figure), [], Text.draw
     canvas.draw()
@@ -35,13 +41,14 @@ def drawn_texts(figure):
     "machines",
     [
         lambda: [result(case([100]))],
+        lambda: [result(case(around(100)), *(on_devices(count) for count in (1, 2, 8)))],
         lambda: [result(*large_grid(), label=HOSTILE * 2)],
         lambda: (
             [result(*gpu_run(), label="a")]
             + [result(case(around(n)), label=f"{HOSTILE} {n}") for n in range(1, 6)]
         ),
     ],
-    ids=["1 case", "300 cases", "6 files"],
+    ids=["1 case", "scaling", "300 cases", "6 files"],
 )
 def test_no_label_overlaps_another_or_is_cut(machines):
     with style():

@@ -64,7 +64,7 @@ def run(
         int | None, typer.Option(metavar="N", min=1, help="Slurm: cores a job.")
     ] = None,
     minutes: Annotated[
-        int, typer.Option("--time", metavar="MINUTES", min=1, help="Slurm: a job's limit.")
+        int, typer.Option("--time", metavar="MINUTES", min=1, help="Slurm: whole minutes a job.")
     ] = 30,
     constraint: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Slurm: node features.")
@@ -139,6 +139,8 @@ def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
             if reason := Runner(bench).obstacle(case):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
         return 0
+    if request.shard and request.shard[0] > len(done.selected):
+        print(f"This shard is empty: there are {len(done.selected)} cases.", file=sys.stderr)
     saved = done.sweep and done.sweep.document and not request.nodes.node
     status = _present(
         [done.sweep.path] if done.sweep and saved else [], interruption, request.shard is None

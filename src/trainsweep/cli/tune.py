@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import tempfile
 import time
 from datetime import datetime
 from pathlib import Path
@@ -54,6 +55,7 @@ def tune(
     scenario = Scenario(name="tune", source=workload, workloads=(ref,), repeats=1, min_time=1)
     with Bench(Request(scenario=scenario, data=data, device=device)) as bench:
         require_writable(folder / "result.json")
+        _keep_earlier(folder)
         bench.claim_device()
         bench.warn()
         tuning = tuner.tune(
@@ -64,13 +66,33 @@ def tune(
             limits=limits,
             path=folder / "result.json",
         )
-    write_text(folder / "best.toml", best_scenario(tuning, folder))
+    if tuning.searched:
+        write_text(folder / "best.toml", best_scenario(tuning, folder))
     blocks.show(tuning_blocks(tuning, folder / "best.toml"))
     from trainsweep.report.page import write_report
 
     write_report([read_result(folder / "result.json")], {}, folder)
-    print(f"\nIn {printable(folder)}: best.toml, result.json, index.html", file=sys.stderr)
+    print(
+        f"\nIn {printable(folder)}: {'best.toml, ' * tuning.searched}result.json, index.html",
+        file=sys.stderr,
+    )
     raise typer.Exit(int(tuning.search.baseline.trial.status != "ok"))
+
+
+def _keep_earlier(folder: Path) -> None:
+    """An earlier tuning is neither lost nor mixed with this one."""
+    if (folder / "result.json").exists():
+        earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
+        for pattern in (
+            "result.json",
+            "best.toml",
+            "index.html",
+            "[0-9][0-9]-*.png",
+            "[0-9][0-9]-*.svg",
+        ):
+            for file in list(folder.glob(pattern)):
+                file.rename(earlier / file.name)
+        print(f"The earlier tuning is now in {printable(earlier)}.", file=sys.stderr)
 
 
 def _bytes(size: str | None) -> float:

@@ -13,7 +13,7 @@ LIMITS = {
     "input": "waits for its data",
     "host": "is held back by its Python code",
     "device": "is limited by computation",
-    None: "has no clear bottleneck",
+    None: "cannot be diagnosed",
 }
 
 
@@ -109,9 +109,12 @@ def _more(ranking: Ranking) -> str:
     ]
     if gains:
         return f"Against the baseline, {', and '.join(gains)}."
-    if any(map(ranking.section, kinds)):
-        return "No gain shows from other precision or another batch."
-    return "Other precision and other batches were not measured."
+    tried = [name.partition(",")[0] for kind, name in kinds.items() if ranking.section(kind)]
+    if not tried:
+        return "Other precision and other batches were not measured."
+    if any(len(row.case.trials) > 1 for kind in kinds for row in ranking.section(kind)):
+        return f"No gain beyond the noise shows from {' or '.join(tried)}."
+    return f"One trial is too few to tell what {' or '.join(tried)} gains."
 
 
 def _foreign(files: Sequence[Result]) -> list[str]:

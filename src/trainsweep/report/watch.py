@@ -15,7 +15,7 @@ _LEAST_SECONDS = 1.0
 
 def verdict(summary: Mapping[str, Any], usable_cores: int) -> dict[str, Any]:
     if summary["training_seconds"] < _LEAST_SECONDS:
-        return {"bottleneck": None, "evidence": "it trained for under a second", "advice": None}
+        return {"bottleneck": None, "evidence": "it ran too briefly", "advice": None}
     found = diagnose(
         on_gpu=summary["used_gpu"],
         utilization=summary["gpu_utilization"],
@@ -38,10 +38,12 @@ def watch_blocks(document: Mapping[str, Any], idle_cards: bool) -> list[Block]:
     elif idle_cards and not document["used_gpu"]:
         rule = "This machine has a GPU, and the command did not use it."
     else:
-        rule = f"No GPU was read, so the {BUSY_PERCENT}% rule does not apply."
+        rule = "No GPU was read."
     cores = numbers.fixed(document["cpu_cores"], "{:.2f} cores")
     blocks: list[Block] = [
-        Heading(f"trainsweep watch: {document['training_seconds']:.1f} s, CPU load {cores}"),
+        Heading(
+            f"trainsweep watch: {document['training_seconds']:.1f} s at work, CPU load {cores}"
+        ),
         Item(rule),
     ]
     for loader in document["loaders"][:10]:

@@ -70,7 +70,10 @@ def resume_journal(path: Path | None, header: dict[str, Any]) -> tuple[Journal, 
         if path or journal.header["scenario"]["name"] == header["scenario"]["name"]:
             journal.held = lock(file, f"cannot resume {file}: that run is still going.")
             if changed := list(_changes(journal.header, header)):
-                raise InputError(f"cannot resume {file}: {' and '.join(changed)} changed.")
+                raise InputError(
+                    f"cannot resume {file}: {' and '.join(changed)} changed. Repeat the first"
+                    " command exactly, or start afresh without --resume."
+                )
             with file.open("r+b") as torn:
                 torn.truncate(len(text[: text.rindex("\n") + 1].encode()))
             return journal, file.with_suffix("").with_suffix("")

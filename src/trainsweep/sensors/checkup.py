@@ -56,8 +56,10 @@ def gpu_findings(
     if driver.error and cards:
         remedy = "GPU readings will be null. In Docker, set NVIDIA_DRIVER_CAPABILITIES=all."
         yield Finding("NVML", f"Not available: {driver.error}.", remedy)
+    elif not driver.error:
+        yield Finding("NVML", "Available.")
     else:
-        yield Finding("NVML", f"Not available: {driver.error}." if driver.error else "Available.")
+        yield Finding("NVML", "Absent, and not needed without a GPU.")
     for card in driver.visible_cards(visible):
         if card.processes:
             text = f"{card.processes} other process(es) use {card.name}."

@@ -1,9 +1,11 @@
 """What a tuning found, and how to use it: words, code to paste, and a scenario file."""
 
 import json
+import math
 import os
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +30,17 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
         return [Heading("Nothing was tuned."), *map(Item, notes)]
     words = differences(baseline.settings) or "the defaults"
     start = f"The baseline ({words}) trains {_speed(tuning.baseline)}."
-    if search.ceiling and search.ceiling.trial.status == "ok":
-        start += f" If data cost nothing, it would reach {numbers.rate(1 / search.ceiling.cost)}."
-    if search.lab.dropped:
-        keys = ", ".join(dict.fromkeys(key for changes in search.lab.dropped for key in changes))
-        notes.append(
-            f"{len(search.lab.dropped)} candidate(s), with {keys}, did not fit in the budget."
-        )
+    if search.ceiling and search.ceiling.cost < baseline.cost:
+        ceiling = numbers.rate(1 / search.ceiling.cost)
+        start += f" If data cost nothing, those settings would reach {ceiling}."
     if winner is None:
-        over = baseline.excess(search.limits) > 1
-        title = "Nothing keeps within the limits." if over else "Nothing beats the baseline."
+        title = (
+            "Nothing beats the baseline"
+            + ", of what there was time to try" * bool(search.lab.dropped)
+            + "."
+        )
+        if baseline.excess(search.limits) > 1 or not tuning.within_limits:
+            title = "Nothing keeps within the limits, not even the baseline."
         return [Heading(title), start, *map(Item, notes)]
     changes = changed(winner.probe.settings, baseline.settings)
     if "batch_size" in changes and search.target is None:
@@ -53,7 +56,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
                     _row(spell(key, value), search.without.get(key))
                     for key, value in changes.items()
                 ),
-                _row("all of them", (baseline, winner.probe), winner.gain(tuning.baseline)),
+                _row("all of them", (_typical(tuning.baseline), _typical(winner))),
             ],
         ),
         Item("A change's row compares one trial with it and one without. Gains do not multiply."),
@@ -74,11 +77,20 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     ]
 
 
+def _typical(arm: Arm) -> Probe:
+    """The case, with the medians of its fresh trials in place of the search's one trial."""
+    if not arm.trials or not all(map(math.isfinite, arm.costs)):
+        return arm.probe
+    cores = median([trial.readings["cpu_cores"] for trial in arm.trials])
+    seconds = median([trial.seconds_per_sample or 0 for trial in arm.trials])
+    readings = arm.probe.trial.readings | {"cpu_cores": cores}
+    trial = replace(arm.probe.trial, seconds_per_sample=seconds, readings=readings)
+    return replace(arm.probe, trial=trial, epochs=median(arm.costs) / seconds)
+
+
 def _speed(arm: Arm) -> str:
-    trials = arm.trials or [arm.probe.trial]
-    rate = 1 / median([trial.seconds_per_sample or 0 for trial in trials])
-    cores = median([trial.readings.get("cpu_cores") or 0 for trial in trials])
-    return f"{numbers.rate(rate)} samples/s on {cores:.2f} cores"
+    probe = _typical(arm)
+    return f"{numbers.rate(probe.epochs / probe.cost)} samples/s on {probe.cores:.2f} cores"
 
 
 def _gain(arm: Arm, tuning: Tuning) -> str:
@@ -92,7 +104,7 @@ def _gain(arm: Arm, tuning: Tuning) -> str:
     return f"{times(gain.value)} {what} ({interval}; {len(arm.costs)} fresh trials)"
 
 
-def _row(name: str, pair: tuple[Probe, Probe] | None, confirmed: Any = None) -> list[str]:
+def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
     if pair is None:
         return [name, "not tried alone", "", "", ""]
     without, with_it = pair
@@ -101,12 +113,12 @@ def _row(name: str, pair: tuple[Probe, Probe] | None, confirmed: Any = None) -> 
     setup = with_it.setup_seconds - without.setup_seconds
     saved = (without.cost - with_it.cost) * (with_it.trial.readings.get("epoch_samples") or 0)
     repay = "0" if setup <= 0 else f"{setup / saved:.2g}" if saved > 0 else numbers.MISSING
-    gain = confirmed.value if confirmed else without.cost / with_it.cost
+    gain = without.cost / with_it.cost
     return [
         name,
         times(gain),
         f"{without.cores:.2f} to {with_it.cores:.2f}",
-        f"{setup:+.1f} s",
+        f"{setup:+z.1f} s",
         repay,
     ]
 

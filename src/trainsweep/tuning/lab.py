@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainsweep.analysis.ranking import differences
 from trainsweep.measure.bench import Bench
 from trainsweep.measure.jobs import Outcome
 from trainsweep.measure.progress import trial_line
@@ -14,7 +15,7 @@ from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.settings import to_flat
 from trainsweep.result.journal import Trial
-from trainsweep.tuning.moves import Changes
+from trainsweep.tuning.moves import FLAGS, Changes
 
 CONFIRMATIONS = 3
 _CLOSING_SECONDS = 6.0  # for the result and its report
@@ -71,8 +72,10 @@ class Lab:
         self.workload = bench.scenario.workloads[0]
         self.facts = bench.facts[self.workload.name]
         self.probes: dict[str, Probe] = {}
-        self.dropped: list[Changes] = []
-        """Candidates that the budget had no room for."""
+        self.dropped: dict[str, str] = {}
+        """The candidates that the budget had no room for, and what each would have changed."""
+        self.lacking_seconds = 0.0
+        """The most that any of them lacked."""
         self._runner = Runner(bench, explores=True)
 
     def case(self, changes: Mapping[str, Any]) -> Case:
@@ -80,7 +83,7 @@ class Lab:
 
     def is_new(self, changes: Changes) -> bool:
         case = self.case(changes)
-        fresh = case.id not in self.probes and changes not in self.dropped
+        fresh = case.id not in self.probes and case.id not in self.dropped
         return fresh and not self._runner.obstacle(case)
 
     def start(self) -> Probe:
@@ -96,8 +99,10 @@ class Lab:
             bool(changes.get("compile")) and not best.settings["compile"]
         )
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
-        if time.monotonic() + best.duration + extra + compiling > latest:
-            self.dropped.append(changes)
+        if (lacking := time.monotonic() + best.duration + extra + compiling - latest) > 0:
+            case = self.case(changes)
+            self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
+            self.lacking_seconds = max(self.lacking_seconds, lacking)
             return None
         self.bench.deadline = latest
         return self._measure(changes)
@@ -105,7 +110,10 @@ class Lab:
     def reserve(self, best: Probe) -> float:
         """The time to keep for confirming the baseline, the best and the flags alone."""
         baseline = self.probes[self.case({}).id]
-        return (CONFIRMATIONS + 0.5) * (baseline.duration + 2 * best.duration) + _CLOSING_SECONDS
+        flags = 0 if set(best.changes) <= set(FLAGS) else best.duration
+        return (CONFIRMATIONS + 0.5) * (
+            baseline.duration + best.duration + flags
+        ) + _CLOSING_SECONDS
 
     def seconds_left(self) -> float:
         return self.deadline - _CLOSING_SECONDS - time.monotonic()

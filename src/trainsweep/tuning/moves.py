@@ -63,10 +63,12 @@ def loader_changes(at: Situation) -> Changes:
     workers = at.settings["num_workers"]
     if (at.readings.get("data_wait_share") or 0) <= 0.1:
         return loader
+    load = at.readings.get("cpu_cores") or 1
+    wanted = math.ceil(max(workers, 1) * min(at.headroom, at.cores / load, 8))
     # Workers that mostly sleep, on a disk or a network, may well outnumber the cores.
-    room = at.cores / max(at.readings.get("cpu_cores") or 1, 0.01)
-    wanted = math.ceil(max(workers, 1) * min(at.headroom, room, 8))
-    return loader | {"num_workers": min(max(wanted, workers + 1, 2), max(_MOST_WORKERS, at.cores))}
+    asleep = load < min(0.3 * max(workers, 1), 0.4 * at.cores)
+    most = max(_MOST_WORKERS if asleep else 2, at.cores, workers)
+    return loader | {"num_workers": min(max(wanted, workers + 1, 2), most)}
 
 
 def _on_device(at: Situation) -> list[Changes]:
@@ -78,8 +80,8 @@ def _input(at: Situation) -> Iterator[list[Changes]]:
     settings, waiting = at.settings, at.readings.get("data_wait_share") or 0
     if settings["data_on"] == "device" or (not at.on_gpu and waiting < 0.03):
         return
-    yield [loader_changes(at)]
     yield _on_device(at)
+    yield [loader_changes(at)]
     if at.has_raw_data:
         workers = min(settings["num_workers"], 2)
         yield [loader_changes(at) | {"transform_on": "device", "num_workers": workers}]

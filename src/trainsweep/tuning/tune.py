@@ -1,6 +1,7 @@
 """A whole tuning: the search, its proof, and the result that records both."""
 
 import math
+import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,11 +9,12 @@ from pathlib import Path
 from trainsweep.errors import InputError
 from trainsweep.measure.bench import Bench
 from trainsweep.result.saving import open_journal, save_result
-from trainsweep.tuning.lab import Lab, Limits, Probe
+from trainsweep.textfile import printable
+from trainsweep.tuning.lab import CONFIRMATIONS, Lab, Limits, Probe
 from trainsweep.tuning.proof import Arm, check_curve, confirm
 from trainsweep.tuning.search import Search
 
-_LEAST_CANDIDATES = 4
+_LEAST_TRIALS = 8
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Tuning:
     flags: Arm | None = None
     notes: list[str] = field(default_factory=list)
     searched: bool = False
+    within_limits: bool = True
+    """Whether the baseline was, in its fresh trials."""
 
 
 def tune(
@@ -37,8 +41,9 @@ def tune(
             lab.probes.clear()
             raise InputError(f"{lab.workload.name}: {baseline.trial.reason}")
         tuning = Tuning(Search(lab, baseline, limits, allow), Arm(baseline))
-        needed = ready + (_LEAST_CANDIDATES + 2) * baseline.duration + lab.reserve(baseline)
-        advice = f"Give it --budget {10 * math.ceil(needed / 10)} or more."
+        # With room to spare: other cases may start more slowly, and so may the next try.
+        needed = 1.5 * (ready + _LEAST_TRIALS * max(baseline.duration, 2) + lab.reserve(baseline))
+        advice = _ask_for(needed)
         if baseline.trial.status == "timeout" and lab.seconds_left() <= 3:
             tuning.notes.append(f"The budget ran out during the baseline's first trial. {advice}")
         elif baseline.trial.status != "ok":
@@ -50,9 +55,21 @@ def tune(
         else:
             tuning.searched = True
             _prove(tuning, tuning.search.run(), arms)
+            if lab.dropped:
+                untried = "; ".join(dict.fromkeys(lab.dropped.values()))
+                more = _ask_for(max(budget + 1.5 * lab.lacking_seconds, needed))
+                tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
         return tuning
+    except KeyboardInterrupt:
+        bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
+        print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
+        raise
     finally:
         _save(lab, arms, path)
+
+
+def _ask_for(seconds: float) -> str:
+    return f"Give it --budget {10 * math.ceil(seconds / 10)} or more."
 
 
 def _prove(tuning: Tuning, best: Probe, arms: list[Arm]) -> None:
@@ -90,18 +107,19 @@ def _prove(tuning: Tuning, best: Probe, arms: list[Arm]) -> None:
         return within_limits(arm) and (arm.beats(tuning.baseline) or rescues)
 
     standing = [arm for arm in arms[1:] if stands(arm)]
+    tuning.within_limits = within_limits(tuning.baseline) or not tuning.baseline.trials
     tuning.winner = standing[0] if standing and standing[0] is arms[1] else None
     tuning.flags = next((arm for arm in standing if arm.probe.case == flags.case), None)
     if tuning.winner is None:
         gain = arms[1].gain(tuning.baseline)
-        found = (
-            "too few fresh trials fitted, or one failed"
-            if gain is None
-            else f"fresh trials gave {gain.value:.2f}×"
-        )
-        tuning.notes = [
-            f"{arms[1].probe.case.id} led the search, but {found}, which proves no gain."
-        ]
+        if gain is None:
+            found = "too few fresh trials fitted, or one failed"
+        elif within_limits(arms[1]):
+            found = f"fresh trials gave {gain.value:.2f}×, which proves no gain"
+        else:
+            cores = max(trial.readings["cpu_cores"] for trial in arms[1].trials)
+            found = f"at {gain.value:.2f}× it goes over the limits, with up to {cores:.2f} cores"
+        tuning.notes = [f"{arms[1].probe.case.id} led the search, but {found}."]
         if tuning.flags and check_curve(search, tuning.flags.probe)[0]:
             tuning.winner = tuning.flags
 

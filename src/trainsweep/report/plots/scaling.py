@@ -13,7 +13,6 @@ from trainsweep.report.plots.figure import (
     fitted,
     new_figure,
     plain_ticks,
-    say_missing,
 )
 
 
@@ -49,7 +48,11 @@ def scaling_plot(ranking: Ranking, title: str) -> Plot | None:
         axes.set(xlabel="Devices", ylabel=name, ylim=(0, None))
         axes.grid()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    return Plot("scaling", figure, "Against the same settings on one device, with 95% intervals.")
+    on_cpu = ranking.rows[0].case.number("peak_memory_bytes") is None
+    shared = " On a CPU, ranks share the cores that one process had, so expect no gain." * on_cpu
+    return Plot(
+        "scaling", figure, f"Against the same settings on one device, with 95% intervals.{shared}"
+    )
 
 
 def balance_plot(ranking: Ranking, title: str) -> Plot | None:
@@ -61,15 +64,17 @@ def balance_plot(ranking: Ranking, title: str) -> Plot | None:
         "gpu_utilization": ("GPU utilisation (%)", 1),
         "peak_memory_bytes": ("Peak GPU memory (MiB)", 2**-20),
     }
+    readings = {key: axis for key, axis in readings.items() if each_device(row.case, key)}
+    if not readings:
+        return None
     figure = new_figure(f"Each device, with {row.words}: {title}", 2.6)
-    for axes, (reading, (name, scale)) in zip(figure.subplots(1, 3), readings.items(), strict=True):
+    panels = figure.subplots(1, len(readings), squeeze=False)[0]
+    for axes, (reading, (name, scale)) in zip(panels, readings.items(), strict=True):
+        values = each_device(row.case, reading)
+        axes.bar(range(len(values)), [value * scale for value in values], color=BLUE)
         axes.set(xlabel="Device", ylabel=name)
-        if values := each_device(row.case, reading):
-            axes.bar(range(len(values)), [value * scale for value in values], color=BLUE)
-            axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-            plain_ticks(axes.yaxis, 4)
-        else:
-            say_missing(axes, "This reading is missing.")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        plain_ticks(axes.yaxis, 4)
     return Plot(
         "devices", figure, "The fastest case on the most devices. All wait for the slowest."
     )
