@@ -160,7 +160,7 @@ def workload():
 
 
 def live(options: argparse.Namespace) -> list[bool]:
-    """Nearly all of this workload's time is a Python loop, which the planted change lengthens."""
+    """Nearly all its time is a Python loop, which the planted change lengthens by 25%."""
     met = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -180,8 +180,10 @@ def live(options: argparse.Namespace) -> list[bool]:
         ]
         for title, work, runs, wanted in (
             ("unchanged", 8000, 10, 0),
-            ("25% more work", 10_000, 5, 1),
+            ("planted", 10_000, 5, 1),
         ):
+            if options.only not in (None, title):
+                continue
             (folder / "w.py").write_text(WORKLOAD.format(work=work))
             statuses = [
                 subprocess.run(
@@ -209,7 +211,8 @@ def main() -> None:
     simulated.add_argument("--runs", type=int, default=4000)
     simulated.set_defaults(check=simulate)
     real = checks.add_parser("live")
-    real.add_argument("--budget", type=float, default=30)
+    real.add_argument("--budget", type=float, default=600)
+    real.add_argument("--only", choices=["unchanged", "planted"])
     real.set_defaults(check=live)
     options = parser.parse_args()
     sys.exit(not all(options.check(options)))
