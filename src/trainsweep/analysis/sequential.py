@@ -3,7 +3,7 @@
 from trainsweep.analysis.gate import Finding, Gate
 
 FIRST_REPEATS = 3
-MOST_REPEATS = 40
+MOST_REPEATS = 200  # a shared runner with 15% of noise needs about 50 to show 25%
 
 
 def next_pair(gate: Gate) -> Finding | None:
