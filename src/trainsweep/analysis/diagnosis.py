@@ -31,7 +31,8 @@ def diagnose(
 ) -> Diagnosis:
     waiting = "the wait for data was not read"
     if wait_share is not None:
-        waiting = f"{'only ' * (0.005 < wait_share < 0.15)}{wait_share:.0%} of the time goes to waiting for data"
+        only = "only " if 0.005 < wait_share < 0.15 else ""
+        waiting = f"{only}{wait_share:.0%} of the time goes to waiting for data"
     starved = wait_share is not None and wait_share >= _WAITING_SHARE
     if not on_gpu and wait_share is not None and not starved and cores is not None and cores < 0.5:
         return Diagnosis("host", f"only {cores:.2f} cores work, and {waiting}")
