@@ -23,7 +23,13 @@ _OUT_OF_MEMORY = r"out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLO
 # What the message holds, the status, and the remedy.
 _KNOWN = (
     (
-        r"[Bb]us error|shared memory|unable to write to file",
+        r"Too many open files|received 0 items of ancdata",  # first: it may name shared memory too
+        "failed",
+        "The limit on open files was reached. Raise it (ulimit -n), or lower num_workers or"
+        " prefetch_factor.",
+    ),
+    (
+        r"[Bb]us error|shared memory|unable to (write to|resize) file </torch_",
         "failed",
         "Shared memory ran out. Enlarge /dev/shm (docker run --shm-size=8g), or lower"
         " num_workers or prefetch_factor.",
