@@ -91,3 +91,20 @@ def test_csv_that_cannot_be_read_for_sure_names_the_line(tmp_path, text, message
     (tmp_path / "h.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_csv_series(tmp_path / "h.csv")
+
+
+def test_dates_that_run_backwards_are_refused(tmp_path):
+    (tmp_path / "h.csv").write_text("date,value\n2026-02-01,1\n2026-01-01,2")
+    with pytest.raises(InputError, match="newest to oldest"):
+        read_csv_series(tmp_path / "h.csv")
+
+
+@pytest.mark.parametrize(("latest", "warned"), [(70, True), (101, False)])
+def test_a_drop_in_the_latest_run_is_named_although_it_is_no_step(
+    tmp_path, monkeypatch, latest, warned
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "h.csv").write_text("value\n" + "100\n101\n99\n" * 3 + str(latest))
+    shown = " ".join(call("history", "h.csv").stdout.split())
+    assert ("the latest run is -30%, too recent" in shown) == warned
+    assert json.loads(call("history", "h.csv", "--format=json").stdout) == []

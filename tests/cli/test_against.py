@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -107,3 +108,58 @@ def test_the_fetch_command_for_a_shallow_clone_works(repository, tmp_path, monke
         Repository(tmp_path / "clone").commit_of(ref)
         == git(repository, "rev-parse", "main").strip()
     )
+
+
+@pytest.mark.slow
+def test_a_workload_that_was_renamed_is_compared_with_its_old_self(repository):
+    old = WORKLOAD.format(imports="import time\ndef pause(): time.sleep(0.004)")
+    (repository / "old.py").write_text(old)
+    git(repository, "add", "old.py")
+    git(repository, "commit", "-qm", "Add")
+    git(repository, "mv", "old.py", "w.py")
+    (repository / "w.py").write_text(old.replace("0.004", "0.04"))
+    done = spawn("gate", "--against=main", "s.toml", "--setup=touch built", cwd=repository)
+    assert (done.returncode, "regressed" in done.stdout) == (1, True), done.stderr
+
+
+# The redirect changes the process for good, so each check has its own, without torch.
+IN_THE_COPY = """
+import sys
+from trainsweep.errors import InputError
+from trainsweep.measure import redirect
+from trainsweep.measure.jobs import Job, Tree
+from trainsweep.plan.workloads import WorkloadRef
+tree, copy, installed = sys.argv[1:4]
+sys.path.insert(0, installed)
+redirect.enter(Job(kind="trial", workload=WorkloadRef(f"{tree}/w.py"), tree=Tree(tree, copy)))
+try:
+    exec(sys.argv[4])
+except InputError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "printed"),
+    [
+        ("import package; print(package.SIDE)", "copy"),
+        ("print(open('changed.txt').read())", "copy"),
+        ("print(open(f'{tree}/same.txt').read())", "same"),
+        ("open(f'{tree}/changed.txt')", "both sides would read the same"),
+        ("open(f'{tree}/same.txt', 'w')", "would write"),
+        ("open('linked.bin', 'ab')", "would write"),
+    ],
+)
+def test_a_side_neither_reads_nor_writes_the_working_trees_changes(tmp_path, code, printed):
+    sides = [tmp_path / name for name in ("tree", "copy", "site-packages")]
+    for side in sides:
+        (side / "package").mkdir(parents=True)
+        (side / "package" / "__init__.py").write_text(f"SIDE = {side.name!r}")
+        (side / "changed.txt").write_text(side.name)
+        (side / "same.txt").write_text("same")
+    (sides[0] / "linked.bin").write_text("large")
+    (sides[1] / "linked.bin").symlink_to(sides[0] / "linked.bin")
+    before = snapshot(sides[0])
+    done = spawn("-c", IN_THE_COPY, *sides, code, cwd=sides[0], command=[sys.executable])
+    assert printed in done.stdout, done.stderr
+    assert snapshot(sides[0]) == before

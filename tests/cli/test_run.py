@@ -12,6 +12,9 @@ import pytest
 import trainsweep
 from tests.support.commands import call, spawn
 from trainsweep import suite
+from trainsweep.measure.bench import Bench, Request
+from trainsweep.plan.scenario import Scenario
+from trainsweep.plan.workloads import WorkloadRef
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 FAULTS = {
@@ -178,6 +181,14 @@ def test_dry_run_lists_the_selection_after_its_baseline(tmp_path):
         "fused_optimizer]",
     ]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_set_value_that_no_case_uses_draws_a_warning():
+    overrides = ("num_workers=0", "prefetch_factor=4")
+    scenario = Scenario(name="s", source="s", workloads=(WorkloadRef(str(FAULTY)),))
+    with Bench(Request(scenario=scenario, overrides=overrides, device="cpu")) as bench:
+        (warning,) = (text for text in bench.warnings if text.startswith("--set"))
+    assert warning.startswith("--set prefetch_factor=4 is in no case")
 
 
 @pytest.mark.parametrize(

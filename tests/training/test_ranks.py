@@ -62,6 +62,7 @@ def test_a_rank_that_fails_ends_its_trial_with_its_own_error(tmp_path):
     assert not leftovers(tmp_path)
 
 
+@pytest.mark.slow
 def test_one_case_over_two_launchers(tmp_path):
     (tmp_path / "s.toml").write_text(
         f'workload = "{FAULTY}"\nrepeats = 1\nmin_time = 0.2\n'
