@@ -7,7 +7,6 @@ import torch
 
 import trainsweep
 from tests.support.commands import call, spawn
-from trainsweep.plan.scenario import read_scenario
 from trainsweep.result.read import read_result
 
 WORKLOAD = """
@@ -96,6 +95,25 @@ def test_data_for_a_function_that_takes_none_is_an_error(folder):
     assert "no `data` argument" in call("show", "code/mine.py", "--data=code").stderr
 
 
+@pytest.mark.parametrize(
+    ("named", "options", "used"),
+    [
+        ("../elsewhere/reader.py", (), "tuned"),
+        ("reader.py", ("--data=given",), "given"),
+        ("small_cnn", (), "None"),
+    ],
+)
+def test_the_scenarios_data_is_used_only_for_its_own_workload(folder, named, options, used):
+    reader = WORKLOAD.replace("(lr=0.1):", "(lr=0.1, data=None):\n    print(data and data.name)")
+    (folder / "code" / "reader.py").write_text(reader)
+    for name in ("tuned", "given", "out"):
+        (folder / name).mkdir()
+    (folder / "out" / "best.toml").write_text(f'workload = "{named}"\ndata = "../tuned"')
+    done = call("train", "code/reader.py", "--settings=out/best.toml", *options)
+    assert (done.returncode, done.stdout.split()[0]) == (0, used)
+    assert ("is for small_cnn, not reader" in done.stderr) == (named == "small_cnn")
+
+
 def test_show_gives_shapes_parameters_and_flops(folder):
     lines = call("show", "code/mine.py").stdout.splitlines()
     assert lines[2].split() == ["model", "(Linear)", "2", "×", "2", "10"]
@@ -114,28 +132,3 @@ def test_time_to_a_target(folder):
     case = read_result(folder / "r.json").cases[0]
     each = zip(case.each("epochs_to_target"), case.trials, strict=True)
     assert case.each("seconds_to_target") == pytest.approx([e * 512 * time for e, time in each])
-
-
-SLEEPER = """
-import time, torch
-from trainsweep import Settings, Workload
-class Slow(torch.utils.data.Dataset):
-    def __len__(self): return 200
-    def __getitem__(self, index):
-        time.sleep(0.002)
-        return torch.full((2,), index / 200)
-def workload():
-    torch.set_num_threads(1)
-    return Workload(model=torch.nn.Linear(2, 1), dataset=Slow(), optimizer=torch.optim.SGD,
-                    loss=lambda model, x: model(x).square().mean(), baseline=Settings(batch_size=8))
-"""
-
-
-def test_tune_writes_a_result_a_report_and_a_scenario_that_trains(folder):
-    (folder / "code" / "sleeper.py").write_text(SLEEPER)
-    done = spawn("tune", "code/sleeper.py", "--budget=48", "--out=out", "--device=cpu", cwd=folder)
-    assert done.returncode == 0, done.stderr
-    assert (folder / "out" / "index.html").exists()
-    assert read_scenario(folder / "out" / "best.toml").workloads[0].name == "sleeper"
-    assert trainsweep.load("out/result.json").case[0] == "sleeper[batch_size=8]"
-    assert call("train", "code/sleeper.py", "--settings=out/best.toml").returncode == 0

@@ -17,7 +17,8 @@ from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
 from trainsweep.tuning import lab, tune
-from trainsweep.tuning.advice import best_scenario, flag_lines, tuning_blocks
+from trainsweep.tuning.advice import tuning_blocks
+from trainsweep.tuning.handover import best_scenario, flag_lines
 
 TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
 

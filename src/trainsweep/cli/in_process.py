@@ -11,28 +11,49 @@ import typer
 
 from trainsweep.errors import InputError
 from trainsweep.measure.jobs import Job
-from trainsweep.plan.scenario import existing_data
+from trainsweep.plan.scenario import existing_data, read_data
 from trainsweep.plan.scenario_file import read_baseline, read_overrides, read_toml
-from trainsweep.plan.workloads import find_workload
+from trainsweep.plan.workloads import WorkloadRef, find_workload, split_workload
 from trainsweep.textfile import printable
 
 
-def chosen_settings(file: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
-    """What `--settings` and `--set` lay over the workload's own baseline."""
-    chosen = read_baseline(read_toml(file), str(file)) if file else {}
+def workload_job(
+    name: str,
+    overrides: Sequence[str],
+    data: Path | None,
+    *,
+    settings: Path | None = None,
+    device: str = "auto",
+    seed: int = 0,
+) -> Job:
+    """Its settings are those that `--settings` and `--set` lay over the workload's baseline."""
+    workload = find_workload(name, Path(), "the workload")
+    data = data and existing_data(data, "--data")
+    chosen: dict[str, Any] = {}
+    if settings is not None:
+        document = read_toml(settings)
+        chosen = read_baseline(document, str(settings))
+        if _is_for(workload, document, settings) and data is None:
+            data = read_data(document, settings)
+            data = data and existing_data(data, f"{settings}: data")
     for key, values in read_overrides(overrides).items():
         if len(values) > 1:
             raise InputError(f"--set {key} has several values. Give one, or use `trainsweep run`.")
         chosen[key] = values[0]
-    return chosen
+    path = None if data is None else str(data.absolute())
+    return Job(kind="", workload=workload, settings=chosen, data=path, device=device, seed=seed)
 
 
-def workload_job(
-    name: str, settings: dict[str, Any], data: Path | None, device: str, seed: int
-) -> Job:
-    workload = find_workload(name, Path(), "the workload")
-    path = str(existing_data(data, "--data").absolute()) if data else None
-    return Job(kind="", workload=workload, settings=settings, data=path, device=device, seed=seed)
+def _is_for(workload: WorkloadRef, scenario: dict[str, Any], file: Path) -> bool:
+    """By name, since a scenario may have been copied away from its workload. Warns if not."""
+    listed = scenario.get("workload", [])
+    texts = [str(text) for text in (listed if isinstance(listed, list) else [listed])]
+    names = [WorkloadRef(*split_workload(text)).name for text in texts]
+    if names and workload.name not in names:
+        warning = f"{file} is for {', '.join(names)}, not {workload.name}"
+        print(f"warning: {printable(warning)}. Only its [baseline] is used.", file=sys.stderr)
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -16,9 +16,9 @@ def show(
     depth: Annotated[int, typer.Option(metavar="N", min=0, help="Levels of layers to list.")] = 2,
 ) -> None:
     """Print a workload's layers, shapes, parameters and FLOPs per sample."""
-    from trainsweep.cli.in_process import chosen_settings, users_code, workload_job
+    from trainsweep.cli.in_process import users_code, workload_job
 
-    job = workload_job(workload, chosen_settings(None, overrides or ()), data, "auto", 0)
+    job = workload_job(workload, overrides or (), data)
     from trainsweep.measure.setup import workload_for
     from trainsweep.plan.settings import Settings
     from trainsweep.report import blocks, numbers

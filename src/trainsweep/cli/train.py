@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def train(
     workload: WorkloadName,
     settings: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A scenario, whose [baseline] is used.")
+        Path | None, typer.Option(metavar="FILE", help="A scenario, for its [baseline] and data.")
     ] = None,
     overrides: OneValue = None,
     epochs: Annotated[int, typer.Option(metavar="N", min=1, help="Passes over the data.")] = 1,
@@ -30,9 +30,9 @@ def train(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds weights and order.")] = 0,
 ) -> None:
     """Train for real with any settings, validate after each epoch, and save the weights."""
-    from trainsweep.cli.in_process import chosen_settings, users_code, workload_job
+    from trainsweep.cli.in_process import users_code, workload_job
 
-    job = workload_job(workload, chosen_settings(settings, overrides or ()), data, device, seed)
+    job = workload_job(workload, overrides or (), data, settings=settings, device=device, seed=seed)
     from trainsweep.measure.setup import with_baseline
 
     with users_code(2):

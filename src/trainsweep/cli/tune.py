@@ -43,7 +43,8 @@ def tune(
     from trainsweep.result.files import require_writable, write_text
     from trainsweep.result.read import read_result
     from trainsweep.tuning import tune as tuner
-    from trainsweep.tuning.advice import best_scenario, tuning_blocks
+    from trainsweep.tuning.advice import tuning_blocks
+    from trainsweep.tuning.handover import best_scenario
     from trainsweep.tuning.lab import Limits
 
     allowed = frozenset(word.strip().lower() for text in allow or () for word in text.split(","))

@@ -18,7 +18,12 @@ from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.training.batches import digest
 from trainsweep.training.flops import example_samples
-from trainsweep.training.loading import argument_defaults, check_arguments, seed_everything
+from trainsweep.training.loading import (
+    argument_defaults,
+    check_arguments,
+    seed_everything,
+    supplied_arguments,
+)
 from trainsweep.training.preparation import choose_device, hardware_of
 from trainsweep.training.workload import length
 
@@ -71,6 +76,7 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         has_raw_data=workload.raw_dataset is not None,
         has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
         code=_code_fingerprint(),
+        supplied=supplied_arguments(job.workload),
         has_score=workload.score is not None,
         has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
     )

@@ -67,9 +67,6 @@ def read_scenario(path: Path) -> Scenario:
                 f"{path}: {key} is not a scenario key. {choices_hint(key, _KEYS)}"
                 " Settings go under [baseline] or [[grid]]."
             )
-    data = document.get("data")
-    if data is not None and not isinstance(data, str):
-        raise InputError(f"{path}: data must be a path in quotes.")
     workloads = _read_workloads(document.get("workload"), path)
     return Scenario(
         name=path.stem,
@@ -78,13 +75,20 @@ def read_scenario(path: Path) -> Scenario:
         baseline=read_baseline(document, str(path)),
         grids=_read_grids(document.get("grid", []), path, workloads),
         gate=read_gate(document.get("gate", {}), f"{path}: gate"),
-        data=None if data is None else path.parent / Path(data).expanduser(),
+        data=read_data(document, path),
         **{
             key: checked(read, document[key], f"{path}: {key}")
             for key, read in NUMBERS.items()
             if key in document
         },
     )
+
+
+def read_data(document: dict[str, Any], path: Path) -> Path | None:
+    data = document.get("data")
+    if data is not None and not isinstance(data, str):
+        raise InputError(f"{path}: data must be a path in quotes.")
+    return None if data is None else path.parent / Path(data).expanduser()
 
 
 def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:

@@ -1,6 +1,6 @@
 """Naming a workload, and what is known of it without importing torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,20 @@ class WorkloadFacts:
     has_epochs: bool = True
     code: str | None = None
     """A hash of the user's files that building it imported."""
+    supplied: Sequence[str] = ()
+    """Which of `data`, `settings` and `device` its function names."""
 
 
 def names_workload(text: str) -> bool:
     return text in suite.workloads() or text.endswith(".py") or ".py:" in text
+
+
+def split_workload(text: str) -> tuple[str, str]:
+    """The file or built-in name, and the function."""
+    if text.endswith(".py") or ".py:" not in text:
+        return text, DEFAULT_FUNCTION
+    name, _, function = text.rpartition(":")
+    return name, function or DEFAULT_FUNCTION
 
 
 def find_workload(text: str, folder: Path, where: str) -> WorkloadRef:
@@ -52,8 +62,8 @@ def find_workload(text: str, folder: Path, where: str) -> WorkloadRef:
     if not names_workload(text):
         hint = choices_hint(text, [*built_in, "FILE.py", "FILE.py:FUNCTION"])
         raise InputError(f'{where} is "{text}", which is not a workload. {hint}')
-    name, _, function = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    name, function = split_workload(text)
     file = folder / Path(name).expanduser()
     if not file.is_file():
         raise InputError(f'{where} is "{text}", but there is no file {file}.')
-    return WorkloadRef(str(file.absolute()), function or DEFAULT_FUNCTION)
+    return WorkloadRef(str(file.absolute()), function)

@@ -56,6 +56,10 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def supplied_arguments(ref: WorkloadRef) -> list[str]:
+    return [name for name in _SUPPLIED if name in inspect.signature(find_function(ref)).parameters]
+
+
 def argument_defaults(ref: WorkloadRef) -> dict[str, Any]:
     """The function's own keyword arguments that have a default which a scenario could spell."""
     return {

@@ -1,26 +1,18 @@
-"""What a tuning found, and how to use it: words, code to paste, and a scenario file."""
+"""What a tuning found, in words."""
 
-import json
 import math
-import os
-import shlex
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from trainsweep import suite
 from trainsweep.analysis.ranking import changed, differences
 from trainsweep.analysis.statistics import median, times
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
+from trainsweep.tuning.handover import flag_lines, trainer_lines
 from trainsweep.tuning.lab import Probe
 from trainsweep.tuning.proof import Arm
 from trainsweep.tuning.tune import Tuning
-
-_LOADER = ("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 
 
 def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
@@ -121,69 +113,3 @@ def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
         f"{setup:+z.1f} s",
         repay,
     ]
-
-
-def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
-    lines, device = [], "cuda" if on_gpu else "cpu"
-    if loader := [f"{key}={changes[key]}" for key in _LOADER if key in changes]:
-        lines.append(f"loader = DataLoader(dataset, ..., {', '.join(loader)})")
-    setup = {
-        "cudnn_benchmark": "torch.backends.cudnn.benchmark = True",
-        "tf32": 'torch.set_float32_matmul_precision("high")',
-        "channels_last": "model = model.to(memory_format=torch.channels_last)",
-        "fused_optimizer": "optimizer = YourOptimizer(model.parameters(), ..., fused=True)",
-        "compile": "model = torch.compile(model)",
-    }
-    lines += [line for key, line in setup.items() if changes.get(key)]
-    amp = changes.get("amp", "off")
-    lines += [f'scaler = torch.amp.GradScaler("{device}")'] * (amp == "fp16")
-    step = []
-    if changes.get("pin_memory"):
-        step.append("x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)")
-    if changes.get("channels_last"):
-        step.append("x = x.contiguous(memory_format=torch.channels_last)")
-    if amp != "off":
-        dtype = "torch.bfloat16" if amp == "bf16" else "torch.float16"
-        step += [f'with torch.autocast("{device}", {dtype}):', "    loss = ...  # the forward pass"]
-    if amp == "fp16":
-        step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
-    return [*lines, "# In each step:", *step] if step else lines
-
-
-def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
-    workload = tuning.search.lab.workload
-    if Path(workload.file) in suite.workloads().values():
-        return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
-    ranks = tuning.winner and tuning.winner.probe.settings["parallel"] == "ddp"
-    return [
-        *(["# Start this with: torchrun --nproc-per-node=gpu"] if ranks else []),
-        f"from {Path(workload.file).stem} import {workload.function}",
-        "from trainsweep import Settings, Trainer",
-        f"trainer = Trainer({workload.function}(), Settings.load({str(scenario_file)!r}))",
-        "for batch in trainer.batches():  # one epoch",
-        "    loss = trainer.step(batch)",
-    ]
-
-
-def best_scenario(tuning: Tuning, folder: Path) -> str:
-    """Its baseline is the winner, whether it is laid over the defaults or over the workload's."""
-    lab, baseline = tuning.search.lab, tuning.search.baseline.settings
-    settings = tuning.winner.probe.settings if tuning.winner else baseline
-
-    def relative(path: Path | str) -> str:
-        return os.path.relpath(Path(path).resolve(), folder.resolve())
-
-    name = lab.workload.name
-    if Path(lab.workload.file) not in suite.workloads().values():
-        name = relative(lab.workload.file) + name.removeprefix(Path(lab.workload.file).stem)
-    top = {"workload": name} | (
-        {"data": relative(data)} if (data := lab.bench.scenario.data) else {}
-    )
-    own = {
-        k: v for k, v in settings.items() if v != DEFAULTS.get(k) or v != lab.facts.baseline.get(k)
-    }
-
-    def lines(table: Mapping[str, Any]) -> str:
-        return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
-
-    return f"{lines(top)}\n[baseline]\n{lines(own)}"
