@@ -19,11 +19,12 @@ class Slow(torch.utils.data.Dataset):
     def __getitem__(self, index):
         time.sleep(0.002)
         return torch.full((2,), index / 200)
-def workload(data, device, settings):
+def workload(data, device, settings, extra=0):
     torch.set_num_threads(1)
-    model = torch.nn.Linear(2, int(data.read_text()), device=device)
+    model = torch.nn.Linear(2, int(data.read_text()) + extra, device=device)
     return Workload(model=model, dataset=Slow(), optimizer=torch.optim.SGD,
-                    loss=lambda model, x: model(x).square().mean(), baseline=Settings(batch_size=8))
+                    loss=lambda model, x: model(x).square().mean(),
+                    baseline=Settings(batch_size=8, args={"extra": 1}))
 """
 TUNE = "tune", "code/my-sleeper.py", "--data=width.txt", "--out=out", "--device=cpu"
 
@@ -42,14 +43,19 @@ def test_what_it_writes_and_prints_trains_the_same_workload(folder):
     assert done.returncode == 0, done.stderr
     assert (folder / "out" / "index.html").exists()
     assert read_scenario(folder / "out" / "best.toml").workloads[0].name == "my-sleeper"
-    assert trainsweep.load(folder / "out" / "result.json").case[0] == "my-sleeper[batch_size=8]"
+    assert (
+        trainsweep.load(folder / "out" / "result.json")
+        .case[0]
+        .startswith("my-sleeper[batch_size=8")
+    )
     trained = spawn("train", "code/my-sleeper.py", "--settings=out/best.toml", cwd=folder)
     assert trained.returncode == 0, trained.stderr
 
     lines = done.stdout.partition("To use it")[2].partition("From flags alone")[0]
     script = textwrap.dedent(lines) + "\nprint(trainer.model.out_features, loss.dim())"
     pasted = spawn("-c", script, cwd=folder, command=[sys.executable])
-    assert pasted.stdout == "3 0\n", pasted.stderr
+    assert pasted.stdout == "4 0\n", pasted.stderr
+    assert "settings.args" not in pasted.stderr
 
 
 @pytest.mark.slow

@@ -37,8 +37,8 @@ class Trainer:
             raise TypeError("Trainer needs a Workload. Call the function: Trainer(workload()).")
         if settings is not None and settings.args:
             warnings.warn(
-                "Trainer cannot apply settings.args to a workload that is already built. Make sure"
-                " that it was built with them: workload(**settings.args).",
+                "Trainer cannot apply settings.args to a workload that is already built. Build it"
+                " with workload(**settings.args), and pass dataclasses.replace(settings, args={}).",
                 stacklevel=2,
             )
         seed = torch.initial_seed() if seed is None else seed

@@ -63,7 +63,11 @@ def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
             name = '"cuda", int(os.environ["LOCAL_RANK"])'
         setup.append(f"device = torch.device({name})")
         arguments.append("device=device")
-    arguments += ["**settings.args"] * any(key.startswith(ARG_PREFIX) for key in settings)
+    rest = "settings"
+    if any(key.startswith(ARG_PREFIX) for key in settings):
+        imports.insert(0, "from dataclasses import replace")
+        arguments.append("**settings.args")
+        rest = "replace(settings, args={})"
     built = f"{workload.function}({', '.join(arguments)})"
     return [
         *["# Start this with: torchrun --nproc-per-node=gpu"] * ranks,
@@ -71,7 +75,7 @@ def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
         "from trainsweep import Settings, Trainer",
         f"settings = Settings.load({str(scenario_file)!r})",
         *setup,
-        f"trainer = Trainer({built}, settings{', device=device' * bool(setup)})",
+        f"trainer = Trainer({built}, {rest}{', device=device' * bool(setup)})",
         "for batch in trainer.batches():  # one epoch",
         "    loss = trainer.step(batch)",
     ]
