@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A file, option or workload is wrong. The message says where, and what would work."""
 
 
+class Edited(InputError):
+    """What a run measures was changed while it ran."""
+
+
 class Unsupported(RuntimeError):
     """These settings cannot take effect on this machine or workload, so the case is skipped."""
 

@@ -62,6 +62,19 @@ def test_a_run_outlasts_ctrl_c_sigterm_and_sigkill(folder):
     assert not [*folder.glob("*.journal"), *folder.glob("*.earlier")]
 
 
+def test_an_edit_stops_the_run_before_it_mixes_two_trainings(folder):
+    file, command = folder / "faulty.py", (*RUN, "--set=batch_size=4,8")
+    code = file.read_text()
+    with start(*command, cwd=folder) as run:
+        assert wait_until(lambda: journal_lines(folder))
+        file.write_text(code.replace("Linear(4, 1)", "Linear(4, 999)"))
+        assert "faulty.py changed while faulty was measured" in run.communicate(timeout=60)[1]
+    assert run.returncode == 2
+    assert trainsweep.load(folder / "r.json").status.tolist() == ["ok", "not_run", "not_run"]
+    file.write_text(code)
+    assert spawn(*command, "--resume", cwd=folder).returncode == 0
+
+
 HEADER = {
     "run_id": "0" * 12,
     "scenario": {"name": "s", "repeats": 2},

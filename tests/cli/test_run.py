@@ -201,6 +201,7 @@ def test_a_set_value_that_no_case_uses_draws_a_warning():
         (["smoke", "--data", "nowhere"], '--data is "nowhere", but there is no such'),
         (["smoke", "--shard", "0/2"], "I from 1 to N"),
         (["smoke", "--nodes", "2"], "--rendezvous HOST:PORT"),
+        (["smoke", "--time", "5"], "need --on slurm"),
         (["smoke", "--out", "/proc/r.json"], "cannot write it"),
         (["smoke", "--repeats", "0"], "--repeats is 0"),
     ],

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,7 @@ from tests.support.commands import call
 from tests.support.results import MACHINE, around, case, document
 from trainsweep.cluster.gather import gather
 from trainsweep.cluster.store import PLAN, Store, task_count, trials_of_task
+from trainsweep.result.merging import path_for
 
 CASES = [case(around(100)), case("skipped", {"tf32": True}), case(around(300), {"batch_size": 8})]
 WHOLE = document(*CASES)
@@ -55,6 +57,11 @@ def test_unlike_machines_never_share_a_result(tmp_path):
         ["ok", "not_run", "ok"],
         ["not_run", "skipped", "not_run"],
     ]
+
+
+def test_one_kind_of_machine_with_other_data_gets_another_file():
+    paths = {path_for(Path("r.json"), {"machine": MACHINE, "data": data}) for data in "ab"}
+    assert len(paths) == 2
 
 
 def test_trials_from_unlike_nodes_are_gathered_apart(tmp_path):

@@ -15,10 +15,18 @@ import pytest
 import trainsweep
 from tests.support.commands import spawn, start, wait_until
 from trainsweep import suite
+from trainsweep.result.read import read_result
 
 pytestmark = pytest.mark.slow
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 RUN = "run", "s.toml", "--device=cpu", "--on=slurm", "--partition=main", "--time=5", "--out=r.json"
+SIZED = """
+import torch
+from trainsweep import Workload
+def workload(data):
+    return Workload(model=torch.nn.Linear(2, 1), dataset=torch.ones(int(data.read_text()), 2),
+                    optimizer=torch.optim.SGD, loss=lambda model, x: model(x).square().mean())
+"""
 
 
 def configuration(folder):
@@ -126,6 +134,11 @@ def test_a_run_survives_its_submitter_and_a_lost_job_is_retried_once(slurm, fold
     table = trainsweep.load(folder / "r.json")
     assert (second.returncode, table.status.tolist()) == (1, ["ok", "ok", "failed"])
     assert "lost or cancelled twice" in table.reason[2]
+    assert "Add --on slurm" in spawn(*RUN[:3], "--out=r.json", "--resume", cwd=folder).stderr
+    assert "another --seed" in spawn(*RUN, "--resume", "--seed=1", cwd=folder).stderr
+    assert spawn(*RUN, "--resume", cwd=folder, **slurm.variables).returncode == 0
+    assert trainsweep.load(folder / "r.json").seconds[:2].tolist() == table.seconds[:2].tolist()
+    assert not [*folder.glob("*.slurm"), *folder.glob("*.earlier")]
 
     spawn("run", "s.toml", "--device=cpu", "--out=local.json", cwd=folder)
     ours, local = (json.loads((folder / name).read_text()) for name in ("r.json", "local.json"))
@@ -143,3 +156,35 @@ def test_ctrl_c_cancels_what_was_submitted(slurm, folder):
         run.communicate(timeout=60)
     assert run.returncode == 130
     assert wait_until(lambda: not slurm("squeue", "-h", "--states=pending,running"), 3)
+
+
+def test_a_job_that_cannot_start_says_why(slurm, folder):
+    with start(*RUN, "--cpus=99", cwd=folder, env=slurm.variables) as run:
+        assert any("PartitionConfig. It cannot start" in line for line in run.stderr)
+        run.send_signal(signal.SIGINT)
+        run.communicate(timeout=60)
+    assert not (folder / "r.json.slurm").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "named"),
+    [("size.txt", "9", "the data changed"), ("w.py", "def workload(", "w.py changed")],
+)
+def test_an_edit_stops_the_run_and_loses_nothing(slurm, tmp_path, name, edit, named):
+    (tmp_path / "size.txt").write_text("64")
+    (tmp_path / "w.py").write_text(SIZED)
+    (tmp_path / "s.toml").write_text(
+        'workload = "w.py"\ndata = "size.txt"\nrepeats = 2\nmin_time = 0.05'
+    )
+    file = tmp_path / name
+    before = file.read_text()
+    with start(*RUN, cwd=tmp_path, env=slurm.variables) as run:
+        assert wait_until((tmp_path / "r.json.slurm" / "0.json").exists)
+        file.write_text(edit)
+        assert named in run.communicate(timeout=300)[1]
+    first = read_result(tmp_path / "r.json")
+    assert (run.returncode, first.partial) == (2, True)
+    file.write_text(before)
+    assert spawn(*RUN, "--resume", cwd=tmp_path, **slurm.variables).returncode == 0
+    trials = read_result(tmp_path / "r.json").cases[0].trials
+    assert (len(trials), trials[0]) == (2, *first.cases[0].trials)

@@ -66,15 +66,17 @@ def test_a_rank_that_fails_ends_its_trial_with_its_own_error(tmp_path):
 def test_one_case_over_two_launchers(tmp_path):
     (tmp_path / "s.toml").write_text(
         f'workload = "{FAULTY}"\nrepeats = 1\nmin_time = 0.2\n'
-        '[baseline]\nparallel = "ddp"\nnum_workers = 1'
+        '[baseline]\nparallel = "ddp"\nnum_workers = 1\n[grid]\nargs.fault = ["raises"]'
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
-        place = f"--rendezvous=127.0.0.1:{free.getsockname()[1] - 1}"
+        place = f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"
     common = "run", "s.toml", "--device=cpu", "--out=r.json", "--nodes=2", place
     launchers = [start(*common, f"--node-rank={node}", cwd=tmp_path) for node in (1, 0)]
     errors = [launcher.communicate(timeout=300)[1] for launcher in launchers]
-    assert [launcher.returncode for launcher in launchers] == [0, 0], errors
-    (row,) = trainsweep.load(tmp_path / "r.json").itertuples()
+    assert [launcher.returncode for launcher in launchers] == [1, 1], errors
+    row, failed = trainsweep.load(tmp_path / "r.json").itertuples()
+    assert failed.reason.startswith("Rank 1: faulty.py:")
+    assert failed.reason in errors[0]
     assert (row.status, row.devices_used, row.epoch_samples) == ("ok", 2, 256)
     assert "2 nodes" in row.notes
 

@@ -26,8 +26,6 @@ def merge(
             file=sys.stderr,
         )
     for document in documents:
-        path = (
-            merging.path_for(out, document["trainsweep"]["machine"]) if len(documents) > 1 else out
-        )
+        path = merging.path_for(out, document["trainsweep"]) if len(documents) > 1 else out
         write_text(path, strict_json(document, indent=1) + "\n")
         print(printable(path))

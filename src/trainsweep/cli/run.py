@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -64,8 +64,11 @@ def run(
         int | None, typer.Option(metavar="N", min=1, help="Slurm: cores a job.")
     ] = None,
     minutes: Annotated[
-        int, typer.Option("--time", metavar="MINUTES", min=1, help="Slurm: whole minutes a job.")
-    ] = 30,
+        int | None,
+        typer.Option(
+            "--time", metavar="MINUTES", min=1, help="Slurm: minutes a job, by default 30."
+        ),
+    ] = None,
     constraint: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Slurm: node features.")
     ] = None,
@@ -81,6 +84,7 @@ def run(
     ] = None,
 ) -> None:
     """Measure a scenario's cases, and rank them."""
+    from trainsweep.cluster.store import unfinished_folder
     from trainsweep.measure.bench import Request
     from trainsweep.measure.jobs import read_nodes
     from trainsweep.result.merging import parse_shard
@@ -100,8 +104,10 @@ def run(
     )
     if nodes > 1 and (resume or shard or on is Place.SLURM):
         raise InputError("--nodes does not combine with --resume, --shard or --on slurm.")
-    if on is Place.LOCAL and (partition or constraint or cpus or gpus is not None):
-        raise InputError("--partition, --gpus, --cpus and --constraint need --on slurm.")
+    if on is Place.LOCAL and (partition or constraint or cpus or minutes or gpus is not None):
+        raise InputError("--partition, --gpus, --cpus, --time and --constraint need --on slurm.")
+    if on is Place.LOCAL and resume and (folder := unfinished_folder(request, keyword)):
+        raise InputError(f"{folder} holds a Slurm run. Add --on slurm to resume it.")
     if on is Place.LOCAL or dry_run:
         raise typer.Exit(_run_here(request, keyword, dry_run))
     if shard:
@@ -115,7 +121,7 @@ def run(
     if gpus and device.lower() == "auto":  # a job that lost its GPU must not measure the CPU
         request = replace(request, device="cuda")
     resources = Resources(
-        partition=partition, gpus=gpus, cpus=cpus, minutes=minutes, constraint=constraint
+        partition=partition, gpus=gpus, cpus=cpus, minutes=minutes or 30, constraint=constraint
     )
     raise typer.Exit(_present(*run_on_slurm(request, keyword, resources)))
 
@@ -141,11 +147,21 @@ def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
         return 0
     if request.shard and request.shard[0] > len(done.selected):
         print(f"This shard is empty: there are {len(done.selected)} cases.", file=sys.stderr)
-    saved = done.sweep and done.sweep.document and not request.nodes.node
-    status = _present(
-        [done.sweep.path] if done.sweep and saved else [], interruption, request.shard is None
-    )
-    return 0 if request.nodes.node and not interruption else status
+    saved = [done.sweep.path] if done.sweep and done.sweep.document else []
+    if request.nodes.node:
+        return _present_elsewhere(done.sweep and done.sweep.document, interruption)
+    return _present(saved, interruption, request.shard is None)
+
+
+def _present_elsewhere(document: Any, interruption: KeyboardInterrupt | None) -> int:
+    """Node 0 has the result. The others say only what went wrong."""
+    from trainsweep.result.records import FAILURES
+
+    others = document["trainsweep"]["not_ok"] if document else []
+    failed = [case for case in others if case["status"] in FAILURES]
+    for case in failed:
+        print(printable(f"{case['name']}: {case['status']}. {case['reason']}"), file=sys.stderr)
+    return _present([], interruption) if interruption else int(bool(failed))
 
 
 def _present(

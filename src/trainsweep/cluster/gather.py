@@ -7,18 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.cluster.slurm import Queue, Resources, require_slurm
-from trainsweep.cluster.store import PLAN, Store, request_entry, task_count, trials_of_task
+from trainsweep.cluster.store import (
+    EDITED,
+    PLAN,
+    SUFFIX,
+    Store,
+    changed_options,
+    request_entry,
+    task_count,
+    trials_of_task,
+    unfinished_folder,
+)
 from trainsweep.errors import InputError
 from trainsweep.measure.bench import Request, resolve_scenario
 from trainsweep.result.build import build_result
 from trainsweep.result.files import require_writable, strict_json, write_text
 from trainsweep.result.journal import Journal, Trial
-from trainsweep.result.merging import machine_key, path_for
+from trainsweep.result.merging import ELSEWHERE, kind_of, path_for
 from trainsweep.result.privacy import scrub
-from trainsweep.result.saving import default_path, lock, set_aside
+from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
 from trainsweep.textfile import printable
-
-_SUFFIX = ".slurm"
 
 
 def run_on_slurm(
@@ -27,59 +35,77 @@ def run_on_slurm(
     """The results that were written, and the interruption if there was one."""
     scenario = resolve_scenario(request, "default")
     require_slurm()
+    store, path = _open(request, keyword, scenario.name)
+    queue = Queue(store, resources)
+    with lock(store.folder / "lock", f"another run is following {store.folder}."):
+        store.remove(EDITED)
+        try:
+            tasks = _plan(store, queue)
+            if not store.has("begun"):  # after that, what is there is this run's own
+                set_aside(path)
+                store.write("begun", True)
+            queue.finish(tasks, _Progress())
+        except KeyboardInterrupt as interruption:
+            queue.cancel()
+            if store.has(PLAN):
+                return _write(gather(store, None), path), interruption
+            shutil.rmtree(store.folder, ignore_errors=True)
+            return [], interruption
+        lost = set(tasks) - store.names()
+        if lost and store.has(EDITED):
+            queue.cancel()
+            _write(gather(store, None), path)
+            raise InputError(
+                f"{store.read(EDITED)} The jobs are cancelled. Undo that and add --resume, or"
+                f" remove {store.folder} to start afresh."
+            )
+        paths = _write(gather(store, queue), path)
+        if lost:
+            queue.cancel()
+            print(
+                f"warning: {len(lost)} of {len(tasks)} jobs were lost. Their logs are in"
+                f" {printable(store.folder)}, and --resume tries them again.",
+                file=sys.stderr,
+            )
+    if not lost:
+        shutil.rmtree(store.folder, ignore_errors=True)
+        drop_earlier(path)
+    return paths, None
+
+
+def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
+    """The run's folder, and where its result goes."""
     entry = request_entry(request, keyword)
-    path = request.out or _unfinished(entry, request.resume) or default_path(scenario.name, "slurm")
+    folder = unfinished_folder(request, keyword) if request.resume or request.out else None
+    path = folder.with_suffix("") if folder else request.out or default_path(scenario, "slurm")
     require_writable(path)
-    store = Store(path.with_name(path.name + _SUFFIX))
-    if store.has("request") and not request.resume:
-        raise InputError(f"{store.folder} holds an unfinished run. Add --resume, or remove it.")
-    if store.has("request") and store.read("request") != entry:
-        raise InputError(f"cannot resume {store.folder}: it was started with other options.")
-    if request.resume and not store.has("request") and path.exists():
+    store = Store(path.with_name(path.name + SUFFIX))
+    if folder and not request.resume:
+        raise InputError(f"{folder} holds an unfinished run. Add --resume, or remove it.")
+    if folder and (changed := changed_options(store.read("request"), entry)):
+        raise InputError(f"cannot resume {folder}: it was started with another {changed[0]}.")
+    if request.resume and not folder and path.exists():
         raise InputError(f"{path} has no unfinished run to resume.")
     store.write("request", entry)
-    held = lock(store.folder / "lock", f"another run is following {store.folder}.")
-    queue, interruption = Queue(store, resources), None
-    try:
-        plan = _plan(store, queue)
-        set_aside(path)
-        count = task_count(len(plan["cases"]), plan["header"]["scenario"]["repeats"])
-        queue.finish([str(task) for task in range(count)], _Progress())
-    except KeyboardInterrupt as error:
-        queue.cancel()
-        interruption = error
-    finally:
-        held.close()
-    documents = gather(store, None if interruption else queue) if store.has(PLAN) else []
-    paths = []
-    for document in documents:
-        paths.append(
-            path_for(path, document["trainsweep"]["machine"]) if len(documents) > 1 else path
-        )
-        write_text(paths[-1], strict_json(document, indent=1) + "\n")
-    if len(documents) > 1:
+    return store, path
+
+
+def _write(documents: list[dict[str, Any]], path: Path) -> list[Path]:
+    several = len(documents) > 1
+    paths = [path_for(path, d["trainsweep"]) if several else path for d in documents]
+    for target, document in zip(paths, documents, strict=True):
+        write_text(target, strict_json(document, indent=1) + "\n")
+    if several:
+        path.unlink(missing_ok=True)  # this run's own, from before it was resumed
         print(
-            "warning: the nodes differ, so each kind has a result. Try --constraint.",
+            "warning: the nodes differ, so each kind has a partial result. Try --constraint.",
             file=sys.stderr,
         )
-    if interruption is None:
-        shutil.rmtree(store.folder, ignore_errors=True)
-    return paths, interruption
+    return paths
 
 
-def _unfinished(entry: dict[str, Any], resume: bool) -> Path | None:
-    folders = sorted(
-        Path("results").glob(f"*{_SUFFIX}"), key=lambda folder: -folder.stat().st_mtime
-    )
-    ours = (
-        f
-        for f in folders
-        if resume and Store(f).has("request") and Store(f).read("request") == entry
-    )
-    return next((folder.with_suffix("") for folder in ours), None)
-
-
-def _plan(store: Store, queue: Queue) -> dict[str, Any]:
+def _plan(store: Store, queue: Queue) -> list[str]:
+    """The tasks."""
     print("Waiting for a node to plan the cases.", file=sys.stderr)
     try:
         queue.finish([PLAN], lambda done, total: None)
@@ -92,7 +118,8 @@ def _plan(store: Store, queue: Queue) -> dict[str, Any]:
         raise
     for warning in plan["warnings"]:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    return plan
+    count = task_count(len(plan["cases"]), plan["header"]["scenario"]["repeats"])
+    return [str(task) for task in range(count)]
 
 
 def gather(store: Store, queue: Queue | None) -> list[dict[str, Any]]:
@@ -104,7 +131,7 @@ def gather(store: Store, queue: Queue | None) -> list[dict[str, Any]]:
     for task in range(task_count(len(cases), repeats)):
         if str(task) in done:
             found = store.read(str(task))
-            key = machine_key(found["node"]["machine"]) + strict_json(found["node"]["data"])
+            key = kind_of(found["node"])
             nodes[key] = found["node"]
             trials[key] += [Trial(**trial) for trial in found["trials"]]
         elif queue is not None:
@@ -115,10 +142,15 @@ def gather(store: Store, queue: Queue | None) -> list[dict[str, Any]]:
                 Trial(case=cases[index]["name"], number=number, status="failed", reason=reason)
                 for index, number in trials_of_task(task, len(cases), repeats)
             ]
-    return [
+    documents = [
         build_result(Journal(store.folder, header | node, trials[key] + lost))
         for key, node in (nodes or ({"": {}} if lost else {})).items()
     ]
+    tried = {trial.case for own in trials.values() for trial in own}
+    for case in (case for document in documents for case in document["trainsweep"]["not_ok"]):
+        if case["status"] == "not_run" and case["name"] in tried:
+            case["reason"] = ELSEWHERE
+    return documents
 
 
 class _Progress:

@@ -1,7 +1,10 @@
 """Tasks as a Slurm job array, through submitit: submitted, followed, retried once, cancelled."""
 
+import contextlib
+import io
 import shutil
 import subprocess
+import sys
 import time
 import uuid
 from collections import Counter
@@ -10,13 +13,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from trainsweep.cluster.store import Store
+from trainsweep.cluster.store import EDITED, Store
 from trainsweep.errors import InputError
 from trainsweep.measure.jobs import python_command
 
 _ATTEMPTS = 2
 _POLL_SECONDS = (0.5, 10.0)  # the queue is asked less often the longer it takes
 _MOST_SILENT_POLLS = 30
+_NEVER_STARTS = ("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", "BadConstraints")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,16 +45,17 @@ class Queue:
     def __init__(self, store: Store, resources: Resources) -> None:
         self._store, self._resources = store, resources
         self._arrays: dict[str, list[str]] = store.read("arrays") if store.has("arrays") else {}
+        self._explained: set[tuple[str, str]] = set()
 
     def finish(self, tasks: Sequence[str], progress: Callable[[int, int], None]) -> None:
-        """Returns once each task is done, or has been lost twice."""
+        """Returns once each task is done, or has been lost twice, or the input was edited."""
         pause, silent = _POLL_SECONDS[0], 0
         while True:
             queued = self._queued()  # first: a task that ends in between must not look lost
             done = self._store.names()
             left = [task for task in tasks if task not in done]
             silent = silent + 1 if queued is None else 0
-            if not left:
+            if not left or EDITED in done:
                 return
             if silent > _MOST_SILENT_POLLS:
                 raise InputError("squeue does not answer. The jobs go on: rerun with --resume.")
@@ -87,14 +92,23 @@ class Queue:
             "squeue",
             "--noheader",
             "--array",
-            "--format=%j %K",
+            "--format=%j %K %t %F %r",
             f"--name={','.join(self._arrays)}",
         ]
         done = subprocess.run(asked, capture_output=True, text=True, check=False)
         if done.returncode:
             return None
-        jobs = (line.split() for line in done.stdout.splitlines())
-        return {self._arrays[name][int(index) if index.isdecimal() else 0] for name, index in jobs}
+        jobs = [line.split(maxsplit=4) for line in done.stdout.splitlines()]
+        if jobs and all(job[2] == "PD" for job in jobs):
+            self._explain_wait(*jobs[0][3:])
+        return {self._arrays[job[0]][int(job[1]) if job[1].isdecimal() else 0] for job in jobs}
+
+    def _explain_wait(self, job: str, reason: str = "None") -> None:
+        if reason != "None" and (job, reason) not in self._explained:
+            self._explained.add((job, reason))
+            advice = " It cannot start: check --cpus, --gpus, --time and --partition."
+            hopeless = reason in _NEVER_STARTS
+            print(f"Job {job} is pending: {reason}.{advice * hopeless}", file=sys.stderr)
 
     def _submit(self, tasks: list[str]) -> None:
         import submitit
@@ -118,10 +132,11 @@ class Queue:
         )
         folder = str(self._store.folder.resolve())
         try:
-            executor.map_array(
-                subprocess.call,
-                [python_command("trainsweep.cluster.node", folder, t) for t in tasks],
-            )
+            with contextlib.redirect_stderr(io.StringIO()):  # it prints what it then raises
+                executor.map_array(
+                    subprocess.call,
+                    [python_command("trainsweep.cluster.node", folder, t) for t in tasks],
+                )
         except RuntimeError as error:
             del self._arrays[name]
             self._store.write("arrays", self._arrays)

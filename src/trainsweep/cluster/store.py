@@ -10,6 +10,9 @@ from trainsweep.measure.bench import Request
 from trainsweep.result.files import strict_json, write_text
 
 PLAN = "plan"
+EDITED = "edited"
+"""What a job writes if it finds other input than was planned."""
+SUFFIX = ".slurm"
 _MOST_TASKS = 1000  # Slurm's default limit on an array
 
 
@@ -29,6 +32,9 @@ class Store:
     def write(self, name: str, value: Any) -> None:
         write_text(self.folder / f"{name}.json", strict_json(value))
 
+    def remove(self, name: str) -> None:
+        (self.folder / f"{name}.json").unlink(missing_ok=True)
+
     def request(self) -> Request:
         fields = self.read("request")["request"]
         return Request(**fields | {"data": fields["data"] and Path(fields["data"])})
@@ -39,6 +45,27 @@ def request_entry(request: Request, keyword: str) -> dict[str, Any]:
     fields = {name: asdict(request)[name] for name in names}
     fields |= {"overrides": list(request.overrides), "data": request.data and str(request.data)}
     return {"request": fields, "keyword": keyword}
+
+
+def changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    flags = {"scenario": "SCENARIO", "overrides": "--set", "keyword": "-k"}
+    before, after = (entry["request"] | {"keyword": entry["keyword"]} for entry in (old, new))
+    return [flags.get(key, f"--{key}") for key in after if before.get(key) != after[key]]
+
+
+def unfinished_folder(request: Request, keyword: str) -> Path | None:
+    """That of `--out` or, without one, the latest in results/ with these options on any device."""
+    if request.out:
+        store = Store(request.out.with_name(request.out.name + SUFFIX))
+        return store.folder if store.has("request") else None
+    entry = request_entry(request, keyword)
+    ours = [
+        store.folder
+        for store in map(Store, Path("results").glob(f"*{SUFFIX}"))
+        if store.has("request")
+        and changed_options(store.read("request"), entry) in ([], ["--device"])
+    ]
+    return max(ours, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
 def task_count(cases: int, repeats: int) -> int:

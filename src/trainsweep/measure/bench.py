@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, Self
 
-from trainsweep.errors import InputError
+from trainsweep.errors import Edited, InputError
 from trainsweep.measure.jobs import Job, Outcome, Ranks, Tree
 from trainsweep.measure.launcher import Launcher, Limits
 from trainsweep.plan.axes import ARG_PREFIX, checked
@@ -20,6 +20,7 @@ from trainsweep.plan.scenario import NUMBERS, Scenario, existing_data, find_scen
 from trainsweep.plan.scenario_file import read_overrides
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import to_flat
+from trainsweep.plan.sources import edited_files
 from trainsweep.plan.support import Hardware
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.result.files import require_writable
@@ -138,6 +139,10 @@ class Bench:
             *(f"This run uses the CPU, and leaves {name} unused." for name in unused),
             *(f"{finding.topic}: {finding.text} {finding.remedy}" for finding in findings),
         ]
+
+    def require_unedited(self, workload: WorkloadRef) -> None:
+        if edited := edited_files(self.facts[workload.name].files):
+            raise Edited(f"{', '.join(edited)} changed while {workload.name} was measured.")
 
     def baseline(self, workload: WorkloadRef) -> Case:
         return make_case(workload, self.facts[workload.name], self.scenario.baseline, {})

@@ -12,6 +12,9 @@ import trainsweep
 from trainsweep.errors import InputError
 from trainsweep.plan.workloads import WorkloadRef
 
+PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|NCCL error"
+"""The error of a rank that did nothing wrong itself."""
+
 
 @dataclass(frozen=True)
 class Tree:

@@ -1,6 +1,5 @@
 """Short jobs that ask torch about the machine and a workload, so that planning needs no torch."""
 
-import hashlib
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from trainsweep.measure.failures import is_users
 from trainsweep.measure.jobs import Channel, Job
 from trainsweep.measure.setup import workload_for
 from trainsweep.measure.torch_facts import torch_facts
+from trainsweep.plan import sources
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.training.batches import digest
@@ -55,19 +55,17 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
     }
 
 
-def _code_fingerprint() -> str:
+def _users_modules() -> list[str]:
     modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
     names = {name for module in modules if isinstance(name := vars(module).get("__file__"), str)}
-    files = [Path(name) for name in names if is_users(name) and Path(name).is_absolute()]
-    hashes = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file())
-    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+    return [name for name in names if is_users(name) and Path(name).is_absolute()]
 
 
 def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:
     assert job.workload is not None
     check_arguments(job.workload, arguments)
     workload, _, _ = workload_for(job)
-
+    files = sources.hash_files(_users_modules())
     known = WorkloadFacts(
         baseline=to_flat(workload.baseline),
         arg_defaults=argument_defaults(job.workload),
@@ -75,7 +73,8 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         shuffled=workload.shuffle,
         has_raw_data=workload.raw_dataset is not None,
         has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
-        code=_code_fingerprint(),
+        code=sources.fingerprint(files),
+        files=files,
         supplied=supplied_arguments(job.workload),
         has_score=workload.score is not None,
         has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),

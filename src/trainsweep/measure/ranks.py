@@ -18,13 +18,12 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from trainsweep.errors import RankFailed
 from trainsweep.measure.failures import users_line
-from trainsweep.measure.jobs import Channel, Ranks
+from trainsweep.measure.jobs import PEER_GONE, Channel, Ranks
 from trainsweep.sensors.machine import usable_cores
 from trainsweep.signals import Terminated
 from trainsweep.training.group import under_torchrun
 
 _PR_SET_PDEATHSIG = 1
-_PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|NCCL error"
 
 
 def launch(ranks: Ranks, command: Sequence[str]) -> None:
@@ -56,7 +55,7 @@ def tie_to_launcher() -> None:
 
 def yield_to_the_cause(error: BaseException) -> None:
     """A rank that only lost its peer waits to be ended, so that the peer's own error is seen."""
-    if under_torchrun() and re.search(_PEER_GONE, str(error)):
+    if under_torchrun() and re.search(PEER_GONE, str(error)):
         time.sleep(10)
 
 

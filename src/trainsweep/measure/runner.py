@@ -19,7 +19,7 @@ from trainsweep.sensors.recorder import Recorder
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
 _LARGEST_STREAM_BATCH = 2**20
 _RETREATS = 3
-PORTS = 4
+_JOB_PORTS = 3  # after the one where the launchers meet
 
 
 class Runner:
@@ -41,6 +41,7 @@ class Runner:
             outcome = size
         else:
             outcome = self._measure(case, number, size)
+            self.bench.require_unedited(case.workload)
         if outcome.status == "ok":
             return Trial(case=case.id, number=number, status="ok", **outcome.value)
         reason = scrub(str(outcome.reason))
@@ -96,7 +97,9 @@ class Runner:
         # A node that is ahead must not join the last job's rendezvous, so the port changes.
         self._launches += 1
         each_node = replica_count(case.settings, self.bench.hardware) // nodes.nodes
-        return replace(nodes, each_node=each_node, port=nodes.port + self._launches % PORTS)
+        return replace(
+            nodes, each_node=each_node, port=nodes.port + 1 + self._launches % _JOB_PORTS
+        )
 
     def _measure(self, case: Case, number: int, size: int) -> Outcome:
         outcome = self._time(case, number)

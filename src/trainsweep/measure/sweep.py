@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainsweep.errors import InputError
+from trainsweep.errors import Edited, InputError
 from trainsweep.measure.bench import Bench
+from trainsweep.measure.peers import Peers
 from trainsweep.measure.progress import SweepProgress
 from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
@@ -24,6 +25,8 @@ class Sweep:
             self._cases = cases[index - 1 :: count]
             header["shard"] = {"index": index, "count": count, "cases": header["cases"]}
             header["cases"] = header["cases"][index - 1 :: count]
+        self._peers = Peers(request.nodes)
+        bench.warnings += self._peers.meet(header, bench.scenario.setup_timeout)
         # Of the nodes that run one case together, only the first keeps the result.
         out = bench.scratch / "result.json" if request.nodes.node else request.out
         if resumed := resume_journal(out, header) if request.resume else None:
@@ -43,7 +46,12 @@ class Sweep:
         """However it ends, what has been measured is saved."""
         try:
             self._measure()
+        except Edited as error:
+            if self._bench.hardware.nodes > 1:
+                raise
+            raise InputError(f"{error} Undo that and add --resume, or start afresh.") from None
         finally:
+            self._peers.close()
             self._bench.launcher.close()
             self.document = save_result(self._journal, self.path, resumable=True)
 
@@ -73,7 +81,7 @@ class Sweep:
         return 0 if ended else self._bench.scenario.repeats - len(trials)
 
     def _record(self, case: Case) -> Trial:
-        trial = self._runner.trial(case, len(self.trials_of(case)))
+        trial = self._trial(case)
         if trial.status == "invalid":
             nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)
             if nothing_to_lose and not case.cell:
@@ -83,3 +91,10 @@ class Sweep:
         self._trials[case.id].append(trial)
         self._journal.append(trial)
         return trial
+
+    def _trial(self, case: Case) -> Trial:
+        number = len(self.trials_of(case))
+        if case.settings.parallel != "ddp":
+            return self._runner.trial(case, number)
+        self._peers.gather(None)  # or a node that is ahead would use up its time limit waiting
+        return self._peers.settle(self._runner.trial(case, number))

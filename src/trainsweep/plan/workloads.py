@@ -1,7 +1,7 @@
 """Naming a workload, and what is known of it without importing torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class WorkloadFacts:
     has_epochs: bool = True
     code: str | None = None
     """A hash of the user's files that building it imported."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The hash of each, by its path."""
     supplied: Sequence[str] = ()
     """Which of `data`, `settings` and `device` its function names."""
 

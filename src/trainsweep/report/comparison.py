@@ -65,7 +65,7 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
         if machine.pooled > 1:
             blocks.append(Item(f"{machine.name} pools {machine.pooled} files."))
         if machine.partial:
-            blocks.append(Item(f"{machine.name} is partial: its run ended before all its trials."))
+            blocks.append(Item(f"{machine.name} is partial: it lacks some of its trials."))
     return blocks
 
 

@@ -40,7 +40,7 @@ def describe_machine(result: Result) -> str:
         machine.get("usable_cores") and f"{machine['usable_cores']} cores",
         machine.get("torch") and f"torch {machine['torch']}",
         result.pooled > 1 and f"{result.pooled} files pooled",
-        result.partial and "partial: the run ended before all its trials",
+        result.partial and "partial: it lacks some of its trials",
     ]
     return ", ".join(dict.fromkeys(str(part) for part in parts if part))
 

@@ -11,6 +11,7 @@ from trainsweep.errors import InputError
 from trainsweep.result.files import strict_json
 
 Document = dict[str, Any]
+ELSEWHERE = "It ran on another kind of machine."
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -25,10 +26,16 @@ def machine_key(machine: Mapping[str, Any]) -> str:
     return strict_json({k: v for k, v in machine.items() if k not in ("memory_bytes", "device")})
 
 
-def path_for(path: Path, machine: Mapping[str, Any]) -> Path:
-    """Where one kind of machine's result goes, if there are several kinds."""
+def kind_of(header: Mapping[str, Any]) -> str:
+    """Equal for trials that may share a result."""
+    return machine_key(header["machine"]) + strict_json(header.get("data"))
+
+
+def path_for(path: Path, header: Mapping[str, Any]) -> Path:
+    """Where one kind's result goes, if there are several kinds."""
+    machine = header["machine"]
     name = re.sub(r"\W+", "-", str(machine.get("gpu") or machine.get("cpu")).lower()).strip("-")
-    tag = hashlib.sha256(machine_key(machine).encode()).hexdigest()[:4]
+    tag = hashlib.sha256(kind_of(header).encode()).hexdigest()[:8]
     return path.with_name(f"{path.stem}-{name[:40]}-{tag}{path.suffix}")
 
 
@@ -81,7 +88,7 @@ def _joined(shards: Sequence[Document]) -> Document:
     others = {entry["name"]: entry for shard in shards for entry in shard["trainsweep"]["not_ok"]}
     elsewhere = {
         "status": "not_run",
-        "reason": "It ran on another kind of machine.",
+        "reason": ELSEWHERE,
         "trials": [],
         "extra_info": {},
     }

@@ -47,6 +47,10 @@ def set_aside(path: Path) -> None:
         raise cannot_write(path, error) from None
 
 
+def drop_earlier(path: Path) -> None:
+    path.with_name(path.name + _EARLIER).unlink(missing_ok=True)
+
+
 def open_journal(path: Path, header: dict[str, Any]) -> Journal:
     """Also shows, before any trial, that the result can be written."""
     require_writable(path)
@@ -105,7 +109,8 @@ def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> dic
         if journal.held:
             journal.held.close()
     if document and not document["trainsweep"]["partial"]:
-        for spent in (*_journals_of(path), path.with_name(path.name + _EARLIER)):
+        drop_earlier(path)
+        for spent in _journals_of(path):
             spent.unlink(missing_ok=True)
     elif not (document and resumable):
         journal.path.unlink(missing_ok=True)
