@@ -22,6 +22,7 @@ from trainsweep.plan.cases import expand
 from trainsweep.result.build import build_result
 from trainsweep.result.journal import Journal
 
+PAIRS = 15  # the median of five can stray by more than the 5% that is being checked
 TRAINING = """
 import os, time, torch
 from torch import distributed, nn
@@ -69,7 +70,7 @@ def ddp(folder: Path) -> bool:
     ]
     ratios = []
     with Bench(Request(scenario=str(folder / "s.toml"))) as bench:
-        for number in range(5):
+        for number in range(PAIRS):
             plain = subprocess.check_output(
                 [*torchrun, "--nproc-per-node=2", str(folder / "w.py")], stderr=subprocess.DEVNULL
             )
