@@ -55,10 +55,12 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
     }
 
 
-def _users_modules() -> list[str]:
+def _users_modules() -> set[str]:
     modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
     names = {name for module in modules if isinstance(name := vars(module).get("__file__"), str)}
-    return [name for name in names if is_users(name) and Path(name).is_absolute()]
+    own = [name for name in names if is_users(name) and Path(name).is_absolute()]
+    roots = [root for root in sys.path if Path(root).is_absolute() and is_users(f"{root}/")]
+    return sources.with_imports(own, roots, is_users)
 
 
 def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:

@@ -1,9 +1,43 @@
 """The user's files, by content. Each trial imports them anew, so an edit would mix trainings."""
 
+import ast
 import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+
+def with_imports(
+    files: Iterable[str], roots: Sequence[str], wanted: Callable[[str], bool]
+) -> set[str]:
+    """Adds what their import statements name, since one inside a function may not have run yet."""
+    found, pending = set(), list(files)
+    while pending:
+        if (file := pending.pop()) not in found:
+            found.add(file)
+            named = (str(path) for path in _named_files(Path(file), roots))
+            pending += [name for name in named if wanted(name) and os.path.isfile(name)]  # noqa: PTH113
+    return found
+
+
+def _named_files(file: Path, roots: Sequence[str]) -> Iterator[Path]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # an extension module, for one
+        return
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package, level = getattr(node, "module", None), getattr(node, "level", 0)
+        for root in file.parents[level - 1 : level] if level else map(Path, roots):
+            for alias in node.names:
+                path = root
+                for part in ".".join(filter(None, (package, alias.name))).split("."):
+                    path /= part
+                    yield from (path.with_suffix(".py"), path / "__init__.py")
 
 
 def hash_files(names: Iterable[str]) -> dict[str, str]:

@@ -37,7 +37,7 @@ class WorkloadFacts:
     has_score: bool = False
     has_epochs: bool = True
     code: str | None = None
-    """A hash of the user's files that building it imported."""
+    """A hash of the user's files that it imports."""
     files: Mapping[str, str] = field(default_factory=dict)
     """The hash of each, by its path."""
     supplied: Sequence[str] = ()

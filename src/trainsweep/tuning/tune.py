@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainsweep.errors import InputError
+from trainsweep.errors import Edited, InputError
 from trainsweep.measure.bench import Bench
 from trainsweep.result.saving import open_journal, save_result
 from trainsweep.textfile import printable
@@ -60,6 +60,9 @@ def tune(
                 more = _ask_for(max(budget + 1.5 * lab.lacking_seconds, needed))
                 tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
         return tuning
+    except Edited as error:
+        bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
+        raise InputError(f"{error} Run tune again. The finished trials are in {path}.") from None
     except KeyboardInterrupt:
         bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
         print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
