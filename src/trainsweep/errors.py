@@ -13,6 +13,13 @@ class Edited(InputError):
     """What a run measures was changed while it ran."""
 
 
+class NodeLeft(InputError):
+    """Another launcher of the same run has ended."""
+
+    def __init__(self, node: int) -> None:
+        super().__init__(f"node {node} has left the run.")
+
+
 class Unsupported(RuntimeError):
     """These settings cannot take effect on this machine or workload, so the case is skipped."""
 

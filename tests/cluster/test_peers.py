@@ -48,7 +48,7 @@ def on_nodes(headers, then=None, *, nodes=None, seconds=30):
         ({"cases": ["w[amp=bf16]"]}, "cases"),
         ({"code": {"w": "2"}}, "workload's code"),
         ({"data": {"w": {"size": 9, "fingerprint": "a"}}}, "data set's size"),
-        (OTHER_SAMPLES, "samples"),
+        (OTHER_SAMPLES, "data samples"),
         ({"machine": MACHINE | {"gpus": ["A", "A"]}}, "GPUs"),
     ],
 )

@@ -3,6 +3,8 @@
 import shutil
 import socket
 import sys
+import time
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +12,15 @@ import torch
 import trainsweep
 from tests.support import two_ranks
 from tests.support.commands import leftovers, spawn, start
-from tests.support.results import around, case, result
+from tests.support.results import around, case, document, result
 from tests.support.workloads import assert_same
 from trainsweep import Settings, suite
 from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.scaling import curves, imbalance
 from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.result.build import build_result
+from trainsweep.result.journal import Journal, Trial
+from trainsweep.result.read import read_result
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 
@@ -79,6 +84,40 @@ def test_one_case_over_two_launchers(tmp_path):
     assert failed.reason in errors[0]
     assert (row.status, row.devices_used, row.epoch_samples) == ("ok", 2, 256)
     assert "2 nodes" in row.notes
+
+
+@pytest.mark.slow
+def test_a_node_that_dies_ends_the_run_at_once_and_it_resumes(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'workload = "{FAULTY}"\nrepeats = 2\nmin_time = 0.2\n[baseline]\nparallel = "ddp"'
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"
+    common = "run", "s.toml", "--device=cpu", "--out=r.json", "--nodes=2", place
+    with (
+        start(*common, "--node-rank=0", cwd=tmp_path) as first,
+        start(*common, "--node-rank=1", cwd=tmp_path) as second,
+    ):
+        assert any(line.startswith("[1/2") for line in first.stderr)
+        time.sleep(1)  # the next trial's ranks are starting
+        second.kill()
+        assert "node 1 has left the run. r.json has" in first.communicate(timeout=60)[1]
+    assert not leftovers(tmp_path)
+    (kept,) = read_result(tmp_path / "r.json").cases[0].trials
+    again = [start(*common, "--resume", f"--node-rank={n}", cwd=tmp_path) for n in (0, 1)]
+    errors = [launcher.communicate(timeout=300)[1] for launcher in again]
+    assert [launcher.returncode for launcher in again] == [0, 0], errors
+    trials = read_result(tmp_path / "r.json").cases[0].trials
+    assert (len(trials), trials[0]) == (2, kept)
+
+
+def test_one_slow_trial_does_not_make_a_device_lag(tmp_path):
+    header = document(case(around(100)))["trainsweep"] | {"commit": {}, "datetime": ""}
+    header["cases"] = [{"name": "c", "params": {"workload": "w"}, "cell": {}}]
+    trial = partial(Trial, case="c", number=0, status="ok", seconds_per_sample=1)
+    trials = [trial(readings={"solo_step_seconds_each": each}) for each in ([1, 80], [2, 1])]
+    (found,) = build_result(Journal(tmp_path, header, trials))["benchmarks"]
+    assert found["extra_info"]["solo_step_seconds_each"] == [1, 1]
 
 
 @pytest.mark.slow

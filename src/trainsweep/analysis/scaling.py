@@ -59,7 +59,7 @@ def each_device(case: CaseResult, reading: str) -> list[float]:
 def imbalance(case: CaseResult) -> list[str]:
     sentences = []
     for reading, words in (
-        ("solo_step_seconds", "lags: in one trial, its step alone took"),
+        ("solo_step_seconds", "lags: alone, its fastest step takes"),
         ("peak_memory_bytes", "holds"),
     ):
         if values := each_device(case, reading):

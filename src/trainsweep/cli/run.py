@@ -102,8 +102,8 @@ def run(
         shard=parse_shard(shard) if shard else None,
         nodes=read_nodes(nodes, node_rank, rendezvous),
     )
-    if nodes > 1 and (resume or shard or on is Place.SLURM):
-        raise InputError("--nodes does not combine with --resume, --shard or --on slurm.")
+    if nodes > 1 and (shard or on is Place.SLURM):
+        raise InputError("--nodes does not combine with --shard or --on slurm.")
     if on is Place.LOCAL and (partition or constraint or cpus or minutes or gpus is not None):
         raise InputError("--partition, --gpus, --cpus, --time and --constraint need --on slurm.")
     if on is Place.LOCAL and resume and (folder := unfinished_folder(request, keyword)):

@@ -7,16 +7,17 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from trainsweep.errors import InputError
+from trainsweep.errors import InputError, NodeLeft
 from trainsweep.measure.jobs import PEER_GONE, Ranks
 from trainsweep.result.journal import Trial
 
 _GREETING_SECONDS = 5
 _KEEPALIVE_SECONDS = 10
-_LONGEST_LINE = 2**20
+_LONGEST_GREETING = 100
 
 
 class _Link:
@@ -32,8 +33,14 @@ class _Link:
     def send(self, value: Any) -> None:
         self.connection.sendall(json.dumps(value).encode() + b"\n")
 
-    def receive(self) -> Any:
-        return json.loads(self._lines.readline(_LONGEST_LINE))
+    def receive(self, limit: int = -1) -> Any:
+        return json.loads(self._lines.readline(limit))
+
+    def is_broken(self) -> bool:
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
     def close(self) -> None:
         self._lines.close()
@@ -63,7 +70,7 @@ class Peers:
         for node, other in enumerate(others, start=1):
             differing = [name for name in first if first[name] != other.get(name)]
             if "CPU" in differing:  # generated samples may then differ in their last bits
-                differing = [name for name in differing if name not in ("CPU", "samples")]
+                differing = [name for name in differing if name not in ("CPU", "data samples")]
                 warnings.append(f"Node {node} has another CPU. The result names that of node 0.")
             if differing:
                 raise InputError(
@@ -85,8 +92,20 @@ class Peers:
             for node in self._links:
                 self._links[node].send(values)
         except (OSError, ValueError):
-            raise InputError(f"node {node} has left the run. Its output says why.") from None
+            raise NodeLeft(node) from None
         return values
+
+    def require_present(self) -> None:
+        for node, link in self._links.items():
+            if link.is_broken():
+                raise NodeLeft(node)
+
+    def catch_up(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The trials that node 0 resumes after, for the nodes that keep no journal."""
+        if not self._links:
+            return []
+        first = self.gather([asdict(trial) for trial in trials])[0]
+        return [Trial(**trial) for trial in first] if self._place.node else []
 
     def settle(self, trial: Trial) -> Trial:
         """A trial fails on all nodes or on none, and with the error of the rank that caused it."""
@@ -115,7 +134,7 @@ class Peers:
                     raise _absent(f"node {', '.join(map(str, missing))}", place) from None
                 link.connection.settimeout(_GREETING_SECONDS)
                 try:
-                    node = int(link.receive()["node"])
+                    node = int(link.receive(_LONGEST_GREETING)["node"])
                 except (OSError, ValueError, TypeError, KeyError):  # not one of ours
                     link.close()
                     continue
@@ -171,7 +190,7 @@ def _identity(header: Mapping[str, Any]) -> dict[str, str]:
         "cases": header["cases"],
         "workload's code": header["code"],
         "data set's size": [facts["size"] for facts in data],
-        "samples": [facts["fingerprint"] for facts in data],
+        "data samples": [facts["fingerprint"] for facts in data],
         "--nodes": machine["nodes"],
         "GPUs": machine["gpus"],
         "CPU": machine["cpu"],

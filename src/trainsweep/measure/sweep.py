@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainsweep.errors import Edited, InputError
+from trainsweep.errors import Edited, InputError, NodeLeft
 from trainsweep.measure.bench import Bench
 from trainsweep.measure.peers import Peers
 from trainsweep.measure.progress import SweepProgress
@@ -31,10 +31,15 @@ class Sweep:
         out = bench.scratch / "result.json" if request.nodes.node else request.out
         if resumed := resume_journal(out, header) if request.resume else None:
             self._journal, self.path = resumed
-            print(f"Resuming after {len(self._journal.trials)} trials.", file=sys.stderr)
+            tried = sum(trial.status != "skipped" for trial in self._journal.trials)
+            print(f"Resuming after {tried} trials.", file=sys.stderr)
         else:
             self.path = out or default_path(bench.scenario.name, bench.label)
             self._journal = open_journal(self.path, header)
+        for trial in self._peers.catch_up(self._journal.trials):
+            self._journal.append(trial)
+        self._together = False
+        """Whether a trial is running that needs every node."""
         self._trials: dict[str, list[Trial]] = defaultdict(list)
         for trial in self._journal.trials:
             self._trials[trial.case].append(trial)
@@ -47,9 +52,12 @@ class Sweep:
         try:
             self._measure()
         except Edited as error:
-            if self._bench.hardware.nodes > 1:
-                raise
             raise InputError(f"{error} Undo that and add --resume, or start afresh.") from None
+        except NodeLeft as error:
+            where = "Node 0" if self._bench.request.nodes.node else self.path
+            raise InputError(
+                f"{error} {where} has the finished trials: add --resume on every node to go on."
+            ) from None
         finally:
             self._peers.close()
             self._bench.launcher.close()
@@ -66,7 +74,13 @@ class Sweep:
             if self._runner.obstacle(case) and self._left(case):
                 self._record(case)
         with SweepProgress({case.id: self._left(case) for case in self._cases}) as progress:
-            bench.launcher.on_tick = progress.tick
+
+            def tick() -> None:
+                progress.tick()
+                if self._together:  # ranks that are starting would wait for the absent ones
+                    self._peers.require_present()
+
+            bench.launcher.on_tick = tick
             # Pass by pass, so that drift hits all cases alike.
             for number in range(bench.scenario.repeats):
                 due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
@@ -94,7 +108,8 @@ class Sweep:
 
     def _trial(self, case: Case) -> Trial:
         number = len(self.trials_of(case))
-        if case.settings.parallel != "ddp":
+        self._together = case.settings.parallel == "ddp"
+        if not self._together:
             return self._runner.trial(case, number)
         self._peers.gather(None)  # or a node that is ahead would use up its time limit waiting
         return self._peers.settle(self._runner.trial(case, number))

@@ -76,7 +76,7 @@ def measure(
     leaks = find_leaks(loop, channel, memory, readings["updates"])
     readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
     readings |= cuda_memory_summary() if any(leaks.values()) else {}
-    if number == 0:
+    if number == 0 or loop.group.size > 1:
         channel.progress(setup=True)
         readings |= _alone(loop)
     if job.ranks and job.ranks.nodes > 1:

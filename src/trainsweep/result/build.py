@@ -105,6 +105,8 @@ def _readings(trials: Sequence[Trial]) -> dict[str, Any]:
         combined[name] = known[0] if known else None
         if name == "throttling" and known:
             combined[name] = sorted(set().union(*known))
+        elif name == "solo_step_seconds_each" and known:  # a device that lags does so every time
+            combined[name] = [min(paces) for paces in zip(*known, strict=False)]
         elif known and all(type(value) in (int, float) for value in known):
             if name in _FIRST:
                 combined[name] = values[0]

@@ -72,7 +72,7 @@ def _require_one_whole(shards: Mapping[str, Document]) -> None:
 def _identity(document: Document) -> dict[str, Any]:
     ours = document["trainsweep"]
     return {
-        "their scenario": ours.get("scenario"),
+        "their scenario or options": ours.get("scenario"),
         "the number of shards": ours["shard"]["count"],
         "their cases": ours["shard"]["cases"],
         "their data": ours.get("data"),
