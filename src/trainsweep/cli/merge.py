@@ -15,7 +15,6 @@ def merge(
 ) -> None:
     """Join the shards of `run --shard I/N` into one result."""
     from trainsweep.result import merging
-    from trainsweep.result.files import strict_json, write_text
     from trainsweep.result.read import read_document, result_files
 
     shards = {str(file): read_document(file)[0] for file in result_files(files) if file != out}
@@ -25,7 +24,5 @@ def merge(
             "warning: the shards ran on unlike machines, so each kind has a result.",
             file=sys.stderr,
         )
-    for document in documents:
-        path = merging.path_for(out, document["trainsweep"]) if len(documents) > 1 else out
-        write_text(path, strict_json(document, indent=1) + "\n")
+    for path in merging.write_kinds(documents, out):
         print(printable(path))

@@ -10,7 +10,6 @@ from trainsweep.cluster.slurm import Queue, Resources, require_slurm
 from trainsweep.cluster.store import (
     EDITED,
     PLAN,
-    SUFFIX,
     Store,
     changed_options,
     request_entry,
@@ -21,9 +20,9 @@ from trainsweep.cluster.store import (
 from trainsweep.errors import InputError
 from trainsweep.measure.bench import Request, resolve_scenario
 from trainsweep.result.build import build_result
-from trainsweep.result.files import require_writable, strict_json, write_text
+from trainsweep.result.files import require_writable
 from trainsweep.result.journal import Journal, Trial
-from trainsweep.result.merging import ELSEWHERE, kind_of, path_for
+from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
 from trainsweep.result.privacy import scrub
 from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
 from trainsweep.textfile import printable
@@ -79,7 +78,7 @@ def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
     folder = unfinished_folder(request, keyword) if request.resume or request.out else None
     path = folder.with_suffix("") if folder else request.out or default_path(scenario, "slurm")
     require_writable(path)
-    store = Store(path.with_name(path.name + SUFFIX))
+    store = Store.beside(path)
     if folder and not request.resume:
         raise InputError(f"{folder} holds an unfinished run. Add --resume, or remove it.")
     if folder and (changed := changed_options(store.read("request"), entry)):
@@ -91,11 +90,8 @@ def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
 
 
 def _write(documents: list[dict[str, Any]], path: Path) -> list[Path]:
-    several = len(documents) > 1
-    paths = [path_for(path, d["trainsweep"]) if several else path for d in documents]
-    for target, document in zip(paths, documents, strict=True):
-        write_text(target, strict_json(document, indent=1) + "\n")
-    if several:
+    paths = write_kinds(documents, path)
+    if len(paths) > 1:
         path.unlink(missing_ok=True)  # this run's own, from before it was resumed
         print(
             "warning: the nodes differ, so each kind has a partial result. Try --constraint.",

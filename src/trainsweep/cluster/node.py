@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +67,7 @@ def _measure(bench: Bench, store: Store, task: int) -> dict[str, Any]:
     runner, trials = Runner(bench, cases=cases), []
     for index, number in trials_of_task(task, len(cases), bench.scenario.repeats):
         trial = runner.trial(cases[index], number)
-        trials.append(
-            asdict(replace(trial, status="failed") if trial.status == "invalid" else trial)
-        )
+        trials.append(asdict(trial.as_recorded()))
     return {"node": {key: own[key] for key in ("machine", "label", "data")}, "trials": trials}
 
 

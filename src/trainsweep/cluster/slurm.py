@@ -25,11 +25,11 @@ _NEVER_STARTS = ("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", 
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    partition: str | None = None
-    gpus: int = 1
-    cpus: int | None = None
-    minutes: int = 30
-    constraint: str | None = None
+    partition: str | None
+    gpus: int
+    cpus: int | None
+    minutes: int
+    constraint: str | None
 
 
 def require_slurm() -> None:

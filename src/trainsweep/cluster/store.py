@@ -12,13 +12,17 @@ from trainsweep.result.files import strict_json, write_text
 PLAN = "plan"
 EDITED = "edited"
 """What a job writes if it finds other input than was planned."""
-SUFFIX = ".slurm"
+_SUFFIX = ".slurm"
 _MOST_TASKS = 1000  # Slurm's default limit on an array
 
 
 @dataclass(frozen=True)
 class Store:
     folder: Path
+
+    @classmethod
+    def beside(cls, result: Path) -> "Store":
+        return cls(result.with_name(result.name + _SUFFIX))
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()
@@ -56,12 +60,12 @@ def changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 def unfinished_folder(request: Request, keyword: str) -> Path | None:
     """That of `--out` or, without one, the latest in results/ with these options on any device."""
     if request.out:
-        store = Store(request.out.with_name(request.out.name + SUFFIX))
+        store = Store.beside(request.out)
         return store.folder if store.has("request") else None
     entry = request_entry(request, keyword)
     ours = [
         store.folder
-        for store in map(Store, Path("results").glob(f"*{SUFFIX}"))
+        for store in map(Store, Path("results").glob(f"*{_SUFFIX}"))
         if store.has("request")
         and changed_options(store.read("request"), entry) in ([], ["--device"])
     ]

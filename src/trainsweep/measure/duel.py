@@ -41,9 +41,7 @@ class _Side:
         earlier = [trial for trial in self.journal.trials if trial.case == case_id]
         if all(trial.status == "ok" for trial in earlier):
             trial = self.runner.trial(case, len(earlier))
-            self.journal.append(
-                replace(trial, status="failed") if trial.status == "invalid" else trial
-            )
+            self.journal.append(trial.as_recorded())
             print(trial_line(self.name, trial), file=sys.stderr)
 
     def result(self) -> Result:

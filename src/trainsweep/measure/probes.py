@@ -3,7 +3,6 @@
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -56,9 +55,7 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
 
 
 def _users_modules() -> set[str]:
-    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
-    names = {name for module in modules if isinstance(name := vars(module).get("__file__"), str)}
-    own = [name for name in names if is_users(name) and Path(name).is_absolute()]
+    own = filter(is_users, sources.loaded_files())
     roots = [root for root in sys.path if Path(root).is_absolute() and is_users(f"{root}/")]
     return sources.with_imports(own, roots, is_users)
 

@@ -16,6 +16,7 @@ from typing import Any
 import trainsweep
 from trainsweep.errors import InputError
 from trainsweep.measure.jobs import Job, Tree
+from trainsweep.plan.sources import loaded_files
 
 _HARNESS = Path(trainsweep.__file__).resolve().parent
 
@@ -65,10 +66,7 @@ def _guard(tree: Tree, data: str | None, event: str, arguments: tuple[Any, ...])
 def imported_from(tree: Tree) -> list[str]:
     """The copy's files that are loaded. Raises if one came from the working tree instead."""
     own = []
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not isinstance(file, str) or not Path(file).is_absolute():
-            continue
+    for file in sorted(loaded_files()):
         if Path(file).is_relative_to(tree.copy):
             own.append(str(Path(file).relative_to(tree.copy)))
         elif _moved(tree, Path(file)):

@@ -3,7 +3,6 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from trainsweep.errors import Edited, InputError, NodeLeft
@@ -101,7 +100,7 @@ class Sweep:
             if nothing_to_lose and not case.cell:
                 self._journal.trials.clear()
                 raise InputError(f"{case.workload.name}: {trial.reason}")
-            trial = replace(trial, status="failed")
+        trial = trial.as_recorded()
         self._trials[case.id].append(trial)
         self._journal.append(trial)
         return trial

@@ -4,9 +4,18 @@ import ast
 import contextlib
 import hashlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
+
+
+def loaded_files() -> set[str]:
+    """Of the modules that this process has imported."""
+    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    names = (vars(module).get("__file__") for module in modules)
+    return {name for name in names if isinstance(name, str) and Path(name).is_absolute()}
 
 
 def with_imports(

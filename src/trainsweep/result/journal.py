@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +23,10 @@ class Trial:
     seconds_per_sample: float | None = None
     readings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def as_recorded(self) -> "Trial":
+        """Results have no status "invalid": a wrong workload that did not stop the run failed."""
+        return replace(self, status="failed") if self.status == "invalid" else self
 
 
 @dataclass

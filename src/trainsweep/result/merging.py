@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
-from trainsweep.result.files import strict_json
+from trainsweep.result.files import strict_json, write_text
 
 Document = dict[str, Any]
 ELSEWHERE = "It ran on another kind of machine."
@@ -39,12 +39,20 @@ def path_for(path: Path, header: Mapping[str, Any]) -> Path:
     return path.with_name(f"{path.stem}-{name[:40]}-{tag}{path.suffix}")
 
 
+def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
+    """A lone result goes to `path`, and several each to a file beside it."""
+    paths = [path_for(path, d["trainsweep"]) if len(documents) > 1 else path for d in documents]
+    for target, document in zip(paths, documents, strict=True):
+        write_text(target, strict_json(document, indent=1) + "\n")
+    return paths
+
+
 def merge(shards: Mapping[str, Document]) -> list[Document]:
     """One result for each kind of machine. `shards` is by file name."""
     _require_one_whole(shards)
     groups = defaultdict(list)
     for document in shards.values():
-        groups[machine_key(document["trainsweep"]["machine"])].append(document)
+        groups[kind_of(document["trainsweep"])].append(document)
     return [_joined(group) for group in groups.values()]
 
 

@@ -60,11 +60,12 @@ def tune(
                 more = _ask_for(max(budget + 1.5 * lab.lacking_seconds, needed))
                 tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
         return tuning
-    except Edited as error:
+    except (Edited, KeyboardInterrupt) as error:
         bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
-        raise InputError(f"{error} Run tune again. The finished trials are in {path}.") from None
-    except KeyboardInterrupt:
-        bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
+        if isinstance(error, Edited):
+            raise InputError(
+                f"{error} Run tune again. The finished trials are in {path}."
+            ) from None
         print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
         raise
     finally:
@@ -133,5 +134,5 @@ def _save(lab: Lab, arms: list[Arm], path: Path) -> None:
     cases |= {arm.probe.case.id: (arm.probe.case, arm.trials) for arm in arms if arm.trials}
     journal = open_journal(path, lab.bench.header([case for case, _ in cases.values()]))
     for trial in (trial for _, trials in cases.values() for trial in trials):
-        journal.append(replace(trial, status="failed") if trial.status == "invalid" else trial)
+        journal.append(trial.as_recorded())
     save_result(journal, path)
