@@ -15,7 +15,11 @@ from trainsweep import suite
 from trainsweep.cli.app import main
 
 COMMAND = [sys.executable, "-P", "-m", "trainsweep"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(suite.ROOT / "src")}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(
+        [str(suite.ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])]
+    )
+}
 
 
 def call(*arguments):
