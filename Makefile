@@ -12,7 +12,7 @@ environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
 measure = "$$python" -m trainsweep run $(selection) --repeats 8 $(ARGS)
 
-.PHONY: help install bench test test-slow lint plots baseline gate
+.PHONY: help install bench test test-slow test-cuda lint plots baseline gate
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
@@ -20,6 +20,7 @@ help:
 	@echo "make gate     measure again, and fail on a regression (GATE=flags)"
 	@echo "make test     run the tests"
 	@echo "make test-slow  run the rest: Slurm, several nodes, whole tunings and the wheel"
+	@echo "make test-cuda  run the tests that need a GPU: on the real one, or else on simulated ones"
 	@echo "make lint     run ruff, mypy and the import rules"
 	@echo "make plots    remake the docs' tables and plots from results/reference/"
 	@echo "make install  only set up the environment, and print its Python"
@@ -35,6 +36,12 @@ test:
 
 test-slow:
 	@$(call environment) && exec "$$python" -m pytest tests -m slow $(ARGS)
+
+test-cuda:
+	@$(call environment) && \
+	if "$$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then set --; \
+	else echo "There is no GPU, so two are simulated." >&2; set -- tests/simcard/simcard --cards 2; fi && \
+	exec "$$@" "$$python" -m pytest tests -m cuda $(ARGS)
 
 lint:
 	@$(call environment,dev) && \

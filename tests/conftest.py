@@ -1,3 +1,4 @@
+import os
 import signal
 from pathlib import Path
 
@@ -12,9 +13,21 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_itemcollected(item):
+    if any(map(item.get_closest_marker, ("two_cards", "simulated", "real_card"))):
+        item.add_marker("cuda")
+
+
 def pytest_runtest_setup(item):
+    simulated = "SIMCARD_STATE" in os.environ
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device; `make test-cuda` simulates one")
+    if item.get_closest_marker("two_cards") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    if item.get_closest_marker("simulated") and not simulated:
+        pytest.skip("needs the simulated card")
+    if simulated and (marker := item.get_closest_marker("real_card")):
+        pytest.skip(f"needs a real card: {marker.args[0]}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
