@@ -1,4 +1,4 @@
-"""Each test runs on an emulation of CUDA graphs, and on real ones where there is a GPU."""
+"""A CUDA graph trains as eager steps do, or is refused with the cause."""
 
 import random
 from functools import partial
@@ -8,20 +8,18 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.replay import EmulatedCapture
 from tests.support.workloads import assert_same, built_in, classify, images, train, weights
 from trainsweep.errors import Unsupported
-from trainsweep.training import capture, loop
+
+pytestmark = pytest.mark.cuda
 
 ADAM = partial(torch.optim.Adam, lr=1e-2)
 GRAPH = {"cuda_graph": True, "fused_optimizer": True}
 
 
-@pytest.fixture(autouse=True)
-def _emulate(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(capture, "CudaCapture", EmulatedCapture)
-        monkeypatch.setattr(loop, "obstacle", lambda settings, hardware: None)
+@pytest.fixture
+def device():
+    return "cuda"
 
 
 def norm_and_dropout():
@@ -39,16 +37,12 @@ def norm_and_dropout():
         {"amp": "fp16", "accumulation_steps": 2},
         {"amp": "fp16", "fused_optimizer": False},
         {"data_on": "device", "transform_on": "device"},
-        pytest.param({"fused_optimizer": False}, marks=pytest.mark.cuda),
-        pytest.param(
-            {"num_workers": 2, "pin_memory": True, "sleep_on_sync": True}, marks=pytest.mark.cuda
-        ),
+        {"fused_optimizer": False},
+        {"num_workers": 2, "pin_memory": True, "sleep_on_sync": True},
     ],
     ids=str,
 )
 def test_replays_train_as_eager_steps_do(device, settings):
-    if device == "cpu" and settings.get("pin_memory", settings == {"fused_optimizer": False}):
-        pytest.skip("only a real graph can do this")
     make = partial(images, middle=norm_and_dropout, optimizer=ADAM, clip_grad_norm=1.0)
     eager, eager_losses = train(
         make(), device, epochs=3, **GRAPH | settings | {"cuda_graph": False}
