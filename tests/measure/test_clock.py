@@ -56,7 +56,7 @@ class SimulatedLoop:
             self.now = max(self.now, ready)
             yield count
 
-    def step(self, count):
+    def step(self, count, keep_loss=True):
         self.now += self.costs[1]
         self.samples += count
 

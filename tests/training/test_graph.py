@@ -95,9 +95,8 @@ def replacing_a_buffer(model, batch):
     return 1.0
 
 
-def hidden_state():
-    factors = iter(range(1, 1000))
-    return lambda model, batch: next(factors) ** 0.5
+def other_in_a_capture(model, batch):
+    return 5.0 if torch.cuda.is_current_stream_capturing() else 1.0
 
 
 def named(samples):
@@ -116,7 +115,7 @@ def cropped(samples):
         ({"loss": with_extra(lambda m, b: random.random())}, "random numbers.*Python"),
         ({"loss": with_extra(counting)}, "freeze model.calls"),
         ({"loss": with_extra(replacing_a_buffer)}, "freeze a buffer"),
-        ({"loss": with_extra(hidden_state())}, "replays differ from eager"),
+        ({"loss": with_extra(other_in_a_capture)}, "replays differ from eager"),
         ({"loss": with_extra(lambda m, b: int(b[2][0])), "collate": named}, "reads strings"),
         ({"collate": cropped}, "changes its shape"),
         ({"scheduler": partial(torch.optim.lr_scheduler.StepLR, step_size=2)}, "scheduler's"),

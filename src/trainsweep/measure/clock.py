@@ -74,7 +74,7 @@ class Clock:
         self._marks, self._next_check = [], self._least_window
         first = self._mark()
         for number, batch in enumerate(loop.batches(plan), start=1):
-            self._observe(loop.step(batch))
+            self._observe(loop.step(batch, keep_loss=False))
             if number == self._settling:
                 self._mark()
             elif len(self._marks) == 2 and self._should_cut(number - self._settling, min_time):
@@ -83,7 +83,7 @@ class Clock:
         while len(self._marks) < 3 and self._since(first)[0] < min_time:
             epoch += 1
             for batch in loop.batches(Pass(epoch, start)):
-                self._observe(loop.step(batch))
+                self._observe(loop.step(batch, keep_loss=False))
         loop.pacer.wait()
         loop.group.gather(None)  # and the slowest ends it
         last = self._mark()

@@ -20,8 +20,11 @@ from trainsweep.measure.jobs import Channel, Job
 from trainsweep.measure.leaks import cuda_memory_summary, find_leaks, leak_notes, memory_in_use
 from trainsweep.measure.setup import compiled_graphs, loop_for, warm_up
 from trainsweep.sensors.processes import ProcessTree
+from trainsweep.training.capture import idle_pool_bytes
 from trainsweep.training.flops import count_flops, example_batch
+from trainsweep.training.learner import without_cudnn_search
 from trainsweep.training.loop import Loop
+from trainsweep.training.order import Pass
 from trainsweep.training.preparation import tf32_in_use
 
 _FINAL_LOSSES = 10
@@ -29,7 +32,7 @@ _MOST_TIMINGS = 3
 
 
 def measure(
-    job: Job, channel: Channel, number: int, start: float, min_time: float
+    job: Job, channel: Channel, number: int, start: float, min_time: float, far_slower: float
 ) -> dict[str, Any]:
     began = time.perf_counter()
     loop = loop_for(job)
@@ -47,6 +50,10 @@ def measure(
 
     clock = Clock(loop, channel, ProcessTree(os.getpid()), observe)
     memory = memory_in_use(loop)
+    warm_up_peaks = {card: torch.cuda.max_memory_allocated(card) for card in loop.replicas}
+    warm_up_reserved = max(map(torch.cuda.max_memory_reserved, loop.replicas), default=0)
+    for card in loop.replicas:
+        torch.cuda.reset_peak_memory_stats(card)
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
         graphs, updates, skipped = compiled_graphs(), loop.updates, int(loop.learner.skipped)
@@ -63,17 +70,24 @@ def measure(
         )
     readings = {
         **_clock_readings(loop, timing),
-        **_memory_readings(loop),
+        **_memory_readings(loop, warm_up_peaks, warm_up_reserved),
         **_applied(loop),
         "setup_seconds": setup_seconds,
         "compile_seconds": compile_seconds,
         "updates": loop.updates - updates,
         "skipped_updates": int(loop.learner.skipped) - skipped,
-        "final_loss": loop.group.mean(float(torch.stack([loss.float() for loss in losses]).mean())),
     }
+    if loop.graph is not None:  # each replay overwrote the loss of the one before
+        updates = math.ceil(_FINAL_LOSSES / loop.settings.accumulation_steps)
+        for batch in loop.batches(Pass(number + 1, start, updates)):
+            observe(loop.step(batch))
+    final_loss = float(torch.stack([loss.float() for loss in losses]).mean())
+    readings["final_loss"] = loop.group.mean(final_loss)
     _require_training(loop, readings["final_loss"], initial)
     losses.clear()
-    leaks = find_leaks(loop, channel, memory, readings["updates"])
+    seconds_per_sample = timing.total("seconds") / timing.total("samples")
+    worth_more = loop.group.gather(seconds_per_sample < far_slower)[0]
+    leaks = find_leaks(loop, channel, memory, readings["updates"]) if worth_more else {}
     readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
     readings |= cuda_memory_summary() if any(leaks.values()) else {}
     if number == 0 or loop.group.size > 1:
@@ -82,7 +96,7 @@ def measure(
     if job.ranks and job.ranks.nodes > 1:
         notes.append(f"It ran on {job.ranks.nodes} nodes. GPU sensors cover the first alone.")
     return {
-        "seconds_per_sample": timing.total("seconds") / timing.total("samples"),
+        "seconds_per_sample": seconds_per_sample,
         "weights": timing.weights,
         "samples": timing.total("samples"),
         "readings": readings,
@@ -106,19 +120,24 @@ def _clock_readings(loop: Loop, timing: Timing) -> dict[str, Any]:
     }
 
 
-def _memory_readings(loop: Loop) -> dict[str, Any]:
+def _memory_readings(
+    loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved: int
+) -> dict[str, Any]:
     def each(read: Callable[[int], int]) -> list[int]:
         own = [read(card) for card in dict.fromkeys(loop.replicas)]
         return [value for rank in loop.group.gather(own) for value in rank]
 
-    allocated, host = (
-        each(torch.cuda.max_memory_allocated),
-        resource.getrusage(resource.RUSAGE_SELF),
-    )
+    def peak(card: int) -> int:
+        """A graph holds its own memory all the while, also when the short batch runs beside it."""
+        timed = torch.cuda.max_memory_allocated(card) + idle_pool_bytes(card)
+        return max(timed, warm_up_peaks[card])
+
+    allocated, host = each(peak), resource.getrusage(resource.RUSAGE_SELF)
+    reserved = each(lambda card: max(torch.cuda.max_memory_reserved(card), warm_up_reserved))
     return {
         "peak_memory_bytes": max(allocated, default=None),
         "peak_memory_bytes_each": allocated or None,
-        "peak_reserved_bytes": max(each(torch.cuda.max_memory_reserved), default=None),
+        "peak_reserved_bytes": max(reserved, default=None),
         "peak_host_memory_bytes": max(loop.group.gather(host.ru_maxrss * 1024)),
     }
 
@@ -149,7 +168,8 @@ def _alone(loop: Loop) -> dict[str, Any]:
     # A custom collate may pad by the batch's size, and a pace needs a real batch.
     whole = source.workload.collate or loop.group.size > 1
     flops = pace = None
-    with contextlib.suppress(Exception):  # the counter cannot follow every model; the timing stands
+    # The counter cannot follow every model, and then the timing still stands.
+    with contextlib.suppress(Exception), without_cudnn_search():
         samples, batch = example_batch(
             source.workload,
             source.own_batch_size if whole else min(source.batch_size, 2),

@@ -34,12 +34,36 @@ class CudaCapture:
         finally:
             torch.cuda.set_sync_debug_mode(before)
 
-    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """Capture `work` without running it. Returns its replay, and the tensor that it fills."""
+    def record(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        """Capture `work` without running it. Returns its graph, and the tensor that it fills."""
         graph = torch.cuda.CUDAGraph()
-        # In the default mode, the loader's pinning thread could break the capture.
-        with torch.cuda.graph(
-            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+        try:
+            with self._capturing(graph):
+                result = work()
+        except Exception:
+            # The card's generator refuses to draw until some capture has ended well.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self._pool = torch.cuda.graph_pool_handle()
+                with self._capturing(torch.cuda.CUDAGraph()):
+                    pass
+            raise
+        return graph, result
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        with (
+            # Where a capture fails, torch.cuda.graph does not leave its stream.
+            torch.cuda.stream(torch.cuda.current_stream()),
+            # In the default mode, the loader's pinning thread could break the capture.
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
-            result = work()
-        return graph.replay, result
+            yield
+
+
+def idle_pool_bytes(card: int) -> int:
+    """The memory that graphs keep for their replays, which PyTorch does not count as allocated."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == card and any(segment["segment_pool_id"])
+    )

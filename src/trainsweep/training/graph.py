@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -11,9 +11,16 @@ from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.training import capture
-from trainsweep.training.batches import is_text, leaves, map_leaves
-from trainsweep.training.graph_checks import ReplayCheck, host_side_unchanged, options_of
+from trainsweep.training.batches import is_text, leaves, map_leaves, with_leaves
+from trainsweep.training.graph_checks import (
+    ReplayCheck,
+    Step,
+    host_side_unchanged,
+    options_of,
+    require_unchanged,
+)
 from trainsweep.training.learner import Learner
+from trainsweep.training.packing import Packing
 from trainsweep.training.preparation import captures_update
 
 # One to build the optimizer's state, one to compile and tune, and one to look for waits.
@@ -28,13 +35,16 @@ class GraphedLearner:
     accumulation, one for a batch that does not.
     """
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(self, learner: Learner, packing: Packing | None) -> None:
+        self._learner, self._packing = learner, packing
+        self._row: Tensor | None = None
+        """The memory of all the inputs, where the feed packs its batches."""
+        self._host_inputs: list[tuple[Tensor, int]] = []
         self._cuda = capture.CudaCapture(learner.device)
         self._whole = captures_update(learner.settings)
         self._inputs: Any = None
         self._slots: list[Any] = []
-        self._graphs: dict[bool, tuple[Callable[[], None], Tensor]] = {}
+        self._graphs: dict[bool, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._warm_updates = 0
         self._between_updates = True
         self._options: dict[str, Any] = {}
@@ -46,17 +56,28 @@ class GraphedLearner:
     def captured(self) -> bool:
         return bool(self._graphs)
 
-    def run(self, batch: Any, count: int, *, update: bool, correction: float = 1.0) -> Tensor:
+    def run(
+        self, batch: Any, count: int, update: bool, correction: float, keep_loss: bool
+    ) -> Tensor:
+        """Train on one batch. Without `keep_loss`, the next replay may overwrite the loss."""
         if count != self._learner.batch_size:
             loss = self._learner.run(batch, count, update=False)
             inside = False
         else:
-            self._load(batch)
+            row = self._packing.row_of(batch) if self._packing else None
+            if row is not None and self._row is not None:
+                self._row.copy_(row)
+            else:
+                self._load(batch, packed=row is not None)
             inside = update and self._whole and correction == 1.0
             if not self._graphs and self._between_updates and self._warm_updates >= WARM_UP_UPDATES:
                 self._capture()
             if self._graphs:
-                loss = self._replay(inside)
+                if self._host_inputs:
+                    require_unchanged(self._host_inputs)
+                graph, loss = self._graphs[inside]
+                graph.replay()
+                loss = loss.clone() if keep_loss else loss
             else:
                 loss = self._warm_up(inside)
                 self._warm_updates += update and correction == 1.0
@@ -81,11 +102,6 @@ class GraphedLearner:
     def _eager(self, update: bool) -> Tensor:
         return self._learner.run(self._inputs, self._learner.batch_size, update=update)
 
-    def _replay(self, update: bool) -> Tensor:
-        replay, loss = self._graphs[update]
-        replay()
-        return loss.clone()  # the next replay overwrites it
-
     def _warm_up(self, update: bool) -> Tensor:
         with self._cuda.aside():
             if self._warm_updates < WARM_UP_UPDATES - 1:
@@ -103,7 +119,7 @@ class GraphedLearner:
             for slot, values in inputs:  # the step may have transformed them in place
                 slot.copy_(values)
 
-        def one_update(step: Callable[[bool], Tensor]) -> Tensor:
+        def one_update(step: Step) -> Tensor:
             for number in range(1, steps + 1):
                 reload()
                 loss = step(self._whole and number == steps)
@@ -112,17 +128,27 @@ class GraphedLearner:
             return loss
 
         with self._cuda.aside():
-            check = ReplayCheck(learner, partial(one_update, self._eager))
+            check = ReplayCheck(learner, one_update, self._eager)
         endings = {self._whole, self._whole and steps == 1}
         with _explained():
-            self._graphs = {e: self._cuda.record(partial(self._eager, e)) for e in sorted(endings)}
-        self._options = options_of(learner.optimizer)
-        check.require_same(partial(one_update, self._replay))
+            graphs = {e: self._cuda.record(partial(self._eager, e)) for e in sorted(endings)}
+
+        def replayed(update: bool) -> Tensor:
+            graph, loss = graphs[update]
+            graph.replay()
+            return loss
+
+        check.require_same(replayed)
+        self._graphs, self._options = graphs, options_of(learner.optimizer)
+        self._host_inputs = [(tensor, tensor._version) for tensor in check.host_inputs]
         reload()
 
-    def _load(self, batch: Any) -> None:
-        """Copy the batch to the addresses that the graph reads."""
-        if self._inputs is None:
+    def _load(self, batch: Any, *, packed: bool) -> None:
+        """Copy the batch, field by field, to the addresses that the graph reads."""
+        if self._inputs is None and packed and self._packing:
+            self._row, self._slots = self._packing.new_row()
+            self._inputs = with_leaves(batch, self._slots)
+        elif self._inputs is None:
             self._inputs = map_leaves(batch, _slot_for)
             self._slots = leaves(self._inputs)
             return

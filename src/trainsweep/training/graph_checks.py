@@ -1,6 +1,7 @@
 """Checks that replaying a step trains as running it does."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,10 @@ from trainsweep.errors import Unsupported
 from trainsweep.training.batches import tensors
 from trainsweep.training.learner import Learner
 from trainsweep.training.randomness import drawn_from, generator_states
+from trainsweep.training.step_trace import StepTrace
 
+_ON_DEVICE = "Keep it in a tensor on the device and change it in place"
+_IN_PLACE = "Change it in place (copy_, lerp_)"
 _UPDATES = 2
 # Kernels that add with atomics round differently each time, and Adam amplifies that where a
 # gradient is near zero. What a graph leaves out moves these by far more.
@@ -34,23 +38,16 @@ def options_of(optimizer: Optimizer) -> dict[str, Any]:
 @contextlib.contextmanager
 def host_side_unchanged(learner: Learner) -> Iterator[None]:
     """A replay runs no Python, so a step must change nothing on the host."""
-    generators = generator_states()
-    if learner.device.type == "cpu":
-        del generators["torch"]  # there it is the device's generator, which a replay advances
-    before = _host_numbers(learner)
+    generators, before = generator_states(), _host_numbers(learner)
     yield
     if drawn := drawn_from(generators):
-        raise Unsupported(
-            f"A CUDA graph would freeze the random numbers that the step draws from {drawn[0]} on"
-            " the host. Draw them on the device, as in torch.rand((), device=x.device), or leave"
-            " cuda_graph off."
+        raise _frozen(
+            f"the random numbers that the step draws from {drawn[0]} on the host",
+            "Draw them on the device, as in torch.rand((), device=x.device)",
         )
     for name, value in _host_numbers(learner).items():
         if name in before and repr(before[name]) != repr(value):
-            raise Unsupported(
-                f"A CUDA graph would freeze {name}, which each step changes in Python. Keep it in"
-                " a tensor on the device and change it in place, or leave cuda_graph off."
-            )
+            raise _frozen(f"{name}, which each step changes in Python", _ON_DEVICE)
 
 
 def _host_numbers(learner: Learner) -> dict[str, Any]:
@@ -65,61 +62,97 @@ def _host_numbers(learner: Learner) -> dict[str, Any]:
     return numbers
 
 
+Step = Callable[[bool], Tensor]
+"""Runs one batch and, if told to, the update."""
+
+
 class ReplayCheck:
     """Runs a few updates eagerly and later by replay, from one state, which it then restores.
 
-    Its copies stay on the host: on the card they could be what makes a case run out of memory.
+    `one_update` takes a way to run a batch, and runs an update's batches with it.
     """
 
-    def __init__(self, learner: Learner, eager_update: Callable[[], Tensor]) -> None:
-        self._learner = learner
-        model = learner.workload.model
-        self._weights = [p for p in model.parameters() if p.requires_grad]
-        optimizer_state = tensors(list(learner.optimizer.state.values()))
-        live = [*self._weights, *model.buffers(), *optimizer_state]
-        self._saved = [(t, _host_copy(t)) for t in (*live, learner.skipped, learner.last_scale)]
-        self._buffers = list(model.buffers())
-        self._state = {key: dict(state) for key, state in learner.optimizer.state.items()}
-        self._scaler = learner.scaler.state_dict() if learner.scaler else {}
-        self._random = torch.cuda if learner.device.type == "cuda" else torch
-        self._generator = self._random.get_rng_state()
-        self._losses = [eager_update().item() for _ in range(_UPDATES)]
+    def __init__(self, learner: Learner, one_update: Callable[[Step], Tensor], eager: Step) -> None:
+        self._learner, self._one_update = learner, one_update
+        model, optimizer = learner.workload.model, learner.optimizer
+        self._weights = [p for group in optimizer.param_groups for p in group["params"]]
+        self._state = {key: dict(state) for key, state in optimizer.state.items()}
+        self._generator = torch.cuda.get_rng_state()
+        self._trace = StepTrace()
+        buffers = list(model.buffers())
+        # Kernels from outside PyTorch change these unseen by the trace.
+        self._trace.save([*self._weights, *buffers, *tensors(list(self._state.values()))])
+        self._run_traced(eager)
+        if any(a is not b for a, b in zip(model.buffers(), buffers, strict=False)):
+            raise _frozen("a buffer that each step replaces with a new tensor", _IN_PLACE)
+        _require_fixed_work(self._trace)
+        self.host_inputs = list(self._trace.host_inputs.values())
+        """Tensors on the host whose values a graph turns into constants."""
+        self._losses = [one_update(eager).item() for _ in range(_UPDATES)]
         self._expected = [_host_copy(weight) for weight in self._weights]
-        if any(a is not b for a, b in zip(model.buffers(), self._buffers, strict=False)):
-            raise Unsupported(
-                "A CUDA graph would freeze a buffer that each step replaces with a new tensor."
-                " Change it in place (copy_, lerp_), or leave cuda_graph off."
-            )
         self._restore()
 
-    def require_same(self, replayed_update: Callable[[], Tensor]) -> None:
-        losses = [replayed_update().item() for _ in range(_UPDATES)]
-        starts = (start for _, start in self._saved)
-        moved = math.hypot(*map(_distance, self._expected, starts))
-        apart = math.hypot(*map(_distance, self._expected, map(_host_copy, self._weights)))
+    def require_same(self, replay: Step) -> None:
+        losses = [self._one_update(replay).item() for _ in range(_UPDATES)]
+        apart = self._distance_from_expected()
         self._restore()
         losses_differ = any(
             abs(got - wanted) > _LOSS_TOLERANCE * max(abs(wanted), 0.01)
             for got, wanted in zip(losses, self._losses, strict=True)
         )
-        if losses_differ or apart > _WEIGHT_TOLERANCE * moved:
+        if losses_differ or apart > _WEIGHT_TOLERANCE * self._distance_from_expected():
             raise Unsupported(
                 "The CUDA graph's first replays differ from eager steps (loss"
                 f" {losses[-1]:.4g} against {self._losses[-1]:.4g}). The step depends on Python"
                 " state, which a graph freezes. Keep it in tensors, or leave cuda_graph off."
             )
 
-    @torch.no_grad()
+    def _run_traced(self, eager: Step) -> None:
+        trace = self._trace
+
+        def traced(update: bool) -> Tensor:
+            trace.in_graph = True
+            loss = eager(update)
+            trace.in_graph = False
+            return loss
+
+        # Compiled code would hide its operators from the trace.
+        with torch.compiler.set_stance("force_eager"), trace:
+            for _ in range(_UPDATES):
+                trace.updates.append([])
+                self._one_update(traced)
+        self._restore()
+
+    def _distance_from_expected(self) -> float:
+        return math.hypot(*map(_distance, self._expected, map(_host_copy, self._weights)))
+
     def _restore(self) -> None:
-        """In place, since the graph holds these addresses."""
-        for tensor, values in self._saved:
-            tensor.copy_(values)
+        self._trace.restore()
         # Where loss scaling skipped every update so far, the optimizer had no state yet.
         self._learner.optimizer.state.clear()
         self._learner.optimizer.state.update({k: dict(v) for k, v in self._state.items()})
-        if self._learner.scaler is not None:
-            self._learner.scaler.load_state_dict(self._scaler)
-        self._random.set_rng_state(self._generator)
+        torch.cuda.set_rng_state(self._generator)
+
+
+def require_unchanged(host_inputs: list[tuple[Tensor, int]]) -> None:
+    """Refuse a replay once a host tensor that the step reads has left the given version."""
+    if any(tensor._version != version for tensor, version in host_inputs):
+        raise _frozen("a tensor on the host that changes between steps", _ON_DEVICE)
+
+
+def _require_fixed_work(trace: StepTrace) -> None:
+    if trace.changes_host_tensor:
+        raise _frozen("a tensor on the host that each step changes", _ON_DEVICE)
+    if trace.reads_replaced_tensor:
+        raise _frozen("a tensor that each step replaces with a new one", _ON_DEVICE)
+    for first, second in itertools.zip_longest(*trace.updates):
+        if first != second:
+            name = (first or second)[0]
+            raise _frozen(f"Python state that changes each step's call of {name}", _ON_DEVICE)
+
+
+def _frozen(what: str, remedy: str) -> Unsupported:
+    return Unsupported(f"A CUDA graph would freeze {what}. {remedy}, or leave cuda_graph off.")
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

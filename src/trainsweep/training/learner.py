@@ -1,7 +1,7 @@
 """The work of one step, run eagerly: forward, backward and update."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,16 @@ from trainsweep.training.objective import Objective
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import Replicated
 from trainsweep.training.preparation import captures_update, make_optimizer, needs_closure
+
+
+@contextlib.contextmanager
+def without_cudnn_search() -> Iterator[None]:
+    """For a batch size that comes too rarely to repay a search of several seconds."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 class Learner:
@@ -42,7 +52,7 @@ class Learner:
         self._group, self._unreduced = source.group, False
         self._ranks: DistributedDataParallel | None = None
         if settings.parallel == "ddp":
-            self._ranks = DistributedDataParallel(self.objective)
+            self._ranks = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
         self._compiled: Callable[[Any], Tensor] | None = None
         self._first_step = True
         # A graph that ends before the update must leave its gradients at addresses that stay put.
@@ -63,7 +73,11 @@ class Learner:
             self._closure_batches.append((batch, count))
         # It must cover the forward pass too, or every batch would be reduced.
         self._unreduced = self._ranks is not None and not update
-        with self._ranks.no_sync() if self._ranks and not update else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._ranks and not update:
+                stack.enter_context(self._ranks.no_sync())
+            if self.settings.cudnn_benchmark and count != self.batch_size:
+                stack.enter_context(without_cudnn_search())
             loss = self._backward(batch, count)
         if update:
             self.update(correction)

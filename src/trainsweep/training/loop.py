@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings, effective
@@ -22,6 +21,7 @@ from trainsweep.training.parallel import replica_devices
 from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
 from trainsweep.training.randomness import generators_kept
 from trainsweep.training.resident import ReusedFeed, resident_feed
+from trainsweep.training.workers import validation_batches
 from trainsweep.training.workload import Workload, is_stream
 
 
@@ -43,12 +43,13 @@ class Loop:
         if self.group.rank:  # or every rank would draw the same dropout and crops
             torch.manual_seed(hash((seed, self.group.rank)) % 2**63)
         self.learner = Learner(self.source, self.replicas, self.pacer)
-        self.graph = GraphedLearner(self.learner) if settings.cuda_graph else None
         self.feed = _feed(self.source, self.pacer)
+        self.graph = None
+        if settings.cuda_graph:
+            self.graph = GraphedLearner(self.learner, self.feed.packing)
         self.samples = 0
         self.updates = 0
         """Attempted: with fp16, `learner.skipped` of them changed nothing."""
-        self._runner = self.graph or self.learner
         self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
         by_score = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if by_score and workload.scheduler_interval != "score":
@@ -85,7 +86,7 @@ class Loop:
             notes.append(f"DataParallel ran {copies} on one GPU: that shows overhead, not scaling.")
         if self.settings.cuda_graph and not captures_update(self.settings):
             notes.append("The update ran outside the graph: fp16 needs fused_optimizer for that.")
-        return notes
+        return [*notes, *self.feed.notes]
 
     def batches(self, plan: Pass) -> Iterator[Any]:
         """One pass. At its end, batches that fell short of an update still make one."""
@@ -97,18 +98,22 @@ class Loop:
             raise InputError("dataset gave no batch. It is empty, or drop_last dropped it all.")
         self._count = self.source.batch_size
         if self._pending_batches:
-            self._runner.update(self._correction())
+            (self.graph or self.learner).update(self._correction())
             self._after_update()
         self._schedule("epoch")
 
-    def step(self, batch: Any) -> Tensor:
+    def step(self, batch: Any, *, keep_loss: bool = True) -> Tensor:
+        """Train on one batch. Without `keep_loss`, a graph's next replay overwrites the loss."""
         count, self._count = self._count, self.source.batch_size
         self.samples += count
         self._pending_samples += count
         self._pending_batches += 1
         update = self._pending_batches == self.settings.accumulation_steps
-        correction = self._correction() if update else 1.0
-        loss = self._runner.run(batch, count, update=update, correction=correction)
+        correction = self._correction() if update and self._pending_batches > 1 else 1.0
+        if self.graph is None:
+            loss = self.learner.run(batch, count, update=update, correction=correction)
+        else:
+            loss = self.graph.run(batch, count, update, correction, keep_loss)
         if update:
             self._after_update()
         self.pacer.after_step()
@@ -138,11 +143,8 @@ class Loop:
 
     def _validation_batches(self, on_batch: Callable[[], None]) -> Iterator[Any]:
         source = self.source
-        for batch in DataLoader(
-            source.workload.validation,
-            source.batch_size,
-            collate_fn=source.collate,
-            num_workers=self.settings.num_workers,
+        for batch in validation_batches(
+            source.workload.validation, source.batch_size, source.collate, self.settings.num_workers
         ):
             on_batch()
             placed = to_device(batch, source.device)
@@ -155,7 +157,8 @@ class Loop:
     def _after_update(self) -> None:
         self.updates += 1
         self._pending_batches = self._pending_samples = 0
-        self._schedule("update")
+        if self._scheduler is not None:
+            self._schedule("update")
 
     def _schedule(self, interval: str, *score: float) -> None:
         scheduler = self._scheduler

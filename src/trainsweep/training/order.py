@@ -79,7 +79,8 @@ class Order:
         own, body = len(self.group.shard(self.batch_size)), self._body // self.batch_size
         for number in range(body):
             if (
-                plan.is_cut_at(number, self.accumulation)
+                plan.max_updates is not None  # spares each step a call
+                and plan.is_cut_at(number, self.accumulation)
                 and (body - number) % plan.skip_multiple == 0
             ):
                 break

@@ -3,12 +3,14 @@
 import copy
 import itertools
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -25,6 +27,7 @@ from trainsweep.training.batches import (
 )
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Pass
+from trainsweep.training.packing import Packing
 from trainsweep.training.randomness import drawn_from, generator_states
 from trainsweep.training.workload import is_stream, length
 
@@ -64,37 +67,79 @@ class _ColumnFeed(Feed):
         row_bytes = sum(column[0].nbytes for column in tensors(self._columns))
         batches = _BLOCK_BYTES // max(row_bytes * source.own_batch_size, 1)
         self._block_rows = min(max(batches, 1), 256) * source.own_batch_size
+        if source.settings.cuda_graph and all(
+            isinstance(column, Tensor) and column.numel() and not column.requires_grad
+            for column in self._columns
+        ):
+            example = [self._laid_out(column[: source.batch_size]) for column in self._columns]
+            self.packing = Packing(example)
 
-    def _arrivals(self, plan: Pass) -> Iterator[Counted]:
+    def batches(self, plan: Pass) -> Iterator[Counted]:
+        began, packing, batch_size = time.perf_counter(), self.packing, self.source.batch_size
         indices = self._order.indices(plan)
-        on_device = torch.from_numpy(indices)
-        if self.source.device.type == "cuda":
-            on_device = on_device.pin_memory().to(self.source.device, non_blocking=True)
-        block: Iterator[tuple[Any, ...]] = iter(())
+        on_device = _to_device_without_waiting(indices, self.source.device)
+        full_rows = self._order.size // batch_size * self.source.own_batch_size
+        self.wait_seconds += time.perf_counter() - began
+        block: Iterator[tuple[Any, Any]] = iter(())
         position = 0
         for begin, end, count in self._order.spans(plan):
-            full = count == self.source.batch_size  # a rank's short batch may be the longer one
-            fields = next(block, None) if begin == position and full else None
-            if fields is None:
-                rows = slice(begin, begin + self._block_rows if full else end)
-                gathered = [
-                    self._gather(c, on_device[rows], indices[rows], end - begin)
-                    for c in self._columns
-                ]
-                block = zip(*gathered, strict=True)
-                fields = next(block)
+            full = count == batch_size  # a rank's short batch may be the longer one
+            found = next(block, None) if begin == position and full else None
+            if found is None:
+                began = time.perf_counter()
+                rows = slice(begin, min(begin + self._block_rows, full_rows) if full else end)
+                block = self._block(on_device[rows], indices[rows], end - begin, full)
+                found = next(block)
+                self.wait_seconds += time.perf_counter() - began
+            if packing:
+                packing.latest = found[1]
             position = end
-            yield count, with_leaves(self._template, fields)
+            yield count, found[0]
 
-    def _gather(self, column: Any, on_device: Tensor, on_host: Any, size: int) -> Sequence[Any]:
-        if not isinstance(column, Tensor):
-            return [
-                [column[i] for i in on_host[b : b + size]] for b in range(0, len(on_host), size)
-            ]
-        rows: Tensor = column.index_select(0, on_device)
-        if self.source.settings.channels_last:
-            rows = channels_last(rows)
-        return torch.split(rows, size)
+    def _block(
+        self, on_device: Tensor, on_host: Any, size: int, full: bool
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each batch of these samples, with what `Packing.latest` must hold for it."""
+        if self.packing and full:
+            rows, *fields = self.packing.pack([c.index_select(0, on_device) for c in self._columns])
+            packed = zip(rows, *fields, strict=True)
+            return zip(nested_batches(self._template, fields), packed, strict=True)
+        gathered = [
+            self._laid_out(column.index_select(0, on_device)).split(size)
+            if isinstance(column, Tensor)
+            else [[column[i] for i in on_host[b : b + size]] for b in range(0, len(on_host), size)]
+            for column in self._columns
+        ]
+        return zip(nested_batches(self._template, gathered), itertools.repeat((on_device,)))
+
+    def _laid_out(self, rows: Tensor) -> Any:
+        return channels_last(rows) if self.source.settings.channels_last else rows
+
+
+def nested_batches(template: Any, columns: Sequence[Sequence[Any]]) -> Iterator[Any]:
+    """A batch for each entry of the columns. Plain containers take no Python call to build."""
+    remaining = iter(columns)
+
+    def build(node: Any) -> Iterator[Any]:
+        if node is None:
+            return iter(next(remaining))
+        if type(node) in (list, tuple) and node:
+            return map(type(node), zip(*map(build, node), strict=True))
+        if type(node) is dict and node:
+            values = zip(*map(build, node.values()), strict=True)
+            return map(dict, map(zip, itertools.repeat(node), values))
+        own = [next(remaining) for _ in leaves(node)]
+        return (with_leaves(node, [c[n] for c in own]) for n in range(len(columns[0])))
+
+    return build(template)
+
+
+def _to_device_without_waiting(indices: NDArray[np.int64], device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(indices)
+    pinned = torch.empty(len(indices), dtype=torch.int64, pin_memory=True)
+    pinned.numpy()[:] = indices  # torch's own copy would wake every OpenMP thread
+    return pinned.to(device, non_blocking=True)
 
 
 class _SampleFeed(Feed):
