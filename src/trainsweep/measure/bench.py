@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -59,7 +60,7 @@ class Bench:
     ) -> None:
         if sys.platform != "linux":
             raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
-        self.request = request
+        self.request, self.began = request, time.monotonic()
         self._claim: IO[bytes] | None = None
         self.deadline = math.inf
         """On the monotonic clock: when a job that still runs is ended."""
@@ -229,6 +230,9 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
     for key in ("repeats", "seed"):
         if (value := getattr(request, key)) is not None:
             scenario = replace(scenario, **{key: checked(NUMBERS[key], value, f"--{key}")})
+    # Shards and nodes must agree on every trial, and each has a clock of its own.
+    if request.repeats is not None or request.shard or request.nodes.nodes > 1:
+        scenario = replace(scenario, budget=None)
     data = request.data or scenario.data
     if data is not None:
         data = existing_data(data, "--data" if request.data else f"{scenario.source}: data")

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from rich.console import Console
@@ -50,6 +50,11 @@ class SweepProgress:
     def tick(self) -> None:
         if time.monotonic() - self._drawn >= 1:
             self._draw()
+
+    def drop(self, cases: Iterable[str]) -> None:
+        """These get no more trials."""
+        for case in cases:
+            self._left[case] = 0
 
     def finished(self, trial: Trial) -> None:
         now = time.monotonic()

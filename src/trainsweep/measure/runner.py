@@ -1,5 +1,6 @@
 """A trial as the run sees it: the jobs that it takes, and the sensors around them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,8 @@ class Runner:
         self.bench, self._explores = bench, explores
         self._places = {case.id: place for place, case in enumerate(cases)}
         self._launches = 0
+        self.far_slower = math.inf
+        """Seconds for a sample, from which on a trial does not look for leaks."""
         self._largest: dict[str, int | Outcome] = {}
 
     def obstacle(self, case: Case) -> str | None:
@@ -75,7 +78,8 @@ class Runner:
         if not self.bench.facts[case.workload.name].shuffled:  # then every epoch has one order
             turn = turn * scenario.repeats + number
         start = turn * _GOLDEN_RATIO % 1
-        return self.job(case, "trial", number=number, start=start, min_time=scenario.min_time)
+        limits = {"min_time": scenario.min_time, "far_slower": self.far_slower}
+        return self.job(case, "trial", number=number, start=start, **limits)
 
     def job(self, case: Case, kind: str, **options: Any) -> Job:
         size = self._largest.get(case.id)

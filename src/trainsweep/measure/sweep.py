@@ -1,11 +1,14 @@
 """A whole run: interleaved passes over the cases, into a journal, then into a result."""
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainsweep.errors import Edited, InputError, NodeLeft
+from trainsweep.measure import budget
 from trainsweep.measure.bench import Bench
 from trainsweep.measure.peers import Peers
 from trainsweep.measure.progress import SweepProgress
@@ -37,6 +40,7 @@ class Sweep:
             self._journal = open_journal(self.path, header)
         for trial in self._peers.catch_up(self._journal.trials):
             self._journal.append(trial)
+        self._spent_before = sum(trial.wall_seconds for trial in self._journal.trials)
         self._together = False
         """Whether a trial is running that needs every node."""
         self._trials: dict[str, list[Trial]] = defaultdict(list)
@@ -83,10 +87,16 @@ class Sweep:
             # Pass by pass, so that drift hits all cases alike.
             for number in range(bench.scenario.repeats):
                 due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
+                if due and bench.scenario.budget is not None:
+                    spent = self._spent_before + time.monotonic() - bench.began
+                    chosen = budget.next_pass(due, self._trials, bench.scenario.budget - spent)
+                    progress.drop(case.id for case in due if case not in chosen)
+                    due = chosen
                 for case in due:
                     progress.finished(self._record(case))
                 if due:
                     bench.launcher.close()  # or every trial would share one process's memory layout
+        self._journal.finished = True
 
     def _left(self, case: Case) -> int:
         trials = self.trials_of(case)
@@ -94,7 +104,14 @@ class Sweep:
         return 0 if ended else self._bench.scenario.repeats - len(trials)
 
     def _record(self, case: Case) -> Trial:
-        trial = self._trial(case)
+        began, budgeted = time.monotonic(), self._bench.scenario.budget is not None
+        baseline = self._trials[self._bench.baseline(case.workload).id] if budgeted else []
+        self._runner.far_slower = budget.far_slower_from(
+            case, baseline, len(self.trials_of(case)) + 1
+        )
+        trial = replace(self._trial(case), wall_seconds=time.monotonic() - began)
+        if budget.is_far_slower(case, [*self.trials_of(case), trial], baseline):
+            trial.notes.append(budget.FAR_SLOWER)
         if trial.status == "invalid":
             nothing_to_lose = all(earlier.status == "skipped" for earlier in self._journal.trials)
             if nothing_to_lose and not case.cell:

@@ -109,7 +109,16 @@ def checked(read: Reader, value: Any, where: str) -> Any:
 def reader_for(key: str, where: str) -> Reader:
     if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
         return argument
-    if key in ("repeats", "seed", "data", "min_time", "timeout", "setup_timeout", "target"):
+    if key in (
+        "repeats",
+        "budget",
+        "seed",
+        "data",
+        "min_time",
+        "timeout",
+        "setup_timeout",
+        "target",
+    ):
         raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
     if key not in AXES:
         raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")

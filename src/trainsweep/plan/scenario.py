@@ -13,6 +13,7 @@ from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 
 NUMBERS: dict[str, Reader] = {
     "repeats": whole_number(1),
+    "budget": number(above=0),
     "seed": whole_number(0),
     "min_time": number(above=0),
     "timeout": number(above=0),
@@ -34,6 +35,8 @@ class Scenario:
     gate: dict[str, Any] = field(default_factory=dict)
     data: Path | None = None
     repeats: int = 3
+    budget: float | None = None
+    """Seconds for the whole run. With it, `repeats` is the most trials that a case gets."""
     seed: int = 0
     min_time: float = 2.0
     timeout: float = 300.0
@@ -50,7 +53,9 @@ def find_scenario(text: str, default: str) -> Scenario:
     if names_workload(text):
         workload = find_workload(text, Path(), "the workload")
         scenario = read_scenario(shipped[default])
-        return replace(scenario, name=workload.name, source=text, workloads=(workload,))
+        return replace(
+            scenario, name=workload.name, source=text, workloads=(workload,), budget=None
+        )
     if Path(text).suffix or Path(text).is_file():
         return read_scenario(Path(text))
     hint = choices_hint(

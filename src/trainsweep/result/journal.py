@@ -23,6 +23,8 @@ class Trial:
     seconds_per_sample: float | None = None
     readings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    wall_seconds: float = 0.0
+    """What it took from the run's budget."""
 
     def as_recorded(self) -> "Trial":
         """Results have no status "invalid": a wrong workload that did not stop the run failed."""
@@ -36,6 +38,8 @@ class Journal:
     trials: list[Trial] = field(default_factory=list)
     held: IO[bytes] | None = None
     """The lock that tells other runs that this one is alive."""
+    finished: bool = False
+    """Whether the run chose to end, although some cases have fewer trials than `repeats`."""
 
     @classmethod
     def create(cls, path: Path, header: dict[str, Any]) -> "Journal":
