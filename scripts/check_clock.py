@@ -1,11 +1,10 @@
 """Check trainsweep's figures against ones that it did not produce. Run on an idle machine.
 
-    python scripts/check_clock.py plain PLAIN_LOOP.py   against an independent plain PyTorch loop
-    python scripts/check_clock.py sleep                 against a rate that can be calculated
-    python scripts/check_clock.py sensors               what the sensors cost
+    python scripts/check_clock.py plain     against plain_loop.py, which shares no code with us
+    python scripts/check_clock.py sleep     against a rate that can be calculated
+    python scripts/check_clock.py sensors   what the sensors cost
 
-PLAIN_LOOP.py is called as `PLAIN_LOOP.py CASE --samples N --epochs N`, and prints one JSON line
-with `samples_per_second`. Each figure is the median of interleaved pairs. Exits 1 on a miss.
+Each figure is the median of interleaved pairs. Exits 1 on a miss.
 """
 
 import argparse
@@ -35,9 +34,9 @@ TUNED_BF16 = replace(TUNED, amp="bf16", channels_last=True, cudnn_benchmark=True
 PLAIN_CASES = {
     "tutorial": (TUTORIAL, 0.95, 1.05),
     "many-workers": (Settings(batch_size=512, num_workers=14, pin_memory=True), 0.90, 1.10),
-    "tuned": (TUNED, 0.97, np.inf),
-    "tuned-bf16": (TUNED_BF16, 0.97, np.inf),
-    "tuned-compiled": (replace(TUNED_BF16, compile=True), 0.97, np.inf),
+    "tuned": (TUNED, 1.0, np.inf),
+    "tuned-bf16": (TUNED_BF16, 1.0, np.inf),
+    "tuned-compiled": (replace(TUNED_BF16, compile=True), 1.0, np.inf),
 }
 
 # A sleep overruns by about 0.2 ms on a virtual machine, which would be 4% of a 5 ms one.
@@ -104,8 +103,9 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
                 ratios.append(rate / json.loads(printed)["samples_per_second"])
                 cores.append(trial.readings["cpu_cores"])
             met.append(verdict(f"{name}, trainsweep / plain loop", ratios, low, high))
-            if name == "tuned":
-                met.append(verdict("tuned, CPU cores", cores, 0, 0.2))
+            print(f"  the plain loop's last run: {printed.decode().strip()}")
+            if name.startswith("tuned"):
+                met.append(verdict(f"{name}, CPU cores", cores, 0, 0.2))
     return met
 
 
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=5)
     checks = parser.add_subparsers(required=True)
     plain = checks.add_parser("plain")
-    plain.add_argument("program")
+    plain.add_argument("program", nargs="?", default=Path(__file__).with_name("plain_loop.py"))
     plain.add_argument("--cases", nargs="+", choices=PLAIN_CASES, default=list(PLAIN_CASES))
     plain.add_argument("--samples", type=int, default=50_000)
     plain.add_argument("--epochs", type=int, default=3)

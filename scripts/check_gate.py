@@ -4,7 +4,7 @@
     python scripts/check_gate.py live                          real trials; on an idle machine
 
 The noise file has a row for each trial, with `case`, `samples_per_second` and
-`cpu_seconds_per_1000`. Without one, the spreads that were measured on an H100 are used.
+`cpu_seconds_per_1000`. By default it is `noise-h100.csv`: four cases, ten processes each.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from trainsweep.analysis.sequential import FIRST_REPEATS, next_pair
 from trainsweep.result.records import CaseResult, Result
 
 CASES = 20
-H100_SPREADS = [(0.032, 0.032), (0.032, 0.032), (0.049, 0.049), (0.004, 0.004)]  # time, CPU time
 AGAINST_PAIRS = 150  # a budget of 600 s, at 2 s a trial
 Spreads = list[tuple[float, float]]
 
@@ -99,9 +98,7 @@ def against(world: World) -> Gate:
     return world.gate(sequential=True)
 
 
-def read_spreads(file: str | None) -> Spreads:
-    if file is None:
-        return H100_SPREADS
+def read_spreads(file: str) -> Spreads:
     logs = (
         pd.read_csv(file)
         .set_index("case")[["samples_per_second", "cpu_seconds_per_1000"]]
@@ -207,7 +204,7 @@ def main() -> None:
     )
     checks = parser.add_subparsers(required=True)
     simulated = checks.add_parser("simulate")
-    simulated.add_argument("--noise")
+    simulated.add_argument("--noise", default=Path(__file__).with_name("noise-h100.csv"))
     simulated.add_argument("--runs", type=int, default=4000)
     simulated.set_defaults(check=simulate)
     real = checks.add_parser("live")
