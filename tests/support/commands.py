@@ -20,6 +20,18 @@ ENVIRONMENT = os.environ | {
         [str(suite.ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])]
     )
 }
+CARD_WORKLOAD = suite.ROOT / "tests" / "support" / "card_workload.py"
+
+
+def on_own_cards(*command, cards=1, gib=16):
+    """The command, on simulated cards that no other test uses."""
+    simcard = suite.ROOT / "tests" / "simcard" / "simcard"
+    return [str(simcard), "--cards", str(cards), "--memory", str(gib), *map(str, command)]
+
+
+def words(text):
+    """Output as one line, so that a phrase is found wherever it was wrapped."""
+    return " ".join(text.split())
 
 
 def call(*arguments):
