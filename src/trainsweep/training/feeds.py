@@ -1,7 +1,6 @@
 """Feeds bring batches to the device. This one uses a DataLoader; `resident.py` holds the others."""
 
 import itertools
-import multiprocessing
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,10 +12,12 @@ from torch.utils.data import DataLoader, default_collate
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
-from trainsweep.training.batches import digest, leaves, to_device
+from trainsweep.training.batches import digest, leaves, map_leaves, to_device
 from trainsweep.training.group import Group
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.pacing import Pacer
+from trainsweep.training.packing import Packing
+from trainsweep.training.workers import CountingCollate, read, worker_options
 from trainsweep.training.workload import Workload, is_stream, length
 
 Counted = tuple[int, Any]
@@ -71,6 +72,8 @@ class Feed:
     depth = 0
     """How many batches it may have ready ahead of the loop."""
     start_method: str | None = None
+    packing: Packing | None = None
+    """How its full batches lie in memory, if each is one row of bytes."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -78,6 +81,8 @@ class Feed:
         """The time that the host has spent waiting for batches."""
         self.repeats_samples = False
         """Whether each worker was seen to send the whole stream."""
+        self.notes: set[str] = set()
+        """What batches that decode themselves had to say."""
 
     def batches(self, plan: Pass) -> Iterator[Counted]:
         arrivals = self._arrivals(plan)
@@ -102,18 +107,18 @@ class LoaderFeed(Feed):
         super().__init__(source)
         settings = source.settings
         self._pacer = pacer
+        self._decodes: bool | None = None
         self._pinning_checked = not settings.pin_memory
         self._copies_checked = settings.num_workers < 2
         # With its own generator, the loader leaves the model's random numbers (dropout) alone.
         self._generator = torch.Generator()
-        options: dict[str, Any] = {}
+        options = worker_options(settings.num_workers)
         if settings.num_workers:
             self.depth = settings.num_workers * settings.prefetch_factor
-            self.start_method = multiprocessing.get_start_method()
-            options = {
+            self.start_method = options["multiprocessing_context"]
+            options |= {
                 "prefetch_factor": settings.prefetch_factor,
                 "persistent_workers": settings.persistent_workers,
-                "multiprocessing_context": self.start_method,
             }
         self._sampler: _Sampler | None = None
         if is_stream(source.dataset):
@@ -123,7 +128,6 @@ class LoaderFeed(Feed):
         self._loader = DataLoader(
             source.dataset,
             collate_fn=CountingCollate(source.collate),
-            num_workers=settings.num_workers,
             pin_memory=settings.pin_memory,
             generator=self._generator,
             **options,
@@ -137,12 +141,12 @@ class LoaderFeed(Feed):
             yield from self._stream(plan)
         else:
             self._sampler.plan = plan
-            for _, batch in self._loader:
+            for _, batch in read(self._loader):
                 yield self._sampler.counts.popleft(), batch
 
     def _stream(self, plan: Pass) -> Iterator[Counted]:
         first = None
-        arrivals = itertools.islice(self._loader, self.source.workload.steps_per_epoch)
+        arrivals = itertools.islice(read(self._loader), self.source.workload.steps_per_epoch)
         for number, arrival in enumerate(arrivals, start=1):
             if not self._copies_checked and number == 1:
                 first = digest(arrival)
@@ -159,19 +163,17 @@ class LoaderFeed(Feed):
             self._pinning_checked = True
             if not any(hasattr(leaf, "pin_memory") for leaf in leaves(batch)):
                 raise Unsupported("pin_memory has no effect: the batch holds no tensor to pin.")
+        if self._decodes is None:
+            self._decodes = any(hasattr(leaf, "decode_on") for leaf in leaves(batch))
+        if self._decodes:  # before the wait, so that it overlaps with the step that still runs
+            batch = map_leaves(batch, self._decoded)
         if not pinned:
             self._pacer.before_blocking_call()
         return to_device(batch, self.source.device, non_blocking=pinned)
 
-
-@dataclass(frozen=True)
-class CountingCollate:
-    """Counts samples before collation, where no tensor's shape can mislead."""
-
-    collate: Callable[[list[Any]], Any]
-
-    def __call__(self, samples: list[Any]) -> Counted:
-        return len(samples), self.collate(samples)
+    def _decoded(self, leaf: Any) -> Any:
+        decode = getattr(leaf, "decode_on", None)
+        return decode(self.source.device, self.notes) if decode else leaf
 
 
 class _Sampler:
