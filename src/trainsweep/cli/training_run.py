@@ -22,13 +22,13 @@ from trainsweep.sensors.utilization import UtilizationLog
 from trainsweep.textfile import printable
 from trainsweep.training.group import under_torchrun
 from trainsweep.training.loop import Loop
-from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.preparation import find_device, hardware_of
 
 
 def start(job: Job, epochs: int, folder: Path) -> None:
     settings = from_flat(job.settings)
     if settings.parallel == "ddp" and not under_torchrun():
-        hardware = hardware_of(choose_device(job.device))
+        hardware = hardware_of(find_device(job.device))
         if reason := obstacle(settings, hardware):
             raise InputError(reason)
         command = python_command(__name__, job.to_json(), str(epochs), str(folder))

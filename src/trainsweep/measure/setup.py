@@ -15,7 +15,7 @@ from trainsweep.plan.settings import Settings, from_flat, to_flat
 from trainsweep.result.files import replacing
 from trainsweep.sensors.machine import usable_cores
 from trainsweep.training.graph import WARM_UP_UPDATES
-from trainsweep.training.group import rank_device
+from trainsweep.training.group import rank_device, under_torchrun
 from trainsweep.training.loading import build_workload
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
@@ -29,9 +29,10 @@ _MOST_WARM_UP_PASSES = 16  # fp16's loss scale halves from 2**16 until an update
 def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
     assert job.workload is not None
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    device, settings = choose_device(job.device), from_flat(job.settings)
-    if settings.parallel == "ddp":
-        device = rank_device(device)
+    settings = from_flat(job.settings)
+    # Until the workload's baseline has been read, a rank may not know that it is one.
+    is_rank = settings.parallel == "ddp" or (under_torchrun() and "parallel" not in job.settings)
+    device = rank_device(job.device) if is_rank else choose_device(job.device)
     workload = build_workload(
         job.workload, settings=settings, data=job.data, device=device, seed=job.seed
     )

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
+from trainsweep.training.preparation import find_device
 
 T = TypeVar("T")
 
@@ -63,14 +64,16 @@ def under_torchrun() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def rank_device(device: torch.device) -> torch.device:
-    """The card of this rank: a node's ranks take its cards in turn, from the chosen one."""
+def rank_device(wanted: str | torch.device | None) -> torch.device:
+    """This rank's card, made current. A node's ranks take its cards in turn, from `cuda:N` or 0."""
+    device = find_device(wanted)
     if device.type == "cpu" or not under_torchrun():
         return device
     ranks, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if ranks > cards:
         raise Unsupported(f"There are {ranks} ranks on this machine, and {cards} GPUs.")
-    own = torch.device("cuda", (device.index + int(os.environ["LOCAL_RANK"])) % cards)
+    first = device.index if ":" in str(wanted) else 0  # not the current one, which this changes
+    own = torch.device("cuda", (first + int(os.environ["LOCAL_RANK"])) % cards)
     torch.cuda.set_device(own)
     return own
 

@@ -16,7 +16,18 @@ _OURS: dict[str, bool] = {}  # the switches as an earlier training in this proce
 
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
-    """`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one."""
+    """The device that `find_device` names, made the current one."""
+    device = find_device(wanted)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        torch.cuda.set_device(device)
+    return device
+
+
+def find_device(wanted: str | torch.device | None) -> torch.device:
+    """`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one.
+
+    Unlike `torch.cuda.set_device`, this opens no context on the card.
+    """
     name = str(wanted or "auto").lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,7 +44,6 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
         raise InputError(
             f"The device is {name}, but the last is cuda:{torch.cuda.device_count() - 1}."
         )
-    torch.cuda.set_device(device)
     return device
 
 
@@ -68,15 +78,18 @@ def tf32_in_use() -> dict[str, bool]:
     }
 
 
+def has_lazy_modules(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
 def place_model(model: nn.Module, settings: Settings, device: torch.device) -> None:
     model.to(device)
     ranks = {p.dim() for p in model.parameters() if not nn.parameter.is_lazy(p)}
-    if (settings.channels_last or settings.cudnn_benchmark) and any(
-        nn.parameter.is_lazy(parameter) for parameter in model.parameters()
-    ):
+    needs_shapes = settings.channels_last or settings.cudnn_benchmark or settings.parallel == "ddp"
+    if needs_shapes and has_lazy_modules(model):
         raise Unsupported(
-            "channels_last and cudnn_benchmark need the weights' shapes, and this model has lazy"
-            " modules. Run one batch through it in the workload's function."
+            "channels_last, cudnn_benchmark and ddp need the weights' shapes, and this model has"
+            " lazy modules. Run one batch through it in the workload's function."
         )
     if settings.channels_last:
         if 4 not in ranks:
@@ -145,7 +158,7 @@ def _prepare_sgd(optimizer: torch.optim.SGD, settings: Settings) -> None:
             # Fused SGD leaves its momentum uninitialised if loss scaling skips the first update.
             # Starting from zero gives the usual first update, but only without dampening.
             if group["dampening"]:
-                raise Unsupported("Fused SGD with dampening is not safe under fp16. Use bf16.")
+                raise Unsupported("Fused SGD with dampening is not safe under fp16. Unfuse it.")
             for parameter in group["params"]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 

@@ -42,13 +42,13 @@ class Trainer:
                 stacklevel=2,
             )
         seed = torch.initial_seed() if seed is None else seed
-        settings, chosen = settings or workload.baseline, choose_device(device)
-        if settings.parallel == "ddp" and chosen.type == "cuda" and ":" not in str(device):
-            chosen = rank_device(torch.device("cuda", 0))
-        self._loop = Loop(workload, settings, chosen, seed)
+        settings = settings or workload.baseline
+        if settings.parallel == "ddp" and ":" not in str(device):
+            device = rank_device(device)
+        self._loop = Loop(workload, settings, choose_device(device), seed)
         self._epochs = 0
-        for note in self._loop.notes():
-            warnings.warn(note, stacklevel=2)
+        self._warned: set[str] = set()
+        self._warn_of_notes()
 
     @property
     def model(self) -> nn.Module:
@@ -61,6 +61,7 @@ class Trainer:
 
     def batches(self) -> Iterator[Any]:
         """The next epoch's batches, on the device. Give each to `step` before taking the next."""
+        self._warn_of_notes()
         self._epochs += 1
         return self._loop.batches(Pass(self._epochs - 1))
 
@@ -71,3 +72,9 @@ class Trainer:
     def validate(self) -> float:
         """The workload's score on its validation set. Steps a scheduler that follows the score."""
         return self._loop.validate()
+
+    def _warn_of_notes(self) -> None:
+        for note in self._loop.notes():
+            if note not in self._warned:
+                self._warned.add(note)
+                warnings.warn(note, stacklevel=3)
