@@ -1,6 +1,9 @@
 """DataParallel around the whole loss, with each replica weighted by its samples."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch import Tensor, nn
 from trainsweep.errors import Unsupported
 from trainsweep.training.batches import is_text, leaves, map_leaves, to_device
 from trainsweep.training.objective import Objective
+from trainsweep.training.preparation import has_lazy_modules
+from trainsweep.training.replica import ReplicaMode
 
 
 def replica_devices(first: torch.device, replicas: int) -> list[int]:
@@ -40,9 +45,57 @@ def split_batch(batch: Any, count: int, parts: int) -> list[tuple[Any, float]]:
 
 
 class Replicated(nn.DataParallel[Objective]):
+    """Called with a batch and its size. Returns parts that sum to the batch's mean loss."""
+
     def __init__(self, objective: Objective, devices: list[int], batch_size: int) -> None:
         super().__init__(objective, device_ids=devices)
         self._batch_size = batch_size
+        self._lazy = has_lazy_modules(objective)
+        self._needs_mode: bool | None = None
+        """`ReplicaMode` slows every operation, so it stays only if the first pass needs it."""
+
+    def forward(self, batch: Any, count: int) -> Any:
+        if not self._lazy:
+            return super().forward(batch, count)
+        self._lazy, loss = False, self.module(batch)  # replicas need the weights' shapes
+        if has_lazy_modules(self.module):
+            raise Unsupported("DataParallel cannot copy a lazy module that never runs. Remove it.")
+        return loss
+
+    def replicate(self, module: Objective, device_ids: Sequence[int | torch.device]) -> Any:
+        """Replicas whose `parameters()` gives their copies of the weights. torch's gives none."""
+        replicas = super().replicate(module, device_ids)
+        for part in (part for replica in replicas for part in replica.modules()):
+            if not isinstance(part, torch.jit.ScriptModule):
+                for name in vars(part)["_former_parameters"]:
+                    part._parameters[name] = vars(part).pop(name)
+        return replicas
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> Any:
+        modes = []
+        if self._needs_mode is not False:
+            queues = [[SimpleQueue[Tensor | None]() for _ in replicas] for _ in replicas]
+            modes = [ReplicaMode(number, queues) for number in range(len(replicas))]
+            replicas = [partial(m.run, replica) for m, replica in zip(modes, replicas, strict=True)]
+        try:
+            losses = super().parallel_apply(replicas, inputs, kwargs)
+        except RuntimeError as error:
+            if len(set(re.findall(r"cuda:\d+", str(error).strip().rpartition("\n")[2]))) < 2:
+                raise
+            raise Unsupported(
+                "The loss uses a tensor on the first GPU that DataParallel does not copy to the"
+                " others. Make it a buffer of the model, and use the model that loss is given."
+            ) from error
+        if self._needs_mode is None and len(modes) > 1:
+            self._needs_mode = any(mode.was_needed for mode in modes)
+            if any(
+                t in modes[1].versions and t._version != n for t, n in modes[0].versions.items()
+            ):
+                raise Unsupported(
+                    "The loss changes a tensor that all of DataParallel's replicas share. Make it"
+                    " a buffer of the model, and use the model that loss is given."
+                )
+        return losses
 
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: Any, device_ids: Sequence[int | torch.device]
