@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torchvision
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -19,6 +20,10 @@ from trainsweep.data.folders import open_rgb, reading_image
 from trainsweep.errors import Unsupported
 
 _TELLING_FAILURES = 8  # if so many files all fail, the fault is the decoder's
+_NO_DECODER = (
+    "The CPU decoded the JPEG files, and the GPU only cropped and flipped them: this torchvision"
+    " has no decoder. Install torchcodec."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,12 @@ class EncodedBatch:
     boxes: list[tuple[int, int, int, int]]
     """Each crop's top, left, height and width."""
     side: int
+
+    def decode_on(self, device: torch.device, notes: set[str]) -> Tensor:
+        """`to`, as a loader's feed calls it: without first waiting for the card."""
+        if device.type == "cuda" and _decoder() is None:
+            notes.add(_NO_DECODER)
+        return self.to(device)
 
     def to(self, device: torch.device) -> Tensor:
         """The images as bytes, shaped (count, 3, side, side)."""
@@ -67,6 +78,7 @@ class EncodedBatch:
     def _decoded(self, device: torch.device) -> list[Tensor]:
         files = torch.split(self.data, self.sizes)
         suited = [number for number, plain in enumerate(self.plain_jpeg) if plain]
+        suited = suited if _decoder() else []
         decoded: dict[int, Tensor] = {}
         try:
             decoded = dict(zip(suited, _decode([files[n] for n in suited], device), strict=True))
@@ -77,7 +89,7 @@ class EncodedBatch:
                 with contextlib.suppress(RuntimeError):
                     decoded[number] = _decode([files[number]], device)[0]
             if not decoded and len(suited) >= _TELLING_FAILURES:
-                raise Unsupported(f"torchvision cannot decode JPEG on {device}: {error}") from error
+                raise Unsupported(f"JPEG files cannot be decoded on {device}: {error}") from error
         return [
             decoded[number]
             if number in decoded
@@ -90,22 +102,41 @@ def collate_photos(samples: list[Any], side: int) -> Any:
     """For `EncodedPhotos` this reads only headers, and draws the crops. Others collate as usual."""
     if not isinstance(samples[0][0], bytes):
         return default_collate(samples)
-    files, labels, names = zip(*samples, strict=True)
-    plain_jpeg, boxes = [], []
-    for file, name in zip(files, names, strict=True):
+    _, labels, names = zip(*samples, strict=True)
+    files, plain_jpeg, boxes = [], [], []
+    for file, _, name in samples:
         with reading_image(name), Image.open(io.BytesIO(file)) as image:
             plain_jpeg.append(image.format == "JPEG" and image.mode in ("RGB", "L"))
             boxes.append(RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3]))
+            files.append(_without_exif(file, image))
     data = torch.frombuffer(bytearray().join(files), dtype=torch.uint8)
     batch = EncodedBatch(data, [len(file) for file in files], list(names), plain_jpeg, boxes, side)
     return [batch, torch.tensor(labels)]
 
 
+def _without_exif(file: bytes, image: Image.Image) -> bytes:
+    """TorchCodec would turn the image as its EXIF data says, and the baseline's PIL does not."""
+    for marker, content in getattr(image, "applist", ()):
+        if marker == "APP1":
+            file = file.replace(b"\xff\xe1" + (len(content) + 2).to_bytes(2) + content, b"", 1)
+    return file
+
+
+def _decoder() -> Callable[..., Any] | None:
+    """torchvision's `decode_jpeg`, which is deprecated, or else its successor."""
+    for module in ("torchvision.io", "torchcodec.decoders"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.suppress(ImportError, AttributeError, OSError, RuntimeError),
+        ):
+            return importlib.import_module(module).decode_jpeg  # type: ignore[no-any-return]
+    return None
+
+
 def _decode(files: list[Tensor], device: torch.device) -> list[Tensor]:
-    if not hasattr(torchvision.io, "decode_jpeg"):
-        raise Unsupported("This release of torchvision has no JPEG decoder. 0.29 has one.")
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return list(torchvision.io.decode_jpeg(files, "RGB", device)) if files else []
+    decode = _decoder()
+    with warnings.catch_warnings(action="ignore"):
+        return list(decode(files, mode="RGB", device=device)) if decode and files else []
 
 
 @functools.cache
