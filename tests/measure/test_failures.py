@@ -1,4 +1,7 @@
+from subprocess import CalledProcessError
+
 import pytest
+import torch
 
 from trainsweep.measure.failures import explain
 
@@ -21,3 +24,44 @@ def test_each_way_that_torch_words_a_shortage_gets_its_remedy(message, remedy):
 
 def test_a_file_of_the_users_that_cannot_be_written_is_not_blamed_on_shared_memory():
     assert "--shm-size" not in explain(RuntimeError("unable to write to file <cache.bin>")).reason
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "CURAND_STATUS_ALLOCATION_FAILED",
+        "NVJPEG_STATUS_ALLOCATOR_FAILURE",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+    ],
+)
+def test_a_librarys_failed_allocation_is_out_of_memory(message):
+    assert explain(RuntimeError(message)).status == "out_of_memory"
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError])
+def test_a_kernels_shared_memory_is_neither_dev_shm_nor_the_cards_memory(kind):
+    outcome = explain(kind("out of resource: shared memory, Required: 131072, Hardware limit: 9"))
+    assert (outcome.status, "/dev/shm" in outcome.reason) == ("skipped", False)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("C++ compile error\n\nfatal error: Python.h: No such file or directory"),
+        RuntimeError("fatal error: 'Python.h' file not found"),
+        CalledProcessError(1, ["gcc", "cuda_utils.c", "-I/absent/include/python3.12"]),
+    ],
+)
+def test_missing_python_headers_skip_compile_with_the_remedy(error):
+    outcome = explain(error)
+    assert (outcome.status, "-dev" in outcome.reason) == ("skipped", True)
+
+
+def test_another_compiler_error_is_not_blamed_on_the_headers(tmp_path):
+    (folder := tmp_path / "include/python3.12").mkdir(parents=True)
+    (folder / "Python.h").touch()
+    assert explain(CalledProcessError(1, ["gcc", f"-I{folder}"])).status == "failed"

@@ -18,18 +18,34 @@ _NOT_THE_USERS = (
     f"{Path(trainsweep.__file__).parent}/",
     "<",
 )
-_OUT_OF_MEMORY = r"out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED"
+_OUT_OF_MEMORY = (
+    r"out of memory|DefaultCPUAllocator: can't allocate|_ALLOC(ATION|ATOR)?_FAIL|_OUT_OF_MEMORY"
+    r"|cudaErrorMemoryAllocation|Failed to CUDA (host )?c?alloc"
+)
+_KERNEL_TOO_LARGE = r"out of resource: "  # Triton's words, which Inductor raises as out of memory
 
 # What the message holds, the status, and the remedy.
 _KNOWN = (
     (
-        r"Too many open files|received 0 items of ancdata",  # first: it may name shared memory too
+        _KERNEL_TOO_LARGE,
+        "skipped",
+        "A Triton kernel needs more on-chip memory or threads than this card has. Turn compile"
+        " off, or give the kernel smaller blocks.",
+    ),
+    (
+        r"Python\.h\W+(No such file|file not found)",
+        "skipped",
+        "compile needs Python's headers, and Python.h is missing. Install them (apt install"
+        f" python{sysconfig.get_python_version()}-dev, or dnf install python3-devel).",
+    ),
+    (
+        r"Too many open files|received 0 items of ancdata",  # may name shared memory too
         "failed",
         "The limit on open files was reached. Raise it (ulimit -n), or lower num_workers or"
         " prefetch_factor.",
     ),
     (
-        r"[Bb]us error|shared memory|unable to (write to|resize) file </torch_",
+        r"[Bb]us error|shared memory ?(\(shm\)|object|file)|(write to|resize) file </torch_",
         "failed",
         "Shared memory ran out. Enlarge /dev/shm (docker run --shm-size=8g), or lower"
         " num_workers or prefetch_factor.",
@@ -86,7 +102,11 @@ def explain(error: BaseException) -> Outcome:
         return Outcome(status="invalid", reason=_located(message, text, show_code=False))
     kind = type(error).__name__
     whole = f"{kind}: {error}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(_OUT_OF_MEMORY, whole):
+    # Triton's compiler prints its complaint, and the error holds only the command.
+    for folder in re.findall(r"'-I([^']*include/python3[^']*)'.*non-zero exit status", whole):
+        whole += "" if Path(folder, "Python.h").exists() else " Python.h: No such file"
+    is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if (is_memory or re.search(_OUT_OF_MEMORY, whole)) and _KERNEL_TOO_LARGE not in whole:
         asked = re.search(r"ried to allocate ([\d.]+ \w+)", whole)
         reason = f"Out of memory when it asked for {asked[1]}." if asked else "Out of memory."
         return Outcome(status="out_of_memory", reason=reason, value=cuda_memory_summary())
