@@ -1,12 +1,14 @@
 """What holds a case back, the evidence, and what to try next."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.ranking import Ranking, changed, differences, training_of
 from trainsweep.analysis.statistics import Ratio, speedup, times
+from trainsweep.plan.settings import DEFAULTS, from_flat
+from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.result.records import CaseResult
 
 BUSY_PERCENT = 80
@@ -63,35 +65,84 @@ def diagnose_case(case: CaseResult, machine: Mapping[str, Any]) -> Diagnosis | N
     )
 
 
-def remedy(bottleneck: str | None, settings: Mapping[str, Any], machine: Mapping[str, Any]) -> str:
-    """The usual next step, for want of a measured one."""
-    on_gpu, cores = bool(machine.get("gpu")), machine.get("usable_cores")
-    workers = settings.get("num_workers", 0)
-    if bottleneck == "input":
-        if settings.get("data_on") == "device":
-            return "a cheaper collate, since the data is already on the device"
-        spare = cores - 1 if isinstance(cores, int) else 4
+def remedy(
+    bottleneck: str | None,
+    settings: Mapping[str, Any],
+    machine: Mapping[str, Any],
+    refused: Sequence[Set[tuple[str, Any]]] = (),
+) -> str:
+    """The first of the usual next steps that would not be skipped on this machine.
+
+    Each of `refused` holds settings with which this workload was already seen to be skipped.
+    """
+    gpus = max(len(machine.get("gpus") or ()), 1) if machine.get("gpu") else 0
+    capability = int(float(machine.get("compute_capability") or 8))
+    hardware = Hardware(gpus, capability, machine.get("nodes") or 1)
+    own = {key: value for key, value in settings.items() if key in DEFAULTS}
+    for words, changes in _steps(bottleneck, DEFAULTS | own, hardware, machine.get("usable_cores")):
+        after = own | changes
+        seen = any(items <= after.items() for items in refused)
+        if not seen and not obstacle(from_flat(after), hardware):
+            return words
+    return "a profiler on the step"
+
+
+def _steps(
+    bottleneck: str | None, settings: Mapping[str, Any], hardware: Hardware, cores: int | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The usual next steps, best first: each in words, and as the settings that it changes."""
+    workers, spare = settings["num_workers"], (cores or 5) - 1
+    graph = {"fused_optimizer": True, "cuda_graph": True}
+    if bottleneck is None:
+        yield "reuse_batch, which shows what the model could do without a loader", {}
+    elif bottleneck == "input" and settings["data_on"] == "device":
+        yield "a cheaper collate, since the data is already on the device", {}
+    elif bottleneck == "input":
         if not workers:
-            return f"num_workers={max(min(spare, 8), 2)}"
-        more = "more workers" if isinstance(workers, int) and workers < spare else "cheaper samples"
-        return f"data_on=device with transform_on=device if the data fits, or else {more}"
-    if bottleneck == "host" and not on_gpu:
-        return "a profiler on the step, which sleeps or waits for something other than its loader"
-    if bottleneck == "host":
-        if settings.get("parallel") == "dp":
-            return "one GPU, or parallel=ddp: DataParallel copies the model in every step"
-        if settings.get("data_on") != "device" and not settings.get("pin_memory"):
-            return "data_on=device or pin_memory, then fused_optimizer with cuda_graph"
-        return (
-            "a larger batch_size"
-            if settings.get("cuda_graph")
-            else "fused_optimizer with cuda_graph"
+            yield f"num_workers={(count := max(min(spare, 8), 2))}", {"num_workers": count}
+        more = "more workers" if 0 < workers < spare else "cheaper samples"
+        words = f"data_on=device with transform_on=device if the data fits, or else {more}"
+        yield words, {"data_on": "device", "transform_on": "device"}
+        yield more, {}
+    elif bottleneck == "host" and not hardware.gpus:
+        yield (
+            "a profiler on the step, which sleeps or waits for something other than its loader",
+            {},
         )
-    if bottleneck == "device":
-        if settings.get("amp", "off") == "off":
-            return "amp=bf16 with channels_last, which changes precision"
-        return "a larger batch_size" if settings.get("compile") and on_gpu else "compile"
-    return "reuse_batch, which shows what the model could do without a loader"
+    elif bottleneck == "host":
+        if settings["parallel"] == "dp":
+            why = "DataParallel copies the model in every step"
+            ranks = {"parallel": "ddp", "devices": max(hardware.gpus * hardware.nodes, 2)}
+            yield f"one GPU, or parallel=ddp: {why}", ranks
+            yield f"parallel=none: {why}", {"parallel": "none"}
+        if settings["data_on"] != "device" and not settings["pin_memory"]:
+            for words, changes in (
+                ("data_on=device or pin_memory", {"data_on": "device", "pin_memory": True}),
+                ("data_on=device", {"data_on": "device"}),
+                ("pin_memory", {"pin_memory": True}),
+            ):
+                if not settings["cuda_graph"]:
+                    yield f"{words}, then fused_optimizer with cuda_graph", changes | graph
+                yield words, changes
+        if not settings["cuda_graph"]:
+            yield "fused_optimizer with cuda_graph", graph
+        if not settings["fused_optimizer"]:
+            yield "fused_optimizer", {"fused_optimizer": True}
+    else:
+        for amp in ("bf16", "fp16") if settings["amp"] == "off" else ():
+            both = {"amp": amp, "channels_last": True}
+            yield f"amp={amp} with channels_last for convolutions, which changes precision", both
+            yield f"amp={amp}, which changes precision", {"amp": amp}
+        if not settings["compile"]:
+            yield "compile", {"compile": True}
+    yield "a larger batch_size", {}
+
+
+def _refused(ranking: Ranking) -> list[Set[tuple[str, Any]]]:
+    """For each skipped case, those of its settings that no measured case has."""
+    ran = {item for row in ranking.rows for item in row.case.settings.items()}
+    skipped = (row.case for row in ranking.unmeasured if row.case.status == "skipped")
+    return [items for case in skipped if (items := case.settings.items() - ran)]
 
 
 def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> str:
@@ -104,7 +155,8 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     gains = [(peer, ratio) for peer, ratio in gains if _is_gain(ratio)]
     if not gains:
         diagnosis = diagnose_case(case, machine)
-        step = remedy(diagnosis.bottleneck if diagnosis else None, case.settings, machine)
+        bottleneck = diagnosis.bottleneck if diagnosis else None
+        step = remedy(bottleneck, case.settings, machine, _refused(ranking))
         return f"Try {step} (a rule of thumb)."
     nearest, ratio = max(
         gains,

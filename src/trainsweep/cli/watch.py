@@ -68,7 +68,8 @@ def watch(
     from trainsweep.report.blocks import plain_text  # these take a while, and can wait till now
     from trainsweep.report.watch import verdict, watch_blocks
 
-    document |= verdict(document, usable_cores())
+    used = [c.capability[0] for c in log.cards if c.capability and c.name in document["gpus"]]
+    document |= verdict(document, usable_cores(), min(used, default=None))
     sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.cards)))}")
     if out:
         rest = {"exit_status": child.status, "watch_cores": own_cores, "timeline": timeline}

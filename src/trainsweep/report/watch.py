@@ -5,7 +5,6 @@ from typing import Any
 
 from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose, remedy
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
 from trainsweep.report.answer import LIMITS
 from trainsweep.report.blocks import Block, Heading, Item
@@ -13,7 +12,10 @@ from trainsweep.report.blocks import Block, Heading, Item
 _LEAST_SECONDS = 1.0
 
 
-def verdict(summary: Mapping[str, Any], usable_cores: int) -> dict[str, Any]:
+def verdict(
+    summary: Mapping[str, Any], usable_cores: int, capability: int | None = None
+) -> dict[str, Any]:
+    """The bottleneck, its evidence and a next step. `capability` is the card's major number."""
     if summary["training_seconds"] < _LEAST_SECONDS:
         return {"bottleneck": None, "evidence": "it ran too briefly", "advice": None}
     found = diagnose(
@@ -23,8 +25,14 @@ def verdict(summary: Mapping[str, Any], usable_cores: int) -> dict[str, Any]:
         cores=summary["cpu_cores"],
     )
     own = summary["loaders"][0]["settings"] if summary["loaders"] else {}
-    settings = DEFAULTS | {key: value for key, value in own.items() if value is not None}
-    machine = {"gpu": summary["used_gpu"], "usable_cores": usable_cores}
+    gpus = summary.get("gpus", [])
+    settings = {
+        "num_workers": min(int(own.get("num_workers") or 0), usable_cores),
+        "pin_memory": bool(own.get("pin_memory") and summary["used_gpu"]),
+        "parallel": "ddp" if len(gpus) > 1 else "none",
+    }
+    machine = {"gpu": summary["used_gpu"], "gpus": gpus, "usable_cores": usable_cores}
+    machine["compute_capability"] = capability
     advice = remedy(found.bottleneck, settings, machine) if found.bottleneck else None
     return {"bottleneck": found.bottleneck, "evidence": found.evidence, "advice": advice}
 
