@@ -9,8 +9,11 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would every command that a test starts."""
+    # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Each of pytest-xdist's workers gets simulated cards of its own.
+    if "SIMCARD_STATE" in os.environ:
+        os.environ["SIMCARD_STATE"] += os.environ.get("PYTEST_XDIST_WORKER", "")
 
 
 def pytest_itemcollected(item):
