@@ -10,8 +10,8 @@ import typer
 
 from trainsweep import suite
 from trainsweep.cli.app import app
-from trainsweep.plan.axes import AXES
 from trainsweep.plan.scenario import read_scenario
+from trainsweep.plan.settings import AXES
 
 PAGES = [suite.ROOT / "README.md", *sorted((suite.ROOT / "docs").glob("*.md"))]
 

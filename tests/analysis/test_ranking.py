@@ -4,8 +4,9 @@ from scipy import stats
 
 import trainsweep
 from tests.support.results import around, case, result, save
-from trainsweep.analysis.ranking import Change, rank
+from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.statistics import rate_interval, speedup
+from trainsweep.plan.axes import Change
 from trainsweep.report.blocks import plain_text
 from trainsweep.report.ranked import ranked_blocks
 

@@ -4,10 +4,10 @@ import pytest
 
 from trainsweep import Settings, suite
 from trainsweep.errors import InputError
-from trainsweep.plan.axes import AXES
 from trainsweep.plan.cases import Case, expand
 from trainsweep.plan.scenario import find_scenario, read_scenario, with_overrides
 from trainsweep.plan.scenario_file import read_overrides
+from trainsweep.plan.settings import AXES
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 
@@ -139,7 +139,7 @@ def test_the_cpu_scenario_runs_whole_on_a_cpu_and_the_default_on_one_gpu():
     ("settings", "hardware", "reason"),
     [
         ({"pin_memory": True}, Hardware(), "pin_memory"),
-        ({"parallel": "dp"}, Hardware(), "DataParallel"),
+        ({"parallel": "dp"}, Hardware(), 'parallel = "dp"'),
         ({"amp": "bf16"}, Hardware(1, 7), "compute capability 8"),
         ({"parallel": "dp", "devices": 4}, Hardware(2, 9), "devices = 4, but this machine has 2"),
         ({"parallel": "dp", "cuda_graph": True}, Hardware(2, 9), "cannot capture"),

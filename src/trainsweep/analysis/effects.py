@@ -2,18 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainsweep.analysis.ranking import Change, Ranking, Row, changed, differences
+from trainsweep.analysis.ranking import Ranking, Row, changed, differences
 from trainsweep.analysis.statistics import Ratio, speedup
-from trainsweep.plan.axes import AXES
+from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import DEFAULTS, idle_axes
+from trainsweep.plan.settings import AXES, Flat, idle_axes, without_idle
 from trainsweep.result.records import CaseResult
-
-Flat = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -108,8 +106,7 @@ def sort_key(value: Any) -> tuple[int, Any]:
 
 
 def _key(settings: Flat) -> tuple[Any, ...]:
-    idle = idle_axes(settings)
-    return tuple(DEFAULTS[axis] if axis in idle else settings[axis] for axis in AXES)
+    return tuple(map(without_idle(settings).get, AXES))
 
 
 def _slice(

@@ -3,34 +3,24 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from trainsweep.analysis.statistics import Ratio, discoveries, speedup
-from trainsweep.plan.axes import ARG_PREFIX, BATCH_AXES, PRECISION_AXES
+from trainsweep.plan.axes import ARG_PREFIX, Change
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import DEFAULTS, idle_axes
+from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
 from trainsweep.result.records import CaseResult, Result
 
 
-class Change(Enum):
-    SPEED = "Changes speed only"
-    PRECISION = "Changes precision"
-    LEARNING = "Changes what is learned"
-    UNRANKED = "Not ranked"
-
-
 class Training(NamedTuple):
-    """The terms on which two throughputs can be compared."""
+    """A precision and an effective batch. Only throughputs with equal ones can be compared."""
 
-    amp: str
-    tf32: bool
+    precision: str
     effective_batch: int | None
 
     def __str__(self) -> str:
-        precision = ("fp32" if self.amp == "off" else str(self.amp)) + " with TF32" * self.tf32
-        return f"{precision}, batch {self.effective_batch or 'unknown'}"
+        return f"{self.precision}, batch {self.effective_batch or 'unknown'}"
 
 
 @dataclass(frozen=True)
@@ -135,14 +125,15 @@ def _has_trials(case: CaseResult) -> bool:
 
 def change_of(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
     keys = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
+    # A setting from a later release could change anything.
+    found = {AXES[k].changes if k in AXES else Change.UNRANKED for k in keys - set(dict(case.args))}
     if case.settings["reuse_batch"] or (case.readings.get("overhead_only") and keys):
         return Change.UNRANKED
     # Each replica normalises by the statistics of its own part of the batch.
     splits_statistics = case.readings.get("batch_norm") and keys & {"parallel", "devices"}
-    repeats_samples = case.readings.get("repeats_samples") and "num_workers" in keys
-    if keys & set(BATCH_AXES) or splits_statistics or repeats_samples:
-        return Change.LEARNING
-    return Change.PRECISION if keys & set(PRECISION_AXES) else Change.SPEED
+    if splits_statistics or (case.readings.get("repeats_samples") and "num_workers" in keys):
+        found.add(Change.LEARNING)
+    return max(found, key=list(Change).index, default=Change.SPEED)
 
 
 def changed(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,4 +168,9 @@ def training_of(case: CaseResult) -> Training | None:
         settings["accumulation_steps"],
     )
     known = not isinstance(size, str) and isinstance(steps, int)
-    return Training(settings["amp"], bool(settings["tf32"]), int(size * steps) if known else None)
+    others = [k for k in axes_that_change(Change.PRECISION) if settings[k] != DEFAULTS[k]]
+    words = [spell(key, settings[key]).upper() for key in others if key != "amp"]
+    precision = " with ".join(
+        ["fp32" if settings["amp"] == "off" else str(settings["amp"]), *words]
+    )
+    return Training(precision, int(size * steps) if known else None)

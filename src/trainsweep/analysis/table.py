@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.statistics import rate_interval, speedup
-from trainsweep.plan.axes import AXES
+from trainsweep.plan.settings import AXES
 from trainsweep.result.read import read_results
 from trainsweep.result.records import CaseResult, Result
 

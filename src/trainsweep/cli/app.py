@@ -22,6 +22,7 @@ from trainsweep.cli import (
     watch,
 )
 from trainsweep.errors import InputError
+from trainsweep.plan.settings import AXES
 from trainsweep.signals import exit_status, sigterm_interrupts
 from trainsweep.textfile import printable
 from trainsweep.version import VERSION
@@ -33,7 +34,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, compare.compare, report.report, gate.gate, history.history, doctor.doctor):
+_SETTINGS = "\n".join(f"{key:<20}{axis.help}" for key, axis in AXES.items())
+app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(run.run)
+for command in (compare.compare, report.report, gate.gate, history.history, doctor.doctor):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
 for other in (tune.tune, train.train, show.show, fetch.fetch, merge.merge):

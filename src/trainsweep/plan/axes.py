@@ -1,14 +1,41 @@
-"""The values that each setting may take, read as people write them."""
+"""What describes a setting, and the readers that take its values as people write them."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from trainsweep.errors import InputError, choices_hint
 
 ARG_PREFIX = "args."
 Reader = Callable[[Any], Any]
+
+
+class Change(Enum):
+    """What a setting changes about a training, from the least to the most."""
+
+    SPEED = "Changes speed only"
+    PRECISION = "Changes precision"
+    LEARNING = "Changes what is learned"
+    UNRANKED = "Not ranked"
+    """It is no real training, or not known to be one."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One entry in the table of settings."""
+
+    read: Reader
+    changes: Change
+    help: str
+    needs_cuda: tuple[Any, ...] = ()
+    """The values that a CPU cannot run."""
+    needs_capability: Mapping[Any, int] = field(default_factory=dict)
+    """For a value, the least major compute capability of a card that runs it."""
+    idle_if: Callable[[Mapping[str, Any]], bool] | None = None
+    """Whether the other settings leave it without effect."""
 
 
 class BadValue(Exception):
@@ -71,32 +98,6 @@ def argument(value: Any) -> bool | int | float | str:
     raise BadValue("but a workload's argument must be a finite number, a string, true or false.")
 
 
-# In the order that case ids use.
-AXES: dict[str, Reader] = {
-    "batch_size": whole_number(1, "max"),
-    "accumulation_steps": whole_number(1),
-    "num_workers": whole_number(0, most=1024),
-    "prefetch_factor": whole_number(1),
-    "pin_memory": flag,
-    "persistent_workers": flag,
-    "transform_on": one_of("cpu", "device"),
-    "data_on": one_of("cpu", "device"),
-    "amp": one_of("off", "fp16", "bf16"),
-    "tf32": flag,
-    "channels_last": flag,
-    "cudnn_benchmark": flag,
-    "fused_optimizer": flag,
-    "compile": flag,
-    "cuda_graph": flag,
-    "sleep_on_sync": flag,
-    "parallel": one_of("none", "dp", "ddp"),
-    "devices": whole_number(1, "all"),
-    "reuse_batch": flag,
-}
-PRECISION_AXES = ("amp", "tf32")
-BATCH_AXES = ("batch_size", "accumulation_steps")
-
-
 def checked(read: Reader, value: Any, where: str) -> Any:
     """The value as `read` understands it, or an error that starts with `where`."""
     try:
@@ -104,22 +105,3 @@ def checked(read: Reader, value: Any, where: str) -> Any:
     except BadValue as problem:
         shown = json.dumps(value, ensure_ascii=False, default=str)
         raise InputError(f"{where} is {shown}, {problem}") from None
-
-
-def reader_for(key: str, where: str) -> Reader:
-    if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
-        return argument
-    if key in (
-        "repeats",
-        "budget",
-        "seed",
-        "data",
-        "min_time",
-        "timeout",
-        "setup_timeout",
-        "target",
-    ):
-        raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
-    if key not in AXES:
-        raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")
-    return AXES[key]

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainsweep.errors import InputError
-from trainsweep.plan.axes import ARG_PREFIX, checked, reader_for
+from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.axes import ARG_PREFIX, Reader, argument, checked
+from trainsweep.plan.settings import AXES
 from trainsweep.textfile import read_text
 
 Grid = dict[str, list[Any]]
@@ -33,6 +34,25 @@ def flatten(table: Any, where: str) -> dict[str, Any]:
         nested = key == "args" and isinstance(value, dict)
         flat |= {ARG_PREFIX + name: own for name, own in value.items()} if nested else {key: value}
     return flat
+
+
+def reader_for(key: str, where: str) -> Reader:
+    if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
+        return argument
+    if key in (
+        "repeats",
+        "budget",
+        "seed",
+        "data",
+        "min_time",
+        "timeout",
+        "setup_timeout",
+        "target",
+    ):
+        raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
+    if key not in AXES:
+        raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")
+    return AXES[key].read
 
 
 def read_baseline(document: dict[str, Any], file: str) -> dict[str, Any]:

@@ -1,52 +1,116 @@
-"""How a workload is trained: one value for each axis."""
+"""The table of settings. Each field of `Settings` is one entry, in the order that case ids use."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from trainsweep.plan.axes import ARG_PREFIX, AXES, argument, checked
-from trainsweep.plan.scenario_file import read_baseline, read_toml
+from trainsweep.plan.axes import (
+    ARG_PREFIX,
+    Axis,
+    Change,
+    Reader,
+    argument,
+    checked,
+    flag,
+    one_of,
+    whole_number,
+)
+
+Flat = Mapping[str, Any]
+"""Settings by name, with `args.NAME` for each argument."""
+_SPEED, _PRECISION, _LEARNING = Change.SPEED, Change.PRECISION, Change.LEARNING
+
+
+def _axis(default: Any, read: Reader, changes: Change, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"axis": Axis(read, changes, help, **rules)})
+
+
+def _switch(changes: Change, help: str, *, cuda: bool = False, since: int = 0, **rules: Any) -> Any:
+    """A setting that is off by default. On, it may need `cuda`, and a card `since` a capability."""
+    needs = {"needs_cuda": (True,) if cuda else (), "needs_capability": {True: since}}
+    return _axis(False, flag, changes, help, **needs, **rules)
+
+
+def _no_loader(values: Flat) -> bool:
+    return bool(values["reuse_batch"] or values["data_on"] == "device")
+
+
+def _no_workers(values: Flat) -> bool:
+    return _no_loader(values) or values["num_workers"] == 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One value for each axis. A wrong value raises `ValueError`, with the valid choices."""
+    """One value for each setting. A wrong value raises `ValueError`, with the valid choices."""
 
-    batch_size: int | Literal["max"] = 1
-    accumulation_steps: int = 1
-    num_workers: int = 0
-    prefetch_factor: int = 2
-    pin_memory: bool = False
-    persistent_workers: bool = False
-    transform_on: Literal["cpu", "device"] = "cpu"
-    data_on: Literal["cpu", "device"] = "cpu"
-    amp: Literal["off", "fp16", "bf16"] = "off"
-    tf32: bool = False
-    channels_last: bool = False
-    cudnn_benchmark: bool = False
-    fused_optimizer: bool = False
-    compile: bool = False
-    cuda_graph: bool = False
-    sleep_on_sync: bool = False
-    parallel: Literal["none", "dp", "ddp"] = "none"
-    devices: int | Literal["all"] = "all"
-    reuse_batch: bool = False
+    batch_size: int | Literal["max"] = _axis(
+        1, whole_number(1, "max"), _LEARNING, "samples in one forward pass, over all devices"
+    )
+    accumulation_steps: int = _axis(1, whole_number(1), _LEARNING, "forward passes in one update")
+    num_workers: int = _axis(
+        0, whole_number(0, most=1024), _SPEED, "processes that load data", idle_if=_no_loader
+    )
+    prefetch_factor: int = _axis(
+        2, whole_number(1), _SPEED, "batches that each worker keeps ready", idle_if=_no_workers
+    )
+    pin_memory: bool = _switch(
+        _SPEED, "copy batches without waiting", cuda=True, idle_if=_no_loader
+    )
+    persistent_workers: bool = _switch(_SPEED, "keep workers between epochs", idle_if=_no_workers)
+    transform_on: Literal["cpu", "device"] = _axis(
+        "cpu", one_of("cpu", "device"), _SPEED, "transform each sample, or each batch on the device"
+    )
+    data_on: Literal["cpu", "device"] = _axis(
+        "cpu",
+        one_of("cpu", "device"),
+        _SPEED,
+        "use a loader, or keep the whole data set on the device",
+        idle_if=lambda values: values["reuse_batch"],
+    )
+    amp: Literal["off", "fp16", "bf16"] = _axis(
+        "off",
+        one_of("off", "fp16", "bf16"),
+        _PRECISION,
+        "mixed precision",
+        needs_capability={"bf16": 8},  # older cards only emulate it
+    )
+    tf32: bool = _switch(_PRECISION, "TF32 for matrix products", cuda=True, since=8)
+    channels_last: bool = _switch(_SPEED, "the memory layout that suits convolutions")
+    cudnn_benchmark: bool = _switch(_SPEED, "search for the fastest convolution kernels", cuda=True)
+    fused_optimizer: bool = _switch(_SPEED, "update all weights in one kernel")
+    compile: bool = _switch(_SPEED, "torch.compile the model and loss", since=7)  # Triton's floor
+    cuda_graph: bool = _switch(_SPEED, "record the step once, and replay it", cuda=True)
+    sleep_on_sync: bool = _switch(_SPEED, "sleep while waiting for the GPU", cuda=True)
+    parallel: Literal["none", "dp", "ddp"] = _axis(
+        "none", one_of("none", "dp", "ddp"), _SPEED, "how to use several GPUs", needs_cuda=("dp",)
+    )
+    devices: int | Literal["all"] = _axis(
+        "all",
+        whole_number(1, "all"),
+        _SPEED,
+        "how many devices `parallel` uses",
+        idle_if=lambda values: values["parallel"] == "none",
+    )
+    reuse_batch: bool = _switch(Change.UNRANKED, "one batch again and again, as a ceiling")
     args: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for key, read in AXES.items():
-            object.__setattr__(self, key, checked(read, getattr(self, key), key))
+        for key, axis in AXES.items():
+            object.__setattr__(self, key, checked(axis.read, getattr(self, key), key))
         args = {k: checked(argument, v, ARG_PREFIX + k) for k, v in sorted(self.args.items())}
         object.__setattr__(self, "args", args)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
         """The `[baseline]` table of a scenario file, over the defaults."""
+        from trainsweep.plan.scenario_file import read_baseline, read_toml  # which imports this
+
         return from_flat(read_baseline(read_toml(Path(path)), str(path)))
 
 
+AXES: dict[str, Axis] = {f.name: f.metadata["axis"] for f in fields(Settings) if f.name != "args"}
 DEFAULTS = {key: getattr(Settings, key) for key in AXES}
 
 
@@ -56,21 +120,24 @@ def to_flat(settings: Settings) -> dict[str, Any]:
     return axes | {ARG_PREFIX + name: value for name, value in settings.args.items()}
 
 
-def from_flat(values: Mapping[str, Any]) -> Settings:
+def from_flat(values: Flat) -> Settings:
     args = {k.removeprefix(ARG_PREFIX): v for k, v in values.items() if k.startswith(ARG_PREFIX)}
     return Settings(**{k: v for k, v in values.items() if not k.startswith(ARG_PREFIX)}, args=args)
 
 
 def effective(settings: Settings) -> Settings:
     """The same training, with each setting that has no effect reset to its default."""
-    return replace(settings, **{key: DEFAULTS[key] for key in idle_axes(to_flat(settings))})
+    return from_flat(without_idle(to_flat(settings)))
 
 
-def idle_axes(values: Mapping[str, Any]) -> list[str]:
-    """The axes that other settings leave without effect."""
-    idle = ["data_on"] if values["reuse_batch"] else []
-    if values["reuse_batch"] or values["data_on"] == "device":
-        idle += ["num_workers", "pin_memory"]
-    if idle or values["num_workers"] == 0:
-        idle += ["prefetch_factor", "persistent_workers"]
-    return [*idle, "devices"] if values["parallel"] == "none" else idle
+def without_idle(values: Flat) -> dict[str, Any]:
+    return {**values, **{key: DEFAULTS[key] for key in idle_axes(values)}}
+
+
+def idle_axes(values: Flat) -> list[str]:
+    """The settings that the others leave without effect."""
+    return [key for key, axis in AXES.items() if axis.idle_if and axis.idle_if(values)]
+
+
+def axes_that_change(change: Change) -> list[str]:
+    return [key for key, axis in AXES.items() if axis.changes is change]

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainsweep.plan.settings import Settings
-
-_NEED_CUDA = ("pin_memory", "tf32", "cudnn_benchmark", "cuda_graph", "sleep_on_sync")
+from trainsweep.plan.settings import AXES, Settings
 
 
 @dataclass(frozen=True)
@@ -20,17 +18,15 @@ def obstacle(settings: Settings, hardware: Hardware) -> str | None:
     """Why these settings cannot take effect on this hardware, or None if they can."""
     if settings.parallel == "ddp" and (reason := _ranks_obstacle(settings, hardware)):
         return reason
+    values = {key: getattr(settings, key) for key in AXES}
+    names = {key: key if value is True else f'{key} = "{value}"' for key, value in values.items()}
     if not hardware.gpus:
-        needed = [key for key in _NEED_CUDA if getattr(settings, key)]
-        needed += ["DataParallel"] if settings.parallel == "dp" else []
+        needed = [names[key] for key, axis in AXES.items() if values[key] in axis.needs_cuda]
         return f"A CUDA device is needed for {', '.join(needed)}." if needed else None
-    for name, wanted, least in (
-        ("bf16", settings.amp == "bf16", 8),  # older cards only emulate it
-        ("tf32", settings.tf32, 8),
-        ("compile", settings.compile, 7),  # Triton's floor
-    ):
-        if wanted and hardware.capability < least:
-            return f"{name} needs compute capability {least}; this card has {hardware.capability}."
+    for key, axis in AXES.items():
+        if hardware.capability < (least := axis.needs_capability.get(values[key], 0)):
+            has = f"this card has {hardware.capability}"
+            return f"{names[key]} needs compute capability {least}; {has}."
     return _data_parallel_obstacle(settings, hardware) if settings.parallel == "dp" else None
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.machines import Contest, contests, cost_per_million, host_gaps
-from trainsweep.analysis.ranking import Change, Ranking, rank
+from trainsweep.analysis.ranking import Ranking, rank
 from trainsweep.analysis.statistics import median
+from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.result.records import Result
 

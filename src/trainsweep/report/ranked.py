@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from trainsweep.analysis.diagnosis import BUSY_PERCENT, advice, diagnose_case
 from trainsweep.analysis.effects import best_row
 from trainsweep.analysis.machines import cost_per_million
-from trainsweep.analysis.ranking import Change, Ranking, Row, rank
+from trainsweep.analysis.ranking import Ranking, Row, rank
 from trainsweep.analysis.scaling import imbalance
+from trainsweep.plan.axes import Change
 from trainsweep.report import blocks, numbers
 from trainsweep.report.answer import LIMITS
 from trainsweep.report.blocks import Block, Heading, Item, Table

@@ -57,7 +57,12 @@ def build_result(journal: Journal) -> dict[str, Any]:
         "benchmarks": measured,
         "datetime": started,
         "version": pytest_benchmark.__version__,
-        "trainsweep": {**header, "partial": partial and not journal.finished, "plan": plan, "not_ok": others},
+        "trainsweep": {
+            **header,
+            "partial": partial and not journal.finished,
+            "plan": plan,
+            "not_ok": others,
+        },
     }
 
 

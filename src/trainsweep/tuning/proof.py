@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainsweep.analysis.statistics import Ratio, speedup
-from trainsweep.plan.axes import PRECISION_AXES
+from trainsweep.plan.axes import Change
+from trainsweep.plan.settings import axes_that_change
 from trainsweep.result.journal import Trial
 from trainsweep.tuning.lab import CONFIRMATIONS, Probe
 from trainsweep.tuning.search import GAIN, Search
@@ -45,7 +46,8 @@ def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
     found = lab.run(probe.case, "curve", steps=CURVE_STEPS)
     if wanted.status != "ok" or found.status != "ok":
         return False, f"Its loss curve could not be checked: {wanted.reason or found.reason}"
-    tolerance = _TOLERANCE[any(probe.settings[k] != baseline.settings[k] for k in PRECISION_AXES)]
+    precision = axes_that_change(Change.PRECISION)
+    tolerance = _TOLERANCE[any(probe.settings[key] != baseline.settings[key] for key in precision)]
     gap = curve_gap(found.value["losses"], wanted.value["losses"])
     if gap > tolerance:
         again = lab.run(baseline.case, "curve", steps=CURVE_STEPS)

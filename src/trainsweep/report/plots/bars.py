@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from trainsweep.analysis.effects import best_row, ladder
 from trainsweep.analysis.machines import Contest
-from trainsweep.analysis.ranking import Change, Ranking
+from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import rate_interval
+from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.report.plots.figure import BLUE, COLOURS, GREY, SERIES, Bar, Plot, bar_chart
 from trainsweep.result.records import CaseResult, Result

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from trainsweep.analysis.ranking import Change
+from trainsweep.plan.axes import Change
 from trainsweep.report.blocks import wrap
 from trainsweep.result.files import replacing
 

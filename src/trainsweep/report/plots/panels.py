@@ -10,8 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from trainsweep.analysis.effects import Slice, best_row, frontier, sort_key
-from trainsweep.analysis.ranking import Change, Ranking
+from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import rate_interval
+from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.report.plots.figure import (
     BLUE,
