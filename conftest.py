@@ -1,1 +1,1 @@
-pytest_plugins = ["trainsweep.measure.plugin"]
+pytest_plugins = ["trainsweep.run.plugin"]

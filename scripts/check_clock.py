@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from trainsweep.measure.bench import Bench, Request
-from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import Settings, effective
 from trainsweep.result.journal import Trial
+from trainsweep.run.plan import Bench, Request
+from trainsweep.run.runner import Runner
 
 TUTORIAL = Settings(batch_size=64, num_workers=4)
 ON_DEVICE = Settings(batch_size=64, data_on="device", transform_on="device", fused_optimizer=True)

@@ -16,11 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from trainsweep.measure.bench import Bench, Request
-from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import expand
 from trainsweep.result.build import build_result
 from trainsweep.result.journal import Journal
+from trainsweep.run.plan import Bench, Request
+from trainsweep.run.runner import Runner
 
 PAIRS = 15  # the median of five can stray by more than the 5% that is being checked
 TRAINING = """

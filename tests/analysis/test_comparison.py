@@ -10,7 +10,7 @@ from tests.support.commands import call, spawn
 from tests.support.results import GRAPH, around, case, gpu_run, large_grid, on_gpu, result, save
 from trainsweep.analysis.diagnosis import advice, diagnose
 from trainsweep.analysis.effects import axis_effects, best_row, frontier, ladder, slices
-from trainsweep.analysis.machines import contests, host_gaps
+from trainsweep.analysis.machines import compare_machines, host_gaps
 from trainsweep.analysis.pooling import columns
 from trainsweep.analysis.ranking import rank
 
@@ -94,8 +94,8 @@ def test_machines_meet_at_equal_precision_and_effective_batch():
     second = result(
         case(around(150)), case(around(200), {"batch_size": 16, "accumulation_steps": 4}), label="b"
     )
-    (contest,) = contests([first, second])
-    assert [(e.machine.name, round(e.case.rate)) for e in contest.entrants] == [
+    (comparison,) = compare_machines([first, second])
+    assert [(e.machine.name, round(e.case.rate)) for e in comparison.best_cases] == [
         ("b", 200),
         ("a", 100),
     ]
@@ -179,7 +179,7 @@ def test_a_ratio_that_the_machines_did_not_cause_says_so():
     first = result(*gpu_run(), label="A")
     other_data = {"net": {"kind": "image-folder"}}
     second = result(*gpu_run(host=0.5)[:3], label="B", data=other_data)
-    assert contests([first, second])[0].entrants[1].caveats == [
+    assert compare_machines([first, second])[0].best_cases[1].caveats == [
         "their data differs",
         "B did not try A's best case",
     ]

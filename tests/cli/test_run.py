@@ -12,9 +12,9 @@ import pytest
 import trainsweep
 from tests.support.commands import call, spawn
 from trainsweep import suite
-from trainsweep.measure.bench import Bench, Request
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.run.plan import Bench, Request
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 FAULTS = {

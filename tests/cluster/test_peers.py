@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from trainsweep.cluster.peers import Peers
 from trainsweep.errors import InputError
-from trainsweep.measure.jobs import Ranks
-from trainsweep.measure.peers import Peers
+from trainsweep.process.jobs import Ranks
 from trainsweep.result.journal import Trial
 
 MACHINE = {"nodes": 2, "gpus": ["A"], "cpu": "x", "torch": "2"}

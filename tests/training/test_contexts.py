@@ -25,9 +25,9 @@ def workload():
                     baseline=Settings(batch_size=4, parallel="ddp"))
 
 if __name__ == "__main__":
-    from trainsweep.measure.jobs import Job, Ranks
-    from trainsweep.measure.ranks import launch
-    from trainsweep.measure.setup import loop_for, with_baseline
+    from trainsweep.process.jobs import Job, Ranks
+    from trainsweep.process.ranks import launch
+    from trainsweep.trial.setup import loop_for, with_baseline
     from trainsweep.plan.workloads import WorkloadRef
 
     job = Job(kind="", workload=WorkloadRef(os.path.abspath(__file__)))

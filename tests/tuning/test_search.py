@@ -9,16 +9,17 @@ import pytest
 from tests.support.results import MACHINE
 from trainsweep import Settings
 from trainsweep.analysis.ranking import changed
-from trainsweep.measure.jobs import Job, Outcome
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
+from trainsweep.process.jobs import Job, Outcome
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
-from trainsweep.tuning import lab, tune
+from trainsweep.tuning import budget as lab
+from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
-from trainsweep.tuning.handover import best_scenario, flag_lines
+from trainsweep.tuning.snippets import best_scenario, flag_lines
 
 TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
 
@@ -105,9 +106,9 @@ def tuned(monkeypatch, tmp_path):
         machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
         for module in (lab, tune):
             monkeypatch.setattr(module, "time", machine)
-        monkeypatch.setattr(lab, "Runner", lambda bench, explores: machine)
+        monkeypatch.setattr(lab, "Runner", lambda bench, exploring: machine)
         monkeypatch.setattr(tune, "_save", lambda *_: None)
-        limits = lab.Limits(**limits or {})
+        limits = lab.ResourceLimits(**limits or {})
         found = tune.tune(
             machine, began=0, budget=budget, allow=frozenset(allow), limits=limits, path=None
         )

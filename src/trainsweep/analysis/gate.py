@@ -34,7 +34,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CaseVerdict:
     before: CaseResult | None
     after: CaseResult | None
     verdict: str
@@ -53,7 +53,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gate:
-    findings: list[Finding]
+    findings: list[CaseVerdict]
     unit: str
     """What counts as one piece of evidence: `trial` or `file`."""
     notes: list[str]
@@ -91,7 +91,7 @@ def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules
     findings = []
     for before, after in pairs:
         if before is None or after is None or before.seconds is None or after.seconds is None:
-            findings.append(Finding(before, after, _absence((before, after), rules)))
+            findings.append(CaseVerdict(before, after, _absence((before, after), rules)))
             continue
         limits, readings = thresholds_for(after.id, table, rules.threshold), {}
         for name, key in GATED.items():
@@ -100,7 +100,7 @@ def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules
                 share = alpha_at(min(map(len, values))) if rules.sequential else 1
                 exact = foreign or name == "peak_memory_bytes"
                 readings[name] = _judge(*values, limits[key], SUITE_ALPHA / tests * share, exact)
-        findings.append(Finding(before, after, _overall(readings), readings))
+        findings.append(CaseVerdict(before, after, _overall(readings), readings))
     notes = [*_method_notes(sides, by_file, foreign, rules), *_change_notes(old, new)]
     for case in old.cases:
         held = [sum(case.id in file for file in side) for side in files]

@@ -25,23 +25,23 @@ _WIDE_GAP = math.log(1.15)
 
 
 @dataclass(frozen=True)
-class Entrant:
+class BestCase:
     machine: Result
     case: CaseResult
     words: str
     ratio: Ratio
-    """Against the fastest entrant."""
+    """Against the fastest best_case."""
     caveats: list[str]
     """Why that ratio may not be the machines' doing."""
 
 
 @dataclass(frozen=True)
-class Contest:
+class MachineComparison:
     """Each machine's best case for one workload, at one precision and effective batch."""
 
     workload: str
     training: Training
-    entrants: list[Entrant]
+    best_cases: list[BestCase]
     """Fastest first."""
     absent: list[Result]
 
@@ -50,7 +50,7 @@ class Contest:
         return f"{self.workload}, {self.training}"
 
 
-def contests(machines: Sequence[Result]) -> list[Contest]:
+def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
     """At the baseline's terms, then at the fastest other terms that every machine has."""
     best: dict[str, dict[Training, dict[int, CaseResult]]] = defaultdict(lambda: defaultdict(dict))
     usual: dict[str, Training] = {}
@@ -71,20 +71,20 @@ def contests(machines: Sequence[Result]) -> list[Contest]:
         ]
         shared.sort(key=lambda t: min(case.seconds or 0 for case in by_terms[t].values()))
         for training in [*([usual[title]] if title in usual else []), *shared[:_OTHER_TERMS]]:
-            found.append(_contest(title, training, by_terms[training], machines))
+            found.append(_compare(title, training, by_terms[training], machines))
     return found
 
 
-def _contest(
+def _compare(
     title: str, training: Training, cases: Mapping[int, CaseResult], machines: Sequence[Result]
-) -> Contest:
+) -> MachineComparison:
     ordered = sorted(cases.items(), key=lambda item: item[1].seconds or 0)
     leader, best = machines[ordered[0][0]], ordered[0][1]
     baseline = baseline_settings(
         next(m for m in machines if best.workload in m.baselines or m is leader), best
     )
-    entrants = [
-        Entrant(
+    best_cases = [
+        BestCase(
             machines[index],
             case,
             differences(case.settings, baseline) or "baseline",
@@ -94,7 +94,7 @@ def _contest(
         for index, case in ordered
     ]
     absent = [m for index, m in enumerate(machines) if index not in cases and not m.foreign]
-    return Contest(title, training, entrants, absent)
+    return MachineComparison(title, training, best_cases, absent)
 
 
 def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from trainsweep.analysis.statistics import Ratio, discoveries, speedup
+from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
 from trainsweep.plan.axes import ARG_PREFIX, Change
 from trainsweep.plan.cases import spell
 from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
@@ -99,7 +99,7 @@ def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
         for case in cases
         if baseline and case is not baseline and _has_trials(case) and _has_trials(baseline)
     }
-    differs = dict(zip(ratios, discoveries(list(ratios.values())), strict=True))
+    differs = dict(zip(ratios, significant_after_fdr(list(ratios.values())), strict=True))
     rows = [
         Row(
             case=case,

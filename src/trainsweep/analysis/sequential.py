@@ -1,18 +1,18 @@
 """Where `gate --against` spends its next pair of trials."""
 
-from trainsweep.analysis.gate import Finding, Gate
+from trainsweep.analysis.gate import CaseVerdict, Gate
 
 FIRST_REPEATS = 3
 MOST_REPEATS = 200  # a shared runner with 15% of noise needs about 50 to show 25%
 
 
-def next_pair(gate: Gate) -> Finding | None:
+def next_pair(gate: Gate) -> CaseVerdict | None:
     """Of the unclear cases, one that looks like a regression, or else the least measured."""
 
-    def trials(finding: Finding) -> int:
+    def trials(finding: CaseVerdict) -> int:
         return len(finding.before.trials) if finding.before else 0
 
-    def urgency(finding: Finding) -> tuple[bool, int, float]:
+    def urgency(finding: CaseVerdict) -> tuple[bool, int, float]:
         worst = max(j.change / j.threshold for j in finding.readings.values())
         return worst > 1, -trials(finding), worst
 

@@ -63,7 +63,7 @@ def speedup(seconds: Sequence[float], reference: Sequence[float]) -> Ratio:
     )
 
 
-def discoveries(ratios: Sequence[Ratio]) -> list[bool]:
+def significant_after_fdr(ratios: Sequence[Ratio]) -> list[bool]:
     """Which differences hold up among this many comparisons (Benjamini and Hochberg).
 
     If all cases are equally fast, any is reported in at most 1 table in 20, however long it is.

@@ -3,7 +3,7 @@
 
 def doctor() -> None:
     """Check this machine for training, with a remedy for each finding."""
-    from trainsweep.measure.torch_facts import ask_torch
+    from trainsweep.process.torch_facts import ask_torch
     from trainsweep.report import blocks
     from trainsweep.sensors.checkup import check_machine
 
@@ -14,4 +14,4 @@ def doctor() -> None:
     ]
     count = sum(bool(finding.remedy) for finding in findings)
     last = f"{count} finding{'s' * (count != 1)} to check." if count else "Nothing to mend."
-    blocks.show([blocks.Table(("Topic", "State", "Finding"), rows, (0, 1, 2)), last])
+    blocks.show([blocks.Table(("Topic", "State", "CaseVerdict"), rows, (0, 1, 2)), last])

@@ -77,8 +77,8 @@ def gate(
             )
         found = analysis.gate(read_results(arguments[:1]), read_results(arguments[1:]), rules)
     else:
-        from trainsweep.measure.bench import Request
-        from trainsweep.measure.duel import duel
+        from trainsweep.against.compare import compare_to_ref
+        from trainsweep.run.plan import Request
 
         if len(arguments) != 1:
             raise InputError("with --against, give one scenario or workload.")
@@ -89,7 +89,7 @@ def gate(
             device=device,
             repeats=repeats,
         )
-        found = duel(against, request, rules, setup=setup, budget=budget, out=out)
+        found = compare_to_ref(against, request, rules, setup=setup, budget=budget, out=out)
     if junit:
         write_text(junit, report.junit(found, strict=strict))
     if form is Format.JSON:

@@ -14,7 +14,7 @@ from trainsweep.signals import exit_status
 from trainsweep.textfile import printable
 
 if TYPE_CHECKING:
-    from trainsweep.measure.bench import Request
+    from trainsweep.run.plan import Request
 
 
 class Place(StrEnum):
@@ -85,9 +85,9 @@ def run(
 ) -> None:
     """Measure a scenario's cases, and rank them."""
     from trainsweep.cluster.store import unfinished_folder
-    from trainsweep.measure.bench import Request
-    from trainsweep.measure.jobs import read_nodes
+    from trainsweep.process.jobs import read_nodes
     from trainsweep.result.merging import parse_shard
+    from trainsweep.run.plan import Request
 
     request = Request(
         scenario=scenario,
@@ -127,9 +127,9 @@ def run(
 
 
 def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
-    from trainsweep.measure.bench import Bench
-    from trainsweep.measure.front import run_pytest
-    from trainsweep.measure.runner import Runner
+    from trainsweep.run.plan import Bench
+    from trainsweep.run.runner import Runner
+    from trainsweep.run.under_pytest import run_pytest
 
     with Bench(request) as bench:
         done = run_pytest(bench, keyword, collect_only=dry_run)

@@ -16,16 +16,16 @@ def show(
     depth: Annotated[int, typer.Option(metavar="N", min=0, help="Levels of layers to list.")] = 2,
 ) -> None:
     """Print a workload's layers, shapes, parameters and FLOPs per sample."""
-    from trainsweep.cli.in_process import users_code, workload_job
+    from trainsweep.trial.in_process import users_code, workload_job
 
     job = workload_job(workload, overrides or (), data)
-    from trainsweep.measure.setup import workload_for
     from trainsweep.plan.settings import Settings
     from trainsweep.report import blocks, numbers
     from trainsweep.training.flops import count_flops, example_batch
     from trainsweep.training.layers import describe_layers
     from trainsweep.training.objective import Objective
     from trainsweep.training.preparation import place_model
+    from trainsweep.trial.setup import workload_for
 
     with users_code(2):
         built, _, device = workload_for(job)

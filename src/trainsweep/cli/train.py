@@ -11,7 +11,7 @@ from trainsweep.cli.options import Data, Device, OneValue, WorkloadName
 from trainsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from trainsweep.measure.jobs import Job
+    from trainsweep.process.jobs import Job
 
 
 def train(
@@ -30,10 +30,10 @@ def train(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds weights and order.")] = 0,
 ) -> None:
     """Train for real with any settings, validate after each epoch, and save the weights."""
-    from trainsweep.cli.in_process import users_code, workload_job
+    from trainsweep.trial.in_process import users_code, workload_job
 
     job = workload_job(workload, overrides or (), data, settings=settings, device=device, seed=seed)
-    from trainsweep.measure.setup import with_baseline
+    from trainsweep.trial.setup import with_baseline
 
     with users_code(2):
         job = with_baseline(job)
@@ -41,7 +41,7 @@ def train(
         raise InputError("reuse_batch trains on one batch alone. It is a ceiling for `run`.")
     if job.settings["batch_size"] == "max":
         job = replace(job, settings=job.settings | {"batch_size": _largest_batch(job)})
-    from trainsweep.cli.training_run import start
+    from trainsweep.trial.train import start
 
     assert job.workload is not None
     name = f"{Path(job.workload.file).stem}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -49,9 +49,9 @@ def train(
 
 
 def _largest_batch(job: "Job") -> int:
-    from trainsweep.measure.bench import Bench, Request
-    from trainsweep.measure.runner import Runner
     from trainsweep.plan.scenario import Scenario
+    from trainsweep.run.plan import Bench, Request
+    from trainsweep.run.runner import Runner
 
     assert job.workload is not None
     name = job.workload.name

@@ -36,21 +36,21 @@ def tune(
 ) -> None:
     """Find the fastest settings that train the same, and prove the gain."""
     began = time.monotonic()
-    from trainsweep.measure.bench import Bench, Request
     from trainsweep.plan.scenario import Scenario
     from trainsweep.plan.workloads import find_workload
     from trainsweep.report import blocks
     from trainsweep.result.files import require_writable, write_text
     from trainsweep.result.read import read_result
+    from trainsweep.run.plan import Bench, Request
     from trainsweep.tuning import tune as tuner
     from trainsweep.tuning.advice import tuning_blocks
-    from trainsweep.tuning.handover import best_scenario
-    from trainsweep.tuning.lab import Limits
+    from trainsweep.tuning.budget import ResourceLimits
+    from trainsweep.tuning.snippets import best_scenario
 
     allowed = frozenset(word.strip().lower() for text in allow or () for word in text.split(","))
     for word in allowed - {"precision", "batch"}:
         raise InputError(f'--allow has "{word}". {choices_hint(word, ["precision", "batch"])}')
-    limits = Limits(memory_bytes=_bytes(max_memory), cores=max_cores or math.inf)
+    limits = ResourceLimits(memory_bytes=_bytes(max_memory), cores=max_cores or math.inf)
     ref = find_workload(workload, Path(), "the workload")
     folder = out or Path("results") / f"tune-{Path(ref.file).stem}-{datetime.now():%Y%m%d-%H%M%S}"
     scenario = Scenario(name="tune", source=workload, workloads=(ref,), repeats=1, min_time=1)

@@ -31,10 +31,10 @@ def watch(
         raise InputError("Watching needs Linux or WSL2.")
     from trainsweep.report import tensorboard
     from trainsweep.result.files import require_writable, strict_json, write_text
+    from trainsweep.script.command import Command
+    from trainsweep.script.log import Log
     from trainsweep.sensors.machine import usable_cores
     from trainsweep.sensors.processes import ProcessTree
-    from trainsweep.watch.command import Command
-    from trainsweep.watch.log import Log
 
     if out:
         require_writable(out)

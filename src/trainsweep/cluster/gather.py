@@ -18,13 +18,13 @@ from trainsweep.cluster.store import (
     unfinished_folder,
 )
 from trainsweep.errors import InputError
-from trainsweep.measure.bench import Request, resolve_scenario
 from trainsweep.result.build import build_result
 from trainsweep.result.files import require_writable
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
 from trainsweep.result.privacy import scrub
 from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
+from trainsweep.run.plan import Request, resolve_scenario
 from trainsweep.textfile import printable
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from trainsweep.cluster.store import EDITED, PLAN, Store, trials_of_task
 from trainsweep.errors import Edited, InputError
-from trainsweep.measure.bench import Bench
-from trainsweep.measure.front import run_pytest
-from trainsweep.measure.runner import Runner
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import from_flat, to_flat
 from trainsweep.plan.sources import edited_files, hash_files
 from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.result.merging import machine_key
+from trainsweep.run.plan import Bench
+from trainsweep.run.runner import Runner
+from trainsweep.run.under_pytest import run_pytest
 from trainsweep.sensors.machine import usable_cores
 
 

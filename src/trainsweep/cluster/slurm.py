@@ -15,7 +15,7 @@ from typing import Any
 
 from trainsweep.cluster.store import EDITED, Store
 from trainsweep.errors import InputError
-from trainsweep.measure.jobs import python_command
+from trainsweep.process.jobs import python_command
 
 _ATTEMPTS = 2
 _POLL_SECONDS = (0.5, 10.0)  # the queue is asked less often the longer it takes

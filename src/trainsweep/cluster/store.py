@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from trainsweep.measure.bench import Request
 from trainsweep.result.files import strict_json, write_text
+from trainsweep.run.plan import Request
 
 PLAN = "plan"
 EDITED = "edited"

@@ -3,7 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
-from trainsweep.analysis.machines import Contest, contests, cost_per_million, host_gaps
+from trainsweep.analysis.machines import (
+    MachineComparison,
+    compare_machines,
+    cost_per_million,
+    host_gaps,
+)
 from trainsweep.analysis.ranking import Ranking, rank
 from trainsweep.analysis.statistics import median
 from trainsweep.plan.axes import Change
@@ -21,16 +26,16 @@ LIMITS = {
 def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]:
     if all(machine.foreign for machine in machines):
         return _foreign(machines)
-    found = contests(machines)
+    found = compare_machines(machines)
     if not found:
         return [
             "No case that trains for real was measured.",
             "So there is no machine or setting to recommend.",
             "The table of all cases gives each one's status and reason.",
         ]
-    contest = found[0]
-    fastest, *others = contest.entrants
-    ranking = next(r for r in rank(fastest.machine) if r.title == contest.workload)
+    comparison = found[0]
+    fastest, *others = comparison.best_cases
+    ranking = next(r for r in rank(fastest.machine) if r.title == comparison.workload)
     if not others:
         return [_settings(fastest.machine, ranking), _why(fastest.machine, ranking), _more(ranking)]
     second, speed = others[0], f"{numbers.rate(fastest.case.rate)} samples per second"
@@ -41,22 +46,22 @@ def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]
     else:
         lead = f"reaches {speed}, which is within the noise of"
     but = f", but {' and '.join(second.caveats)}" * bool(second.caveats)
-    leaders = {c.workload: c.entrants[0].machine for c in reversed(found)}
+    leaders = {c.workload: c.best_cases[0].machine for c in reversed(found)}
     elsewhere = [f"{m.name} leads for {w}" for w, m in leaders.items() if m is not fastest.machine]
-    opening = f"For {contest.title}, {fastest.machine.name} {lead} {second.machine.name}{but}"
+    opening = f"For {comparison.title}, {fastest.machine.name} {lead} {second.machine.name}{but}"
     gaps = host_gaps([fastest.machine, second.machine]) or host_gaps(machines)
     return [
         f"{'; '.join([opening, *elsewhere[:3]])}.",
         _settings(fastest.machine, ranking),
-        _cheapest(contest, prices) or (gaps[0] if gaps else _why(fastest.machine, ranking)),
+        _cheapest(comparison, prices) or (gaps[0] if gaps else _why(fastest.machine, ranking)),
     ]
 
 
-def _cheapest(contest: Contest, prices: Mapping[str, float]) -> str | None:
+def _cheapest(comparison: MachineComparison, prices: Mapping[str, float]) -> str | None:
     costs = sorted(
-        (cost, entrant.machine.name)
-        for entrant in contest.entrants
-        if (cost := cost_per_million(entrant.case, prices.get(entrant.machine.label)))
+        (cost, best_case.machine.name)
+        for best_case in comparison.best_cases
+        if (cost := cost_per_million(best_case.case, prices.get(best_case.machine.label)))
     )
     if len(costs) < 2:
         return None

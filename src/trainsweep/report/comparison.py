@@ -4,10 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
-from trainsweep.analysis.machines import Contest, contests, cost_per_million, host_gaps
+from trainsweep.analysis.machines import (
+    MachineComparison,
+    compare_machines,
+    cost_per_million,
+    host_gaps,
+)
 from trainsweep.analysis.pooling import TITLES, differing_facts
 from trainsweep.analysis.ranking import baseline_settings, differences, title_of
-from trainsweep.analysis.statistics import Ratio, discoveries, speedup
+from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
 from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
@@ -35,9 +40,9 @@ def comparison_blocks(
 
 def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
     blocks: list[Block] = []
-    if found := contests(machines):
+    if found := compare_machines(machines):
         titles = ["Machine", "Best case", "Samples/s", "95%", "Against the fastest", "Limit"]
-        rows = [row for contest in found for row in _contest_rows(contest, prices)]
+        rows = [row for comparison in found for row in _comparison_rows(comparison, prices)]
         blocks += [
             Heading("Each machine's best case, at equal precision and effective batch"),
             Table([*titles, *(["Cost/1M"] if prices else [])], rows, (0, 1, 5)),
@@ -69,36 +74,36 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
     return blocks
 
 
-def _caveats(found: Sequence[Contest]) -> list[str]:
+def _caveats(found: Sequence[MachineComparison]) -> list[str]:
     return [
-        f"Take care with {contest.entrants[0].machine.name} against {entrant.machine.name} for"
-        f" {contest.title}: {'; '.join(entrant.caveats)}."
-        for contest in found
-        for entrant in contest.entrants
-        if entrant.caveats
+        f"Take care with {comparison.best_cases[0].machine.name} against {best_case.machine.name} for"
+        f" {comparison.title}: {'; '.join(best_case.caveats)}."
+        for comparison in found
+        for best_case in comparison.best_cases
+        if best_case.caveats
     ]
 
 
-def _contest_rows(contest: Contest, prices: Mapping[str, float]) -> list[Row]:
-    rows: list[Row] = [contest.title]
-    for entrant in contest.entrants:
-        case, machine = entrant.case, entrant.machine
+def _comparison_rows(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Row]:
+    rows: list[Row] = [comparison.title]
+    for best_case in comparison.best_cases:
+        case, machine = best_case.case, best_case.machine
         diagnosis = diagnose_case(case, machine.machine)
-        first = entrant is contest.entrants[0]
+        first = best_case is comparison.best_cases[0]
         cost = cost_per_million(case, prices.get(machine.label))
         rows.append(
             [
                 machine.name,
-                entrant.words,
+                best_case.words,
                 numbers.rate(case.rate),
                 numbers.margin(case),
-                "" if first else _ratio(entrant.ratio, entrant.ratio.differs),
+                "" if first else _ratio(best_case.ratio, best_case.ratio.differs),
                 numbers.limit(diagnosis),
                 *([numbers.cost(cost)] if prices else []),
             ]
         )
     blank = [""] * (len(rows[-1]) - 2)
-    return rows + [[machine.name, "none measured", *blank] for machine in contest.absent]
+    return rows + [[machine.name, "none measured", *blank] for machine in comparison.absent]
 
 
 def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
@@ -153,7 +158,7 @@ def _column(machine: Result, first: Result, *, stacked: bool) -> dict[str, Cell]
         for case in machine.cases
         if case.seconds and case.trials and case.id in references
     }
-    differs = dict(zip(ratios, discoveries(list(ratios.values())), strict=True))
+    differs = dict(zip(ratios, significant_after_fdr(list(ratios.values())), strict=True))
     cells: dict[str, Cell] = {}
     for case in machine.cases:
         value = _value(case)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from trainsweep.analysis.gate import FAILING, Finding, Gate
+from trainsweep.analysis.gate import FAILING, CaseVerdict, Gate
 from trainsweep.analysis.verdict import MOST_REPEATS, Judgement
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Row, Table
@@ -68,7 +68,7 @@ def last_line(gate: Gate, *, strict: bool) -> str:
     return f"{outcome}: {', '.join(parts)}."
 
 
-def explanation(finding: Finding, unit: str) -> str:
+def explanation(finding: CaseVerdict, unit: str) -> str:
     before, after = finding.before, finding.after
     if not finding.readings or before is None or after is None:
         if before and before.reason:

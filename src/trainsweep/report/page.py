@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 
 from trainsweep.analysis.effects import slices
-from trainsweep.analysis.machines import contests
+from trainsweep.analysis.machines import compare_machines
 from trainsweep.analysis.ranking import Ranking, rank
 from trainsweep.report.all_cases import all_cases
 from trainsweep.report.answer import answer
@@ -73,8 +73,8 @@ def _sections(
     foreign = [machine for machine in machines if machine.foreign]
     if len(machines) > 1:
         by_workload = defaultdict(list)
-        for contest in contests(machines):
-            by_workload[contest.workload].append(contest)
+        for comparison in compare_machines(machines):
+            by_workload[comparison.workload].append(comparison)
         plots = [bars.machines_plot(found) for found in list(by_workload.values())[:_MOST_PLOTTED]]
         if blocks := summary_blocks(machines, prices):
             yield Section("Machines", blocks), plots

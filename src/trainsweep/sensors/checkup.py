@@ -14,14 +14,14 @@ _INSTALL = "Install the build for your CUDA version from https://pytorch.org/get
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     topic: str
     text: str
     remedy: str | None = None
     """None where all is well."""
 
 
-def check_machine(torch: Mapping[str, Any]) -> list[Finding]:
+def check_machine(torch: Mapping[str, Any]) -> list[CheckResult]:
     try:
         shared = shutil.disk_usage("/dev/shm").free
     except OSError:
@@ -32,9 +32,9 @@ def check_machine(torch: Mapping[str, Any]) -> list[Finding]:
 
 def gpu_findings(
     torch: Mapping[str, Any], driver: Driver, visible: str | None
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     if "error" in torch:
-        yield Finding("torch", f"It does not import: {torch['error']}", f"{_INSTALL}.")
+        yield CheckResult("torch", f"It does not import: {torch['error']}", f"{_INSTALL}.")
     else:
         versions = {
             "torch": "torch",
@@ -43,70 +43,76 @@ def gpu_findings(
             "cudnn": "cuDNN",
         }
         found = [f"{name} {torch[key]}" for key, name in versions.items() if torch.get(key)]
-        yield Finding("Versions", ", ".join([*found, f"driver {driver.version or 'none'}"]))
+        yield CheckResult("Versions", ", ".join([*found, f"driver {driver.version or 'none'}"]))
         if "torchvision_error" in torch:
             problem = f"It does not import: {torch['torchvision_error']}"
-            yield Finding("torchvision", problem, "Install torch and torchvision in one command.")
+            yield CheckResult(
+                "torchvision", problem, "Install torch and torchvision in one command."
+            )
         yield _cuda(torch, driver, visible)
     cards = torch.get("cards", [])
     if cards and min(card["capability"][0] for card in cards) < 8:
-        yield Finding("bf16", "This card only emulates it.", 'Use amp = "fp16".')
+        yield CheckResult("bf16", "This card only emulates it.", 'Use amp = "fp16".')
     elif cards:
-        yield Finding("bf16", "Supported.")
+        yield CheckResult("bf16", "Supported.")
     if driver.error and cards:
         remedy = "GPU readings will be null. In Docker, set NVIDIA_DRIVER_CAPABILITIES=all."
-        yield Finding("NVML", f"Not available: {driver.error}.", remedy)
+        yield CheckResult("NVML", f"Not available: {driver.error}.", remedy)
     elif not driver.error:
-        yield Finding("NVML", "Available.")
+        yield CheckResult("NVML", "Available.")
     else:
-        yield Finding("NVML", "Absent, and not needed without a GPU.")
+        yield CheckResult("NVML", "Absent, and not needed without a GPU.")
     for card in driver.visible_cards(visible):
         if card.processes:
             text = f"{card.processes} other process(es) use {card.name}."
-            yield Finding(
+            yield CheckResult(
                 "Other users", text, "Stop them, or pick a card with CUDA_VISIBLE_DEVICES."
             )
         elif card.processes == 0:
-            yield Finding("Other users", f"None seen on {card.name}.")
+            yield CheckResult("Other users", f"None seen on {card.name}.")
         if card.throttling:
             text = f"{card.name}: {', '.join(card.throttling)}."
-            yield Finding("Throttling", text, "Check its cooling and power limit: nvidia-smi -q.")
+            yield CheckResult(
+                "Throttling", text, "Check its cooling and power limit: nvidia-smi -q."
+            )
         elif card.throttling is not None:
-            yield Finding("Throttling", f"None on {card.name} now.")
+            yield CheckResult("Throttling", f"None on {card.name} now.")
 
 
-def _cuda(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> Finding:
+def _cuda(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> CheckResult:
     cards, build = torch["cards"], torch["cuda"]
     known = [(c["name"], c["capability"]) for c in cards] or [
         (card.name, card.capability) for card in driver.cards if card.capability
     ]
     unsupported = [(n, c) for n, c in known if build and not _supports(torch["architectures"], c)]
     if cards and not unsupported:
-        return Finding("CUDA", f"Available: {', '.join(card['name'] for card in cards)}.")
+        return CheckResult("CUDA", f"Available: {', '.join(card['name'] for card in cards)}.")
     if not build:
-        return Finding("CUDA", "Not available: this torch is built without it.", f"{_INSTALL}.")
+        return CheckResult("CUDA", "Not available: this torch is built without it.", f"{_INSTALL}.")
     if not cards and not driver.cards:
         remedy = (
             "If this machine has an NVIDIA card, install its driver. In Docker, pass --gpus all."
         )
-        return Finding(
+        return CheckResult(
             "CUDA", "Not available: there is no NVIDIA driver, or it sees no card.", remedy
         )
     if not cards and not driver.visible_cards(visible):
         text = f'Not available: CUDA_VISIBLE_DEVICES="{visible}" hides every card.'
-        return Finding("CUDA", text, "Unset that variable, or name a card that exists.")
+        return CheckResult("CUDA", text, "Unset that variable, or name a card that exists.")
     # Within one major version, an older driver runs a newer build.
     if not cards and driver.cuda_major and driver.cuda_major < int(build.split(".")[0]):
         text = f"Not available: driver {driver.version} is too old for a CUDA {build} build."
-        return Finding("CUDA", text, f"Update it, or install torch for CUDA {driver.cuda_major}.")
+        return CheckResult(
+            "CUDA", text, f"Update it, or install torch for CUDA {driver.cuda_major}."
+        )
     if unsupported:
         name, (major, minor) = unsupported[0]
         built = " ".join(torch["architectures"])
-        return Finding(
+        return CheckResult(
             "CUDA", f"{name} is sm_{major}{minor}, and this build is for {built}.", f"{_INSTALL}."
         )
     cause = torch["complaint"] or "torch gives no cause"
-    return Finding(
+    return CheckResult(
         "CUDA", f"Not available: {cause}", "Check nvidia-smi. After a driver update, reboot."
     )
 
@@ -121,17 +127,17 @@ def _supports(architectures: Sequence[str], capability: Sequence[int]) -> bool:
     return not architectures
 
 
-def host_findings(host: Mapping[str, Any], shared_bytes: int | None) -> Iterator[Finding]:
+def host_findings(host: Mapping[str, Any], shared_bytes: int | None) -> Iterator[CheckResult]:
     usable, cores, quota = host["usable_cores"], host["cores"], host["cpu_quota"]
     if cores and usable < cores:
         cause = f"a container's quota of {quota:g}" if quota and quota <= usable else "CPU affinity"
         text = f"Only {usable} of {cores} are usable, because of {cause}."
-        yield Finding(
+        yield CheckResult(
             "Cores", text, f"Size num_workers and OMP_NUM_THREADS for {usable}, not {cores}."
         )
     else:
-        yield Finding("Cores", f"All {usable} are usable.")
+        yield CheckResult("Cores", f"All {usable} are usable.")
     if shared_bytes is not None:
         remedy = "Loader workers pass batches through it. In Docker, use --shm-size=8g."
         text = f"{shared_bytes / 2**20:,.0f} MiB free."
-        yield Finding("/dev/shm", text, remedy if shared_bytes < _LEAST_SHARED_BYTES else None)
+        yield CheckResult("/dev/shm", text, remedy if shared_bytes < _LEAST_SHARED_BYTES else None)

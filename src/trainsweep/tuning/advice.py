@@ -9,9 +9,9 @@ from trainsweep.analysis.statistics import median, times
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
-from trainsweep.tuning.handover import flag_lines, trainer_lines
-from trainsweep.tuning.lab import Probe
-from trainsweep.tuning.proof import Arm
+from trainsweep.tuning.budget import Probe
+from trainsweep.tuning.proof import Finalist
+from trainsweep.tuning.snippets import flag_lines, trainer_lines
 from trainsweep.tuning.tune import Tuning
 
 
@@ -28,7 +28,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     if winner is None:
         title = (
             "Nothing beats the baseline"
-            + ", of what there was time to try" * bool(search.lab.dropped)
+            + ", of what there was time to try" * bool(search.trial_budget.dropped)
             + "."
         )
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
@@ -60,7 +60,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
         return [*blocks, Heading("From flags alone: no gain was confirmed.")]
     flags = tuning.flags.probe.settings
     lines = flag_lines(
-        changed(flags, baseline.settings), on_gpu=bool(search.lab.bench.hardware.gpus)
+        changed(flags, baseline.settings), on_gpu=bool(search.trial_budget.bench.hardware.gpus)
     )
     return [
         *blocks,
@@ -69,31 +69,31 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     ]
 
 
-def _typical(arm: Arm) -> Probe:
+def _typical(finalist: Finalist) -> Probe:
     """The case, with the medians of its fresh trials in place of the search's one trial."""
-    if not arm.trials or not all(map(math.isfinite, arm.costs)):
-        return arm.probe
-    cores = median([trial.readings["cpu_cores"] for trial in arm.trials])
-    seconds = median([trial.seconds_per_sample or 0 for trial in arm.trials])
-    readings = arm.probe.trial.readings | {"cpu_cores": cores}
-    trial = replace(arm.probe.trial, seconds_per_sample=seconds, readings=readings)
-    return replace(arm.probe, trial=trial, epochs=median(arm.costs) / seconds)
+    if not finalist.trials or not all(map(math.isfinite, finalist.costs)):
+        return finalist.probe
+    cores = median([trial.readings["cpu_cores"] for trial in finalist.trials])
+    seconds = median([trial.seconds_per_sample or 0 for trial in finalist.trials])
+    readings = finalist.probe.trial.readings | {"cpu_cores": cores}
+    trial = replace(finalist.probe.trial, seconds_per_sample=seconds, readings=readings)
+    return replace(finalist.probe, trial=trial, epochs=median(finalist.costs) / seconds)
 
 
-def _speed(arm: Arm) -> str:
-    probe = _typical(arm)
+def _speed(finalist: Finalist) -> str:
+    probe = _typical(finalist)
     return f"{numbers.rate(probe.epochs / probe.cost)} samples/s on {probe.cores:.2f} cores"
 
 
-def _gain(arm: Arm, tuning: Tuning) -> str:
-    gain = arm.gain(tuning.baseline)
+def _gain(finalist: Finalist, tuning: Tuning) -> str:
+    gain = finalist.gain(tuning.baseline)
     assert gain is not None
-    scored = tuning.search.target is not None and "batch_size" in arm.probe.changes
+    scored = tuning.search.target is not None and "batch_size" in finalist.probe.changes
     what = (
         f"as quick to the baseline's score of {tuning.search.target:.4g}" if scored else "as fast"
     )
     interval = f"95%: {times(gain.low or 0)} to {times(gain.high or 0)}"
-    return f"{times(gain.value)} {what} ({interval}; {len(arm.costs)} fresh trials)"
+    return f"{times(gain.value)} {what} ({interval}; {len(finalist.costs)} fresh trials)"
 
 
 def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:

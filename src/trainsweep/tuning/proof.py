@@ -8,7 +8,7 @@ from trainsweep.analysis.statistics import Ratio, speedup
 from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import axes_that_change
 from trainsweep.result.journal import Trial
-from trainsweep.tuning.lab import CONFIRMATIONS, Probe
+from trainsweep.tuning.budget import CONFIRMATIONS, Probe
 from trainsweep.tuning.search import GAIN, Search
 
 CURVE_STEPS = 10
@@ -17,40 +17,40 @@ _MOST_CONFIRMATIONS = 5
 
 
 @dataclass
-class Arm:
+class Finalist:
     """A case, and its fresh trials."""
 
     probe: Probe
     trials: list[Trial] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)
 
-    def gain(self, baseline: "Arm") -> Ratio | None:
+    def gain(self, baseline: "Finalist") -> Ratio | None:
         both = [*self.costs, *baseline.costs]
         if min(len(self.costs), len(baseline.costs)) < 2 or not all(map(math.isfinite, both)):
             return None
         return speedup(self.costs, baseline.costs)
 
-    def beats(self, baseline: "Arm") -> bool:
+    def beats(self, baseline: "Finalist") -> bool:
         gain = self.gain(baseline)
         return gain is not None and gain.differs and gain.value > GAIN
 
 
 def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
     """Whether the case may stand, and a sentence on why."""
-    lab, baseline = search.lab, search.baseline
+    trial_budget, baseline = search.trial_budget, search.baseline
     if probe.settings["batch_size"] != baseline.settings["batch_size"]:
         return True, "With another batch size, the loss curves cannot be compared step by step."
-    wanted = lab.run(baseline.case, "curve", steps=CURVE_STEPS)
+    wanted = trial_budget.run(baseline.case, "curve", steps=CURVE_STEPS)
     if wanted.value.get("random"):
         return True, "The workload draws random numbers, so its loss curves were not compared."
-    found = lab.run(probe.case, "curve", steps=CURVE_STEPS)
+    found = trial_budget.run(probe.case, "curve", steps=CURVE_STEPS)
     if wanted.status != "ok" or found.status != "ok":
         return False, f"Its loss curve could not be checked: {wanted.reason or found.reason}"
     precision = axes_that_change(Change.PRECISION)
     tolerance = _TOLERANCE[any(probe.settings[key] != baseline.settings[key] for key in precision)]
     gap = curve_gap(found.value["losses"], wanted.value["losses"])
     if gap > tolerance:
-        again = lab.run(baseline.case, "curve", steps=CURVE_STEPS)
+        again = trial_budget.run(baseline.case, "curve", steps=CURVE_STEPS)
         if (
             curve_gap(again.value.get("losses", wanted.value["losses"]), wanted.value["losses"])
             > tolerance / 2
@@ -71,25 +71,27 @@ def curve_gap(found: Sequence[float], wanted: Sequence[float]) -> float:
     return max(gaps) if len(found) == len(wanted) and all(map(math.isfinite, gaps)) else math.inf
 
 
-def confirm(search: Search, arms: Sequence[Arm]) -> None:
+def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
     """Fresh trials in turn: as many as fit, up to five, decided before any is seen."""
-    lab = search.lab
-    rounds = int(lab.seconds_left() / sum(arm.probe.duration for arm in arms))
+    trial_budget = search.trial_budget
+    rounds = int(
+        trial_budget.seconds_left() / sum(finalist.probe.duration for finalist in finalists)
+    )
     for number in range(min(max(rounds, CONFIRMATIONS), _MOST_CONFIRMATIONS)):
-        for arm in arms:
-            trial = lab.confirm(arm.probe, number + 1)
-            if trial is None or (trial.status == "timeout" and lab.seconds_left() <= 0):
+        for finalist in finalists:
+            trial = trial_budget.confirm(finalist.probe, number + 1)
+            if trial is None or (trial.status == "timeout" and trial_budget.seconds_left() <= 0):
                 return
             epochs = 1.0
             if (
                 search.target is not None
-                and "batch_size" in arm.probe.changes
-                and arm is not arms[0]
+                and "batch_size" in finalist.probe.changes
+                and finalist is not finalists[0]
             ):
                 epochs = search.epochs_to_target(
-                    arm.probe, int(2 * arm.probe.epochs + 1), number + 1
+                    finalist.probe, int(2 * finalist.probe.epochs + 1), number + 1
                 )
-                if lab.seconds_left() <= 0:
+                if trial_budget.seconds_left() <= 0:
                     return
-            arm.trials.append(trial)
-            arm.costs.append((trial.seconds_per_sample or math.inf) * epochs)
+            finalist.trials.append(trial)
+            finalist.costs.append((trial.seconds_per_sample or math.inf) * epochs)

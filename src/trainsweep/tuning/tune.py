@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainsweep.errors import Edited, InputError
-from trainsweep.measure.bench import Bench
 from trainsweep.result.saving import open_journal, save_result
+from trainsweep.run.plan import Bench
 from trainsweep.textfile import printable
-from trainsweep.tuning.lab import CONFIRMATIONS, Lab, Limits, Probe
-from trainsweep.tuning.proof import Arm, check_curve, confirm
+from trainsweep.tuning.budget import CONFIRMATIONS, Probe, ResourceLimits, TrialBudget
+from trainsweep.tuning.proof import Finalist, check_curve, confirm
 from trainsweep.tuning.search import Search
 
 _LEAST_TRIALS = 8
@@ -20,10 +20,10 @@ _LEAST_TRIALS = 8
 @dataclass
 class Tuning:
     search: Search
-    baseline: Arm
-    winner: Arm | None = None
+    baseline: Finalist
+    winner: Finalist | None = None
     """None where nothing beats the baseline."""
-    flags: Arm | None = None
+    flags: Finalist | None = None
     notes: list[str] = field(default_factory=list)
     searched: bool = False
     within_limits: bool = True
@@ -31,33 +31,44 @@ class Tuning:
 
 
 def tune(
-    bench: Bench, *, began: float, budget: float, allow: frozenset[str], limits: Limits, path: Path
+    bench: Bench,
+    *,
+    began: float,
+    budget: float,
+    allow: frozenset[str],
+    limits: ResourceLimits,
+    path: Path,
 ) -> Tuning:
-    lab, arms = Lab(bench, began + budget), list[Arm]()
+    trial_budget, finalists = TrialBudget(bench, began + budget), list[Finalist]()
     ready = time.monotonic() - began
     try:
-        baseline = lab.start()
+        baseline = trial_budget.start()
         if baseline.trial.status == "invalid":
-            lab.probes.clear()
-            raise InputError(f"{lab.workload.name}: {baseline.trial.reason}")
-        tuning = Tuning(Search(lab, baseline, limits, allow), Arm(baseline))
+            trial_budget.probes.clear()
+            raise InputError(f"{trial_budget.workload.name}: {baseline.trial.reason}")
+        tuning = Tuning(Search(trial_budget, baseline, limits, allow), Finalist(baseline))
         # With room to spare: other cases may start more slowly, and so may the next try.
-        needed = 1.5 * (ready + _LEAST_TRIALS * max(baseline.duration, 2) + lab.reserve(baseline))
+        needed = 1.5 * (
+            ready + _LEAST_TRIALS * max(baseline.duration, 2) + trial_budget.reserve(baseline)
+        )
         advice = _ask_for(needed)
-        if baseline.trial.status == "timeout" and lab.seconds_left() <= 3:
+        if baseline.trial.status == "timeout" and trial_budget.seconds_left() <= 3:
             tuning.notes.append(f"The budget ran out during the baseline's first trial. {advice}")
         elif baseline.trial.status != "ok":
             tuning.notes.append(f"The baseline did not run: {baseline.trial.reason}")
-        elif lab.reserve(baseline) + 2 * baseline.duration > lab.deadline - time.monotonic():
+        elif (
+            trial_budget.reserve(baseline) + 2 * baseline.duration
+            > trial_budget.deadline - time.monotonic()
+        ):
             tuning.notes.append(
                 f"The budget is too small: a trial takes {baseline.duration:.1f} s. {advice}"
             )
         else:
             tuning.searched = True
-            _prove(tuning, tuning.search.run(), arms)
-            if lab.dropped:
-                untried = "; ".join(dict.fromkeys(lab.dropped.values()))
-                more = _ask_for(max(budget + 1.5 * lab.lacking_seconds, needed))
+            _prove(tuning, tuning.search.run(), finalists)
+            if trial_budget.dropped:
+                untried = "; ".join(dict.fromkeys(trial_budget.dropped.values()))
+                more = _ask_for(max(budget + 1.5 * trial_budget.lacking_seconds, needed))
                 tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
         return tuning
     except (Edited, KeyboardInterrupt) as error:
@@ -69,20 +80,22 @@ def tune(
         print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
         raise
     finally:
-        _save(lab, arms, path)
+        _save(trial_budget, finalists, path)
 
 
 def _ask_for(seconds: float) -> str:
     return f"Give it --budget {10 * math.ceil(seconds / 10)} or more."
 
 
-def _prove(tuning: Tuning, best: Probe, arms: list[Arm]) -> None:
-    search, lab = tuning.search, tuning.search.lab
+def _prove(tuning: Tuning, best: Probe, finalists: list[Finalist]) -> None:
+    search, trial_budget = tuning.search, tuning.search.trial_budget
     changes = search.flags_alone(best)
     # It goes straight to confirmation, so it needs no trial of its own first.
-    flags = lab.probes.get(lab.case(changes).id) or replace(search.baseline, case=lab.case(changes))
+    flags = trial_budget.probes.get(trial_budget.case(changes).id) or replace(
+        search.baseline, case=trial_budget.case(changes)
+    )
     flags = best if flags.case == best.case else replace(flags, changes=changes)
-    lab.bench.deadline = lab.deadline
+    trial_budget.bench.deadline = trial_budget.deadline
     candidates = list(
         {p.case.id: p for p in (best, flags) if p.case != search.baseline.case}.values()
     )
@@ -96,43 +109,49 @@ def _prove(tuning: Tuning, best: Probe, arms: list[Arm]) -> None:
         candidates.pop(0)
     if not candidates:
         return
-    arms += [tuning.baseline, *map(Arm, candidates)]
-    confirm(search, arms)
+    finalists += [tuning.baseline, *map(Finalist, candidates)]
+    confirm(search, finalists)
 
-    def within_limits(arm: Arm) -> bool:
+    def within_limits(finalist: Finalist) -> bool:
         excess = sorted(
-            replace(arm.probe, trial=trial).excess(search.limits) for trial in arm.trials
+            replace(finalist.probe, trial=trial).excess(search.limits) for trial in finalist.trials
         )
         return bool(excess) and excess[len(excess) // 2] == 1
 
-    def stands(arm: Arm) -> bool:
+    def stands(finalist: Finalist) -> bool:
         """Where the baseline breaks the limits, keeping them is gain enough."""
-        rescues = arm.gain(tuning.baseline) is not None and not within_limits(tuning.baseline)
-        return within_limits(arm) and (arm.beats(tuning.baseline) or rescues)
+        rescues = finalist.gain(tuning.baseline) is not None and not within_limits(tuning.baseline)
+        return within_limits(finalist) and (finalist.beats(tuning.baseline) or rescues)
 
-    standing = [arm for arm in arms[1:] if stands(arm)]
+    standing = [finalist for finalist in finalists[1:] if stands(finalist)]
     tuning.within_limits = within_limits(tuning.baseline) or not tuning.baseline.trials
-    tuning.winner = standing[0] if standing and standing[0] is arms[1] else None
-    tuning.flags = next((arm for arm in standing if arm.probe.case == flags.case), None)
+    tuning.winner = standing[0] if standing and standing[0] is finalists[1] else None
+    tuning.flags = next(
+        (finalist for finalist in standing if finalist.probe.case == flags.case), None
+    )
     if tuning.winner is None:
-        gain = arms[1].gain(tuning.baseline)
+        gain = finalists[1].gain(tuning.baseline)
         if gain is None:
             found = "too few fresh trials fitted, or one failed"
-        elif within_limits(arms[1]):
+        elif within_limits(finalists[1]):
             found = f"fresh trials gave {gain.value:.2f}×, which proves no gain"
         else:
-            cores = max(trial.readings["cpu_cores"] for trial in arms[1].trials)
+            cores = max(trial.readings["cpu_cores"] for trial in finalists[1].trials)
             found = f"at {gain.value:.2f}× it goes over the limits, with up to {cores:.2f} cores"
-        tuning.notes = [f"{arms[1].probe.case.id} led the search, but {found}."]
+        tuning.notes = [f"{finalists[1].probe.case.id} led the search, but {found}."]
         if tuning.flags and check_curve(search, tuning.flags.probe)[0]:
             tuning.winner = tuning.flags
 
 
-def _save(lab: Lab, arms: list[Arm], path: Path) -> None:
+def _save(trial_budget: TrialBudget, finalists: list[Finalist], path: Path) -> None:
     """A confirmed case has its fresh trials alone, and every other its one from the search."""
-    cases = {name: (probe.case, [probe.trial]) for name, probe in lab.probes.items()}
-    cases |= {arm.probe.case.id: (arm.probe.case, arm.trials) for arm in arms if arm.trials}
-    journal = open_journal(path, lab.bench.header([case for case, _ in cases.values()]))
+    cases = {name: (probe.case, [probe.trial]) for name, probe in trial_budget.probes.items()}
+    cases |= {
+        finalist.probe.case.id: (finalist.probe.case, finalist.trials)
+        for finalist in finalists
+        if finalist.trials
+    }
+    journal = open_journal(path, trial_budget.bench.header([case for case, _ in cases.values()]))
     for trial in (trial for _, trials in cases.values() for trial in trials):
         journal.append(trial.as_recorded())
     save_result(journal, path)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from trainsweep.analysis.effects import best_row, ladder
-from trainsweep.analysis.machines import Contest
+from trainsweep.analysis.machines import MachineComparison
 from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.plan.axes import Change
@@ -60,20 +60,22 @@ def ladder_plot(ranking: Ranking, title: str) -> Plot | None:
     )
 
 
-def machines_plot(contests: Sequence[Contest]) -> Plot:
-    """The contests of one workload."""
+def machines_plot(compare_machines: Sequence[MachineComparison]) -> Plot:
+    """The compare_machines of one workload."""
     bars, legend, cases = [], {GREY: "Baseline"}, []
-    machines = {id(e.machine): e for contest in contests for e in contest.entrants}
-    for entrant in machines.values():
-        if (baseline := entrant.machine.baseline_of(entrant.case)) and baseline.seconds:
-            bars.append(_bar(entrant.machine.name, baseline, "baseline", GREY))
+    machines = {id(e.machine): e for comparison in compare_machines for e in comparison.best_cases}
+    for best_case in machines.values():
+        if (baseline := best_case.machine.baseline_of(best_case.case)) and baseline.seconds:
+            bars.append(_bar(best_case.machine.name, baseline, "baseline", GREY))
             cases.append(baseline)
-    for contest, colour in zip(contests, SERIES, strict=False):
-        legend[colour] = f"Best at {contest.training}"
-        remark = f"best, {contest.training}"
-        bars += [_bar(e.machine.name, e.case, remark, colour) for e in contest.entrants]
-        cases += [entrant.case for entrant in contest.entrants]
-    figure = bar_chart(f"Machines side by side: {contests[0].workload}", bars, _RATE, legend)
+    for comparison, colour in zip(compare_machines, SERIES, strict=False):
+        legend[colour] = f"Best at {comparison.training}"
+        remark = f"best, {comparison.training}"
+        bars += [_bar(e.machine.name, e.case, remark, colour) for e in comparison.best_cases]
+        cases += [best_case.case for best_case in comparison.best_cases]
+    figure = bar_chart(
+        f"Machines side by side: {compare_machines[0].workload}", bars, _RATE, legend
+    )
     return Plot("machines", figure, f"Each machine's baseline and best cases. {_intervals(cases)}")
 
 

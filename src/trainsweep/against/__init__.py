@@ -1,0 +1,1 @@
+"""Two commits of the user's code, measured trial by trial. No torch."""

@@ -1,0 +1,180 @@
+"""`gate --against`: the user's code at a commit and as it is now, trial by trial in turn."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainsweep.against.checkout import Repository, differing_dependencies, run_setup
+from trainsweep.analysis.gate import Gate, Rules, gate
+from trainsweep.analysis.pairing import pair_cases
+from trainsweep.analysis.sequential import FIRST_REPEATS, next_pair
+from trainsweep.errors import InputError
+from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.process.jobs import RepoCopy
+from trainsweep.process.launcher import Launcher
+from trainsweep.result.build import build_result
+from trainsweep.result.journal import Journal
+from trainsweep.result.read import parse_result
+from trainsweep.result.records import Result
+from trainsweep.result.saving import open_journal, save_result
+from trainsweep.run.plan import Bench, Request, resolve_scenario
+from trainsweep.run.progress import trial_line
+from trainsweep.run.runner import Runner
+from trainsweep.sensors.machine import describe_commit, git
+
+
+@dataclass
+class _Side:
+    name: str
+    runner: Runner
+    journal: Journal
+    borrowed: set[str]
+    """Files that this side lacks, and takes from the working tree."""
+
+    def measure(self, case_id: str) -> None:
+        case = next(case for case in self.runner.bench.cases if case.id == case_id)
+        earlier = [trial for trial in self.journal.trials if trial.case == case_id]
+        if all(trial.status == "ok" for trial in earlier):
+            trial = self.runner.trial(case, len(earlier))
+            self.journal.append(trial.as_recorded())
+            print(trial_line(self.name, trial), file=sys.stderr)
+
+    def result(self) -> Result:
+        return parse_result(build_result(self.journal), self.name)
+
+    def runs_own_code(self) -> bool:
+        imports = (trial.readings.get("imports", ()) for trial in self.journal.trials)
+        return any(set(files) - self.borrowed for files in imports)
+
+
+def compare_to_ref(
+    ref: str, request: Request, rules: Rules, *, setup: str | None, budget: float, out: Path | None
+) -> Gate:
+    deadline = time.monotonic() + budget
+    # The data is one and the same; a fingerprint differs only if the code transforms it anew.
+    rules = replace(rules, sequential=True, allow=[*rules.allow, "data"])
+    with _sides(ref, request, setup, out) as (old, new, notes):
+        planned = pair_cases(old.result(), new.result())
+        pairs = [(a.id if a else None, b.id if b else None) for a, b in planned]
+        first = old.runner.bench.scenario.repeats
+        for number in range(first):
+            for side, case_id in _turns(old, new, pairs, number):
+                if sum(trial.case == case_id for trial in side.journal.trials) <= number:
+                    side.measure(case_id)
+            if number == 0:
+                _require_own_code(old, ref)
+        while True:
+            found = gate([old.result()], [new.result()], rules)
+            finding = next_pair(found)
+            if finding is None or time.monotonic() > deadline:
+                break
+            assert finding.before is not None
+            assert finding.after is not None
+            pair = finding.before.id, finding.after.id
+            for side, case_id in _turns(old, new, [pair], len(finding.before.trials)):
+                side.measure(case_id)
+    if finding is not None:
+        notes.append(f"The budget of {budget:g} s ran out before every case was clear.")
+    return replace(found, notes=[*notes, *found.notes])
+
+
+def _turns(
+    old: _Side, new: _Side, pairs: list[tuple[str | None, str | None]], number: int
+) -> Iterator[tuple[_Side, str]]:
+    """The sides swap places each round, so that neither always runs on a warmer machine."""
+    for pair in pairs:
+        turns = list(zip((old, new), pair, strict=True))
+        yield from ((side, name) for side, name in turns[:: -1 if number % 2 else 1] if name)
+
+
+def _require_own_code(old: _Side, ref: str) -> None:
+    good = [trial for trial in old.journal.trials if trial.status == "ok"]
+    if not good:
+        raise InputError(f"no case ran at {ref}: {old.journal.trials[0].reason}")
+    if not old.runs_own_code():
+        raise InputError(
+            f"no trial imported code that this repository has at {ref}, so both sides would run"
+            " the same. Use a workload that is in the repository, or that imports from it."
+        )
+
+
+@contextlib.contextmanager
+def _sides(
+    ref: str, request: Request, setup: str | None, out: Path | None
+) -> Iterator[tuple[_Side, _Side, list[str]]]:
+    repository = Repository.around(Path.cwd())
+    commit = repository.commit_of(ref)
+    scenario = resolve_scenario(request, "cpu")
+    with contextlib.ExitStack() as stack:
+        scratch = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-"))
+        ).resolve()
+        copies = scratch / "old", scratch / "new"
+        repository.export(commit, copies[0])
+        repository.copy_working_tree(copies[1])
+        notes = []
+        if files := differing_dependencies(*copies):
+            notes.append(
+                f"{', '.join(files)} changed, but both sides ran with the installed packages."
+            )
+        own = Path(scenario.source).resolve()
+        if lent := [n for n in repository.untracked() if repository.root / n != own]:
+            names = ", ".join(lent[:5]) + f" and {len(lent) - 5} more" * (len(lent) > 5)
+            notes.append(f"Both sides got these files, which git does not track: {names}.")
+        if own.is_relative_to(repository.root) and git(
+            repository.root, "diff-index", "-p", "--diff-filter=M", commit, "--", str(own)
+        ):
+            notes.append(f"{scenario.source} has changed, and both sides ran it as it is now.")
+        # One fork server forks both sides, so that neither has the luck of its own memory layout.
+        launcher = stack.enter_context(contextlib.closing(Launcher()))
+        commits = {"id": commit, "time": None, "dirty": False}, describe_commit(repository.root)
+        sides = []
+        for name, role, copy, info in zip(
+            (ref, "now"), ("baseline", "candidate"), copies, commits, strict=True
+        ):
+            if setup:
+                run_setup(setup, copy, name)
+            repository.copy_untracked(copy)
+            borrowed = _borrow_workloads(scenario.workloads, repository, commit, copy)
+            tree = RepoCopy(str(repository.root), str(copy))
+            try:
+                bench = stack.enter_context(Bench(request, launcher, tree))
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            bench.scenario = replace(
+                bench.scenario, repeats=max(bench.scenario.repeats, FIRST_REPEATS)
+            )
+            path = (out or scratch) / f"{role}.json"
+            journal = open_journal(path, bench.header(bench.cases) | {"commit": info})
+            stack.callback(save_result, journal, path)
+            sides.append(_Side(name, Runner(bench), journal, borrowed))
+        notes += [
+            f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
+        ]
+        bench.warnings += notes
+        bench.claim_device()
+        bench.warn()
+        yield sides[0], sides[1], notes
+
+
+def _borrow_workloads(
+    workloads: tuple[WorkloadRef, ...], repository: Repository, commit: str, copy: Path
+) -> set[str]:
+    borrowed, root = set(), repository.root
+    for file in (Path(workload.file).resolve() for workload in workloads):
+        if file.is_relative_to(root):
+            target = copy / file.relative_to(root)
+            name = str(file.relative_to(root))
+            if not target.exists():
+                old = repository.old_name(commit, name)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(copy / old if old else file, target)
+                borrowed |= set() if old else {name}
+            elif git(root, "check-ignore", name):
+                borrowed.add(name)
+    return borrowed

@@ -1,1 +1,0 @@
-"""Trials: timing one, launching many, and the pytest plugin that drives them."""

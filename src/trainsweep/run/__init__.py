@@ -1,0 +1,1 @@
+"""Planning a run and driving it, in the process that the user started. No torch."""

@@ -1,0 +1,1 @@
+"""Users' own programs: the start-up hook that runs in them, and `watch`. No torch."""

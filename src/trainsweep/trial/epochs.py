@@ -1,0 +1,104 @@
+"""Real epochs with validation: what `train` prints, and what time to a target is read from."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainsweep.process.failures import Diverged
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.training.flops import example_samples
+from trainsweep.training.loop import Loop
+from trainsweep.training.order import Pass
+from trainsweep.training.randomness import generator_states
+from trainsweep.trial.setup import loop_for
+
+_FOLDED_LOSSES = 512
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    """From 1."""
+    loss: float
+    samples: int
+    began: float
+    ended: float
+    """On the monotonic clock, before validation."""
+    score: float | None = None
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / (self.ended - self.began)
+
+
+def run_epochs(loop: Loop, count: int, on_batch: Callable[[], None]) -> Iterator[Epoch]:
+    for number in range(1, count + 1):
+        epoch = _train(loop, number, on_batch)
+        if not math.isfinite(epoch.loss):
+            kind = "NaN" if math.isnan(epoch.loss) else "infinite"
+            raise Diverged(f"The loss turned {kind} in epoch {number}.")
+        yield replace(epoch, score=loop.validate(on_batch)) if loop.source.workload.score else epoch
+
+
+def _train(loop: Loop, number: int, on_batch: Callable[[], None]) -> Epoch:
+    loop.pacer.wait()
+    began, first = time.monotonic(), loop.samples
+    losses: list[Tensor] = []  # each weighted by its batch's share of a full one
+    for batch in loop.batches(Pass(number - 1)):
+        before = loop.samples
+        loss = loop.step(batch)
+        share = (loop.samples - before) / loop.source.batch_size
+        losses.append(loss if share == 1 else loss * share)
+        if len(losses) == _FOLDED_LOSSES:
+            losses = [torch.stack(losses).sum(dtype=torch.float32)]
+        on_batch()
+    loop.pacer.wait()
+    ended, samples = time.monotonic(), loop.samples - first
+    total = loop.group.mean(float(torch.stack(losses).sum(dtype=torch.float32)))
+    return Epoch(number, total * loop.source.batch_size / samples, samples, began, ended)
+
+
+def loss_curve(job: Job, channel: Channel, steps: int) -> dict[str, Any]:
+    """The job that gives a training's first losses, and whether it draws random numbers."""
+    loop = loop_for(job)
+    source = loop.source
+
+    def device_generator() -> list[int]:
+        return torch.cuda.get_rng_state(source.device).tolist() if loop.replicas else []
+
+    before = generator_states(), device_generator()
+    batches = (batch for epoch in range(steps) for batch in loop.batches(Pass(epoch)))
+    losses = [
+        loop.group.mean(float(loop.step(batch))) for batch in itertools.islice(batches, steps)
+    ]
+    # What workers draw shows only if this process reads some samples too.
+    source.collate(example_samples(source.dataset, 8))
+    return {"losses": losses, "random": before != (generator_states(), device_generator())}
+
+
+def learn(job: Job, channel: Channel, target: float, max_epochs: int) -> dict[str, Any]:
+    """The job that trains from scratch until the validation score reaches the target."""
+    began = time.monotonic()
+    loop = loop_for(job)
+    sign = 1 if loop.source.workload.higher_is_better else -1
+    slow = loop.settings.compile or loop.settings.cudnn_benchmark
+    scores: list[float] = []
+    reached = False
+    channel.progress(setup=slow)
+    for epoch in run_epochs(loop, max_epochs, lambda: channel.beat(setup=slow and not scores)):
+        assert epoch.score is not None
+        scores.append(epoch.score)
+        if reached := sign * epoch.score >= sign * target:
+            break
+    return {
+        "samples": loop.samples,
+        "epochs_to_target": len(scores) if reached else None,
+        "wall_seconds_to_target": time.monotonic() - began if reached else None,
+        "scores": scores,
+    }

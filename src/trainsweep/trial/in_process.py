@@ -1,0 +1,76 @@
+"""For commands that run the user's workload in their own process."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from trainsweep.errors import InputError
+from trainsweep.plan.scenario import existing_data, read_data
+from trainsweep.plan.scenario_file import read_baseline, read_overrides, read_toml
+from trainsweep.plan.workloads import WorkloadRef, find_workload, split_workload
+from trainsweep.process.jobs import Job
+from trainsweep.textfile import printable
+
+
+def workload_job(
+    name: str,
+    overrides: Sequence[str],
+    data: Path | None,
+    *,
+    settings: Path | None = None,
+    device: str = "auto",
+    seed: int = 0,
+) -> Job:
+    """Its settings are those that `--settings` and `--set` lay over the workload's baseline."""
+    workload = find_workload(name, Path(), "the workload")
+    data = data and existing_data(data, "--data")
+    chosen: dict[str, Any] = {}
+    if settings is not None:
+        document = read_toml(settings)
+        chosen = read_baseline(document, str(settings))
+        if _is_for(workload, document, settings) and data is None:
+            data = read_data(document, settings)
+            data = data and existing_data(data, f"{settings}: data")
+    for key, values in read_overrides(overrides).items():
+        if len(values) > 1:
+            raise InputError(f"--set {key} has several values. Give one, or use `trainsweep run`.")
+        chosen[key] = values[0]
+    path = None if data is None else str(data.absolute())
+    return Job(kind="", workload=workload, settings=chosen, data=path, device=device, seed=seed)
+
+
+def _is_for(workload: WorkloadRef, scenario: dict[str, Any], file: Path) -> bool:
+    """By name, since a scenario may have been copied away from its workload. Warns if not."""
+    listed = scenario.get("workload", [])
+    texts = [str(text) for text in (listed if isinstance(listed, list) else [listed])]
+    names = [WorkloadRef(*split_workload(text)).name for text in texts]
+    if names and workload.name not in names:
+        warning = f"{file} is for {', '.join(names)}, not {workload.name}"
+        print(f"warning: {printable(warning)}. Only its [baseline] is used.", file=sys.stderr)
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def users_code(status: int) -> Iterator[None]:
+    """Shows an error as the user's line. Exits with `status`, or with 2 for wrong input."""
+    from trainsweep.process.failures import explain
+    from trainsweep.process.ranks import wait_if_peer_failed
+
+    sys.argv = sys.argv[:1]  # a workload's own argparse must not see our options
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    sys.path.append(str(Path.cwd()))
+    try:
+        yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        wait_if_peer_failed(error)
+        outcome = explain(error)
+        print(f"error: {printable(outcome.reason)}", file=sys.stderr)
+        raise typer.Exit(2 if outcome.status in ("invalid", "skipped") else status) from None

@@ -1,0 +1,97 @@
+"""Short jobs that ask torch about the machine and a workload, so that planning needs no torch."""
+
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+
+from trainsweep.plan import sources
+from trainsweep.plan.settings import to_flat
+from trainsweep.plan.workloads import WorkloadFacts
+from trainsweep.process.failures import is_users
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.torch_facts import torch_facts
+from trainsweep.training.batches import digest
+from trainsweep.training.flops import example_samples
+from trainsweep.training.loading import (
+    argument_defaults,
+    check_arguments,
+    seed_everything,
+    supplied_arguments,
+)
+from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.workload import length
+from trainsweep.trial.setup import workload_for
+
+_FINGERPRINTED_SAMPLES = 8
+
+
+def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
+    device = choose_device(job.device)
+    hardware = hardware_of(device)
+    order = [(device.index + number) % hardware.gpus for number in range(hardware.gpus)]
+    cards = [torch.cuda.get_device_properties(index) for index in order]
+    other = torch.accelerator.current_accelerator(check_available=True)
+    return {
+        "torch": torch_facts(),
+        "hardware": asdict(hardware),
+        "uuids": [str(card.uuid) for card in cards],
+        "other_accelerator": other.type if other and not cards else None,
+        "machine": {
+            "device": str(device),
+            "gpu": cards[0].name if cards else None,
+            "gpus": [card.name for card in cards],
+            "gpu_memory_bytes": cards[0].total_memory if cards else None,
+            "compute_capability": f"{cards[0].major}.{cards[0].minor}" if cards else None,
+            "cuda": torch.version.cuda if cards else None,
+            "cudnn": torch.backends.cudnn.version() if cards else None,
+            "torch": str(torch.__version__),
+            "torchvision": str(torchvision.__version__),
+        },
+    }
+
+
+def _users_modules() -> set[str]:
+    own = filter(is_users, sources.loaded_files())
+    roots = [root for root in sys.path if Path(root).is_absolute() and is_users(f"{root}/")]
+    return sources.with_imports(own, roots, is_users)
+
+
+def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:
+    assert job.workload is not None
+    check_arguments(job.workload, arguments)
+    workload, _, _ = workload_for(job)
+    files = sources.hash_files(_users_modules())
+    known = WorkloadFacts(
+        baseline=to_flat(workload.baseline),
+        arg_defaults=argument_defaults(job.workload),
+        data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
+        shuffled=workload.shuffle,
+        has_raw_data=workload.raw_dataset is not None,
+        has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
+        code=sources.fingerprint(files),
+        files=files,
+        supplied=supplied_arguments(job.workload),
+        has_score=workload.score is not None,
+        has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
+    )
+
+    def facts(data: dict[str, Any]) -> dict[str, Any]:
+        return asdict(replace(known, data={**known.data, **data}))
+
+    source = getattr(workload.dataset, "trainsweep_source", None)
+    if source is not None:
+        return facts({"kind": source.kind, "fingerprint": source.fingerprint()})
+    # If reading a sample crashes or hangs, that is for the trials to record, case by case.
+    channel.send("fallback", value=facts({}))
+    channel.progress()
+
+    def fingerprint() -> str:
+        seed_everything(0)
+        return digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))
+
+    first = fingerprint()  # samples that no seed fixes would make every run's data look new
+    return facts({"fingerprint": first if first == fingerprint() else None})

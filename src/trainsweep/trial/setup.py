@@ -1,0 +1,126 @@
+"""A job's workload and loop, built and warmed up until nothing is left that happens only once."""
+
+import resource
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch._dynamo.utils import counters
+
+from trainsweep.errors import Unsupported
+from trainsweep.plan.settings import Settings, from_flat, to_flat
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.result.files import replacing
+from trainsweep.sensors.machine import usable_cores
+from trainsweep.training.graph import WARM_UP_UPDATES
+from trainsweep.training.group import rank_device, under_torchrun
+from trainsweep.training.loading import build_workload
+from trainsweep.training.loop import Loop
+from trainsweep.training.order import Pass
+from trainsweep.training.preparation import choose_device
+from trainsweep.training.workload import Workload, length
+
+_WARM_UP_EPOCH = 2**20  # far from the timed epochs, whose samples it should not put in the cache
+_MOST_WARM_UP_PASSES = 16  # fp16's loss scale halves from 2**16 until an update gets through
+
+
+def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
+    assert job.workload is not None
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    settings = from_flat(job.settings)
+    # Until the workload's baseline has been read, a rank may not know that it is one.
+    is_rank = settings.parallel == "ddp" or (under_torchrun() and "parallel" not in job.settings)
+    device = rank_device(job.device) if is_rank else choose_device(job.device)
+    workload = build_workload(
+        job.workload, settings=settings, data=job.data, device=device, seed=job.seed
+    )
+    return workload, settings, device
+
+
+def with_baseline(job: Job) -> Job:
+    """The job with its settings laid over the workload's own baseline."""
+    return replace(job, settings=to_flat(workload_for(job)[0].baseline) | job.settings)
+
+
+def loop_for(job: Job) -> Loop:
+    workload, settings, device = workload_for(job)
+    if job.limit_memory and device.type == "cpu":
+        _limit_memory()
+    size = length(workload.dataset)
+    if size and isinstance(settings.batch_size, int):
+        needed = settings.batch_size * settings.accumulation_steps
+        if needed > size:
+            raise Unsupported(f"An update needs {needed:,} samples, and the data set has {size:,}.")
+    return Loop(workload, settings, device, job.seed)
+
+
+def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
+    """Short passes, each with the epoch's last batch, since that has a shape of its own."""
+    settings = loop.settings
+    slow = settings.compile or settings.cudnn_benchmark
+    for number in range(_MOST_WARM_UP_PASSES):
+        updates = 2 if number == 0 else WARM_UP_UPDATES
+        channel.progress()
+        for batch in loop.batches(Pass(_WARM_UP_EPOCH + number, (start + 0.5) % 1, updates)):
+            channel.progress(setup=slow)
+            loop.step(batch)
+            channel.progress()
+        loop.pacer.wait()
+        if number == 0:  # cuDNN's search and compile's tuning borrow memory that training does not
+            for index in set(loop.replicas):
+                torch.cuda.reset_peak_memory_stats(index)
+        if _obstacle(loop) is None and int(loop.learner.skipped) < loop.updates:
+            break
+    if reason := _obstacle(loop):
+        raise Unsupported(reason)
+    if settings.compile:
+        _stop_compile_workers()
+
+
+def try_fit(job: Job, channel: Channel) -> dict[str, Any]:
+    """The job that shows whether a case survives full updates."""
+    warm_up(loop_for(job), channel)
+    return {}
+
+
+def card_uuids(loop: Loop) -> list[str]:
+    return [str(torch.cuda.get_device_properties(i).uuid) for i in dict.fromkeys(loop.replicas)]
+
+
+def save_weights(model: torch.nn.Module, path: Path) -> None:
+    """On the host and in the usual layout, so that they load anywhere."""
+    weights = {
+        name: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
+        for name, value in model.state_dict().items()
+    }
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(weights, file)
+
+
+def _limit_memory() -> None:
+    """So that too large a batch fails an allocation, and does not bring the machine down."""
+    limit = psutil.Process().memory_info().data + int(0.8 * psutil.virtual_memory().available)
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def compiled_graphs() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+def _obstacle(loop: Loop) -> str | None:
+    if loop.settings.compile and not compiled_graphs():
+        return "compile has no effect: it found nothing to compile, or is switched off."
+    if loop.graph is not None and not loop.graph.captured:
+        return "cuda_graph has no effect: the data gives too few full batches to capture one."
+    return None
+
+
+def _stop_compile_workers() -> None:
+    """With a warm cache they are still importing torch, and would count as the case's CPU load."""
+    from torch._inductor.async_compile import shutdown_compile_workers
+
+    shutdown_compile_workers()

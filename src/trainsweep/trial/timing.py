@@ -1,0 +1,211 @@
+"""One trial, as its own process sees it: set up, warm up, time, and check that it trained."""
+
+import contextlib
+import math
+import os
+import resource
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.utils import calculate_time_spent
+
+from trainsweep.process.failures import Diverged
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.sensors.processes import ProcessTree
+from trainsweep.training.capture import idle_pool_bytes
+from trainsweep.training.flops import count_flops, example_batch
+from trainsweep.training.learner import without_cudnn_search
+from trainsweep.training.loop import Loop
+from trainsweep.training.order import Pass
+from trainsweep.training.preparation import tf32_in_use
+from trainsweep.trial.clock import Clock, Timing
+from trainsweep.trial.leaks import cuda_memory_summary, find_leaks, leak_notes, memory_in_use
+from trainsweep.trial.setup import compiled_graphs, loop_for, warm_up
+
+_FINAL_LOSSES = 10
+_MOST_TIMINGS = 3
+
+
+def measure(
+    job: Job, channel: Channel, number: int, start: float, min_time: float, far_slower: float
+) -> dict[str, Any]:
+    began = time.perf_counter()
+    loop = loop_for(job)
+    initial = _checksums(loop.source.workload.model)
+    warm_up(loop, channel, start)
+    compile_seconds = calculate_time_spent()["total_wall_time"] if loop.settings.compile else None
+    setup_seconds = time.perf_counter() - began - (compile_seconds or 0)
+
+    losses: deque[Tensor] = deque(maxlen=_FINAL_LOSSES)
+
+    def observe(loss: Tensor) -> None:
+        """All that happens in the timed loop besides training. Neither waits for the device."""
+        losses.append(loss)
+        channel.beat()
+
+    clock = Clock(loop, channel, ProcessTree(os.getpid()), observe)
+    memory = memory_in_use(loop)
+    warm_up_peaks = {card: torch.cuda.max_memory_allocated(card) for card in loop.replicas}
+    warm_up_reserved = max(map(torch.cuda.max_memory_reserved, loop.replicas), default=0)
+    for card in loop.replicas:
+        torch.cuda.reset_peak_memory_stats(card)
+    notes = []
+    for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
+        graphs, updates, skipped = compiled_graphs(), loop.updates, int(loop.learner.skipped)
+        timing = clock.time(number, start, min_time)
+        if all(loop.group.gather(compiled_graphs() == graphs)):
+            break
+    else:
+        notes.append("compile kept recompiling, and that time is part of the throughput.")
+
+    if timing.epoch_share is None:
+        notes.append(
+            "The data has no length, so this is the steady rate, without an epoch's start. Give"
+            " the data set a __len__, or the workload steps_per_epoch."
+        )
+    readings = {
+        **_clock_readings(loop, timing),
+        **_memory_readings(loop, warm_up_peaks, warm_up_reserved),
+        **_applied(loop),
+        "setup_seconds": setup_seconds,
+        "compile_seconds": compile_seconds,
+        "updates": loop.updates - updates,
+        "skipped_updates": int(loop.learner.skipped) - skipped,
+    }
+    if loop.graph is not None:  # each replay overwrote the loss of the one before
+        updates = math.ceil(_FINAL_LOSSES / loop.settings.accumulation_steps)
+        for batch in loop.batches(Pass(number + 1, start, updates)):
+            observe(loop.step(batch))
+    final_loss = float(torch.stack([loss.float() for loss in losses]).mean())
+    readings["final_loss"] = loop.group.mean(final_loss)
+    _require_training(loop, readings["final_loss"], initial)
+    losses.clear()
+    seconds_per_sample = timing.total("seconds") / timing.total("samples")
+    worth_more = loop.group.gather(seconds_per_sample < far_slower)[0]
+    leaks = find_leaks(loop, channel, memory, readings["updates"]) if worth_more else {}
+    readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
+    readings |= cuda_memory_summary() if any(leaks.values()) else {}
+    if number == 0 or loop.group.size > 1:
+        channel.progress(setup=True)
+        readings |= _flops_and_solo_step(loop)
+    if job.ranks and job.ranks.nodes > 1:
+        notes.append(f"It ran on {job.ranks.nodes} nodes. GPU sensors cover the first alone.")
+    return {
+        "seconds_per_sample": seconds_per_sample,
+        "weights": timing.weights,
+        "samples": timing.total("samples"),
+        "readings": readings,
+        "notes": [*notes, *loop.notes(), *leak_notes(leaks)],
+    }
+
+
+def _clock_readings(loop: Loop, timing: Timing) -> dict[str, Any]:
+    seconds, cpu_seconds = (
+        timing.total("seconds"),
+        sum(loop.group.gather(timing.total("cpu_seconds"))),
+    )
+    waited = max(loop.group.gather(timing.total("wait_seconds")))
+    return {
+        "cpu_cores": cpu_seconds / seconds,
+        "cpu_seconds_per_sample": cpu_seconds / timing.total("samples"),
+        "data_wait_share": min(waited / seconds, 1.0),
+        "epoch_share": timing.epoch_share,
+        "epoch_start_seconds": timing.epoch_start_seconds,
+        "timed_samples": timing.marks[-1].samples - timing.marks[0].samples,
+    }
+
+
+def _memory_readings(
+    loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved: int
+) -> dict[str, Any]:
+    def each(read: Callable[[int], int]) -> list[int]:
+        own = [read(card) for card in dict.fromkeys(loop.replicas)]
+        return [value for rank in loop.group.gather(own) for value in rank]
+
+    def peak(card: int) -> int:
+        """A graph holds its own memory all the while, also when the short batch runs beside it."""
+        timed = torch.cuda.max_memory_allocated(card) + idle_pool_bytes(card)
+        return max(timed, warm_up_peaks[card])
+
+    allocated, host = each(peak), resource.getrusage(resource.RUSAGE_SELF)
+    reserved = each(lambda card: max(torch.cuda.max_memory_reserved(card), warm_up_reserved))
+    return {
+        "peak_memory_bytes": max(allocated, default=None),
+        "peak_memory_bytes_each": allocated or None,
+        "peak_reserved_bytes": max(reserved, default=None),
+        "peak_host_memory_bytes": max(loop.group.gather(host.ru_maxrss * 1024)),
+    }
+
+
+def _applied(loop: Loop) -> dict[str, Any]:
+    """What the settings came to on this machine."""
+    modules = loop.source.workload.model.modules()
+    cards = len(set(loop.replicas))
+    return {
+        "batch_size_used": loop.source.batch_size,
+        "devices_used": max(cards, loop.group.size),
+        "overhead_only": loop.settings.parallel == "dp" and cards == 1,
+        "batch_norm": any(
+            isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
+        ),
+        "repeats_samples": loop.feed.repeats_samples,
+        "epoch_samples": loop.source.epoch_samples,
+        "tokens_per_sample": loop.source.workload.tokens_per_sample,
+        "threads": torch.get_num_threads(),
+        "start_method": loop.feed.start_method,
+        **{name: allowed if cards else None for name, allowed in tf32_in_use().items()},
+    }
+
+
+def _flops_and_solo_step(loop: Loop) -> dict[str, Any]:
+    """Passes of their own, without other ranks, so they come last: FLOPs, and each rank's pace."""
+    source, objective = loop.source, loop.learner.objective
+    # A custom collate may pad by the batch's size, and a pace needs a real batch.
+    whole = source.workload.collate or loop.group.size > 1
+    flops = pace = None
+    # The counter cannot follow every model, and then the timing still stands.
+    with contextlib.suppress(Exception), without_cudnn_search():
+        samples, batch = example_batch(
+            source.workload,
+            source.own_batch_size if whole else min(source.batch_size, 2),
+            source.device,
+        )
+        counted = count_flops(objective, batch, samples)
+        flops = counted.forward + counted.backward or None
+        times = []
+        for _ in range(5 * (loop.group.size > 1)):
+            began = time.perf_counter()
+            objective(batch).backward()
+            loop.pacer.wait()
+            times.append(time.perf_counter() - began)
+        pace = min(times, default=None)
+    paces = loop.group.gather(pace)
+    return {"flops_per_sample": flops, "solo_step_seconds_each": paces if all(paces) else None}
+
+
+def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None:
+    model = loop.source.workload.model
+    if not math.isfinite(final_loss):
+        raise Diverged(f"The loss turned {'NaN' if math.isnan(final_loss) else 'infinite'}.")
+    if int(loop.learner.skipped) == loop.updates:
+        raise Diverged("No update: fp16 overflowed at every loss scale. Try bf16.")
+    if any(weight.isnan().any() for weight in _weights(model)):
+        raise Diverged("The weights turned NaN.")
+    if _checksums(model) == initial:
+        raise Diverged("No update: the weights never changed. Check the optimizer and its rate.")
+
+
+def _weights(model: nn.Module) -> Iterator[Tensor]:
+    """One at a time and on the host, where a copy costs the card nothing."""
+    for weight in model.parameters():
+        if weight.requires_grad and not nn.parameter.is_lazy(weight):
+            yield weight.detach().cpu()
+
+
+def _checksums(model: nn.Module) -> list[int]:
+    return [zlib.crc32(w.reshape(-1).view(torch.uint8).numpy().data) for w in _weights(model)]

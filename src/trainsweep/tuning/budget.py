@@ -1,0 +1,158 @@
+"""The tuner's trials: each set of changes measured at most once, within a budget."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainsweep.analysis.ranking import differences
+from trainsweep.plan.cases import Case, make_case
+from trainsweep.plan.settings import to_flat
+from trainsweep.process.jobs import Outcome
+from trainsweep.result.journal import Trial
+from trainsweep.run.plan import Bench
+from trainsweep.run.progress import trial_line
+from trainsweep.run.runner import Runner
+from trainsweep.tuning.moves import FLAGS, Changes
+
+CONFIRMATIONS = 3
+_CLOSING_SECONDS = 6.0  # for the result and its report
+_COMPILE_SECONDS = 20.0  # the least that it is worth starting with
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceLimits:
+    memory_bytes: float = math.inf
+    cores: float = math.inf
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One trial of the baseline with some changes."""
+
+    changes: Changes
+    case: Case
+    trial: Trial
+    duration: float
+    """What another trial of it would take."""
+    epochs: float = 1.0
+    """To reach the baseline's score."""
+
+    @property
+    def cost(self) -> float:
+        """What the search makes small: seconds for a sample, times the epochs needed."""
+        return (self.trial.seconds_per_sample or math.inf) * self.epochs
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return to_flat(self.case.settings)
+
+    @property
+    def cores(self) -> float:
+        return float(self.trial.readings.get("cpu_cores") or 0)
+
+    @property
+    def setup_seconds(self) -> float:
+        return sum(
+            self.trial.readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds")
+        )
+
+    def excess(self, limits: ResourceLimits) -> float:
+        """How many times over the limits it is. 1 if it is within them."""
+        readings = self.trial.readings
+        memory = readings.get("peak_reserved_bytes") or readings.get("peak_host_memory_bytes") or 0
+        return float(max(self.cores / limits.cores, memory / limits.memory_bytes, 1))
+
+
+class TrialBudget:
+    def __init__(self, bench: Bench, deadline: float) -> None:
+        self.bench, self.deadline = bench, deadline
+        self.workload = bench.scenario.workloads[0]
+        self.facts = bench.facts[self.workload.name]
+        self.probes: dict[str, Probe] = {}
+        self.dropped: dict[str, str] = {}
+        """The candidates that the budget had no room for, and what each would have changed."""
+        self.lacking_seconds = 0.0
+        """The most that any of them lacked."""
+        self._runner = Runner(bench, exploring=True)
+
+    def case(self, changes: Mapping[str, Any]) -> Case:
+        return make_case(self.workload, self.facts, {}, changes)
+
+    def is_new(self, changes: Changes) -> bool:
+        case = self.case(changes)
+        fresh = case.id not in self.probes and case.id not in self.dropped
+        return fresh and not self._runner.obstacle(case)
+
+    def start(self) -> Probe:
+        self.bench.deadline = self.deadline - _CLOSING_SECONDS
+        return self._measure({})
+
+    def probe(self, changes: Changes, best: Probe) -> Probe | None:
+        """None if measuring and then confirming it would not fit in the budget."""
+        if known := self.probes.get(self.case(changes).id):
+            return replace(known, changes=changes)
+        extra = self._repeated_setup(changes, best)
+        compiling = _COMPILE_SECONDS * (
+            bool(changes.get("compile")) and not best.settings["compile"]
+        )
+        latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
+        if (lacking := time.monotonic() + best.duration + extra + compiling - latest) > 0:
+            case = self.case(changes)
+            self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
+            self.lacking_seconds = max(self.lacking_seconds, lacking)
+            return None
+        self.bench.deadline = latest
+        return self._measure(changes)
+
+    def reserve(self, best: Probe) -> float:
+        """The time to keep for confirming the baseline, the best and the flags alone."""
+        baseline = self.probes[self.case({}).id]
+        flags = 0 if set(best.changes) <= set(FLAGS) else best.duration
+        return (CONFIRMATIONS + 0.5) * (
+            baseline.duration + best.duration + flags
+        ) + _CLOSING_SECONDS
+
+    def seconds_left(self) -> float:
+        return self.deadline - _CLOSING_SECONDS - time.monotonic()
+
+    def confirm(self, probe: Probe, number: int) -> Trial | None:
+        """A fresh trial, if there is time for it."""
+        self.bench.deadline = self.deadline - _CLOSING_SECONDS / 2
+        if time.monotonic() + probe.duration > self.bench.deadline:
+            return None
+        trial = self._runner.trial(probe.case, number)
+        print(trial_line("confirm", trial), file=sys.stderr)
+        return trial
+
+    def run(self, case: Case, kind: str, seed: int = 0, **options: Any) -> Outcome:
+        return self.bench.run(replace(self._runner.job(case, kind, **options), seed=seed))
+
+    def _measure(self, changes: Changes) -> Probe:
+        case, began = self.case(changes), time.monotonic()
+        trial = self._runner.trial(case, 0)
+        compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
+        self.probes[case.id] = Probe(
+            changes, case, trial, time.monotonic() - began - 0.8 * compiling
+        )
+        print(trial_line("search", trial), file=sys.stderr)
+        return self.probes[case.id]
+
+    def _repeated_setup(self, changes: Changes, best: Probe) -> float:
+        """Putting transformed data on the device reads all of it, in every trial."""
+        settings = to_flat(self.case(changes).settings)
+        reads_all = (settings["data_on"], settings["transform_on"]) == ("device", "cpu")
+        if not reads_all or (best.settings["data_on"], best.settings["transform_on"]) == (
+            "device",
+            "cpu",
+        ):
+            return 0.0
+        baseline = self.probes[self.case({}).id]
+        readings, workers = baseline.trial.readings, baseline.settings["num_workers"]
+        seconds = baseline.cost * (workers or readings.get("data_wait_share") or 0)
+        if workers:  # workers that keep up hide their time, and then their CPU time is the bound
+            starved = (readings.get("data_wait_share") or 0) > 0.25
+            seconds = seconds if starved else min(seconds, readings["cpu_seconds_per_sample"])
+        return float(seconds * (readings.get("epoch_samples") or 0))

@@ -1,0 +1,122 @@
+"""A tuning as things to use: lines of code to paste, and a scenario file."""
+
+import json
+import keyword
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainsweep import suite
+from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.settings import DEFAULTS
+from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.tuning.tune import Tuning
+
+_LOADER = ("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+
+
+def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
+    lines, device = [], "cuda" if on_gpu else "cpu"
+    if loader := [f"{key}={changes[key]}" for key in _LOADER if key in changes]:
+        lines.append(f"loader = DataLoader(dataset, ..., {', '.join(loader)})")
+    setup = {
+        "cudnn_benchmark": "torch.backends.cudnn.benchmark = True",
+        "tf32": 'torch.set_float32_matmul_precision("high")',
+        "channels_last": "model = model.to(memory_format=torch.channels_last)",
+        "fused_optimizer": "optimizer = YourOptimizer(model.parameters(), ..., fused=True)",
+        "compile": "model = torch.compile(model)",
+    }
+    lines += [line for key, line in setup.items() if changes.get(key)]
+    amp = changes.get("amp", "off")
+    lines += [f'scaler = torch.amp.GradScaler("{device}")'] * (amp == "fp16")
+    step = []
+    if changes.get("pin_memory"):
+        step.append("x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)")
+    if changes.get("channels_last"):
+        step.append("x = x.contiguous(memory_format=torch.channels_last)")
+    if amp != "off":
+        dtype = "torch.bfloat16" if amp == "bf16" else "torch.float16"
+        step += [f'with torch.autocast("{device}", {dtype}):', "    loss = ...  # the forward pass"]
+    if amp == "fp16":
+        step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
+    return [*lines, "# In each step:", *step] if step else lines
+
+
+def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
+    """They build the workload as the trials did, so that they train what was measured."""
+    trial_budget, settings = tuning.search.trial_budget, _best_settings(tuning)
+    workload, data = trial_budget.workload, trial_budget.bench.scenario.data
+    if Path(workload.file) in suite.workloads().values():
+        return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
+    ranks, imports, setup = settings["parallel"] == "ddp", _import_lines(workload), []
+    arguments = ["settings=settings"] * ("settings" in trial_budget.facts.supplied)
+    if data is not None:
+        imports.insert(0, "from pathlib import Path")
+        arguments.append(f"data=Path({str(data)!r})")
+    if "device" in trial_budget.facts.supplied:
+        imports.insert(0, "import torch")
+        name = repr(trial_budget.bench.machine["device"])
+        if ranks and trial_budget.bench.hardware.gpus:
+            imports.insert(0, "import os")
+            name = '"cuda", int(os.environ["LOCAL_RANK"])'
+        setup.append(f"device = torch.device({name})")
+        arguments.append("device=device")
+    rest = "settings"
+    if any(key.startswith(ARG_PREFIX) for key in settings):
+        imports.insert(0, "from dataclasses import replace")
+        arguments.append("**settings.args")
+        rest = "replace(settings, args={})"
+    built = f"{workload.function}({', '.join(arguments)})"
+    return [
+        *["# Start this with: torchrun --nproc-per-node=gpu"] * ranks,
+        *imports,
+        "from trainsweep import Settings, Trainer",
+        f"settings = Settings.load({str(scenario_file)!r})",
+        *setup,
+        f"trainer = Trainer({built}, {rest}{', device=device' * bool(setup)})",
+        "for batch in trainer.batches():  # one epoch",
+        "    loss = trainer.step(batch)",
+    ]
+
+
+def _import_lines(workload: WorkloadRef) -> list[str]:
+    """For a script in the folder that `tune` ran in."""
+    file, name = Path(workload.file), workload.function
+    folder = os.path.relpath(file.parent)
+    lines = [f"import sys; sys.path.insert(0, {folder!r})"] * (folder != ".")
+    if file.stem.isidentifier() and not keyword.iskeyword(file.stem):
+        return [*lines, f"from {file.stem} import {name}"]
+    return [*lines, f"import importlib; {name} = importlib.import_module({file.stem!r}).{name}"]
+
+
+def _best_settings(tuning: Tuning) -> dict[str, Any]:
+    return (tuning.winner.probe if tuning.winner else tuning.search.baseline).settings
+
+
+def best_scenario(tuning: Tuning, folder: Path) -> str:
+    """Its baseline is the winner, whether it is laid over the defaults or over the workload's."""
+    trial_budget, settings = tuning.search.trial_budget, _best_settings(tuning)
+
+    def relative(path: Path | str) -> str:
+        return os.path.relpath(Path(path).resolve(), folder.resolve())
+
+    name = trial_budget.workload.name
+    if Path(trial_budget.workload.file) not in suite.workloads().values():
+        name = relative(trial_budget.workload.file) + name.removeprefix(
+            Path(trial_budget.workload.file).stem
+        )
+    top = {"workload": name} | (
+        {"data": relative(data)} if (data := trial_budget.bench.scenario.data) else {}
+    )
+    own = {
+        k: v
+        for k, v in settings.items()
+        if v != DEFAULTS.get(k) or v != trial_budget.facts.baseline.get(k)
+    }
+
+    def lines(table: Mapping[str, Any]) -> str:
+        return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
+
+    return f"{lines(top)}\n[baseline]\n{lines(own)}"

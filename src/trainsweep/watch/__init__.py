@@ -1,1 +1,0 @@
-"""Watching a command that trainsweep did not write. No torch."""

@@ -1,0 +1,108 @@
+import json
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.commands import COMMAND, ENVIRONMENT, spawn
+from trainsweep.report.watch import verdict
+from trainsweep.script import log
+from trainsweep.sensors.gpu import Card, Driver, GpuSample
+
+STARVED = """
+import sys, time, torch
+class Slow(torch.utils.data.Dataset):
+    def __len__(self): return 40
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return index
+for epoch in range(2):
+    for batch in torch.utils.data.DataLoader(Slow(), batch_size=4, num_workers=1): pass
+print(sys.from_the_users_own_sitecustomize)
+"""
+
+
+def test_a_pytorch_programs_loader_is_seen_without_an_edit(tmp_path):
+    (tmp_path / "starved.py").write_text(STARVED)
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.from_the_users_own_sitecustomize = 7"
+    )
+    done = spawn(
+        *("watch", "--out=w.json", "--interval=0.5", "--", sys.executable, "starved.py"),
+        cwd=tmp_path,
+        PYTHONPATH=f"{ENVIRONMENT['PYTHONPATH']}:{tmp_path}",
+    )
+    found = json.loads((tmp_path / "w.json").read_text())
+    (loader,) = found["loaders"]
+    assert (done.stdout, done.returncode, found["bottleneck"]) == ("7\n", 0, "input")
+    assert (loader["place"], loader["batches"], loader["settings"]["num_workers"]) == (
+        "starved.py:9",
+        20,
+        1,
+    )
+    assert loader["wait_seconds"] >= 1.5
+    assert "batches/s" in done.stderr
+
+
+def test_input_output_signals_and_status_pass_through():
+    script = (
+        'trap "echo caught; exit 9" TERM; read line; echo "$line $0"; while :; do sleep 0.05; done'
+    )
+    command = [*COMMAND, "watch", "--", "sh", "-c", script, "--out"]
+    with subprocess.Popen(
+        command, env=ENVIRONMENT, stdin=-1, stdout=-1, stderr=-1, text=True
+    ) as watch:
+        print("hello", file=watch.stdin, flush=True)
+        assert watch.stdout.readline() == "hello --out\n"
+        watch.send_signal(signal.SIGTERM)
+        out, err = watch.communicate(timeout=60)
+    assert (out, watch.returncode) == ("caught\n", 9)
+    assert "No PyTorch DataLoader was seen" in err
+
+
+def test_a_command_that_does_not_exist(tmp_path):
+    done = spawn("watch", "--", "no-such-command", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (127, 1)
+
+
+@pytest.mark.parametrize(
+    ("busy", "waited", "name"), [(20, 6, "input"), (30, 0.1, "host"), (97, 0.1, "device")]
+)
+def test_the_verdict_covers_the_training_and_the_card_in_use(
+    tmp_path, monkeypatch, busy, waited, name
+):
+    """On a fake NVML: 10 s of start-up, then 10 s of training on the second of two cards."""
+    clock = SimpleNamespace(now=0)
+
+    class FakeGpu:
+        def __init__(self, uuid):
+            self.ours = uuid == "b"
+
+        def sample(self):
+            working = self.ours and clock.now > 10
+            return GpuSample(busy * working, 2**30 * working, 100.0, 50, ())
+
+        def processes(self):
+            return []
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(log, "Gpu", FakeGpu)
+    monkeypatch.setattr(log, "read_driver", lambda: Driver(cards=(Card("a", "A"), Card("b", "B"))))
+    monkeypatch.setattr(log, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    watched = log.Log(tmp_path)
+    for clock.now in range(1, 21):
+        watched.read(SimpleNamespace(cpu_seconds=lambda: clock.now, size=1))
+    loader = {
+        "place": "x",
+        "settings": {},
+        "batches": 9,
+        "wait_seconds": waited,
+        "first": 10,
+        "last": 20,
+    }
+    (tmp_path / "1.json").write_text(json.dumps([loader]))
+    summary = watched.summary()
+    assert (summary["gpus"], summary["gpu_utilization"]) == (["B"], busy)
+    assert verdict(summary, 8)["bottleneck"] == name
