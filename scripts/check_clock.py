@@ -21,8 +21,10 @@ import numpy as np
 
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import Settings, effective
+from trainsweep.process.jobs import Failure
+from trainsweep.process.tasks import TimeTrial
 from trainsweep.result.journal import Trial
-from trainsweep.run.plan import Bench, Request
+from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 
 TUTORIAL = Settings(batch_size=64, num_workers=4)
@@ -59,15 +61,15 @@ def workload(size=1):
 """
 
 
-def measure(bench: Bench, settings: Settings, number: int) -> tuple[float, Trial]:
-    trial = Runner(bench).trial(case_for(bench, settings), number)
+def measure(runner: Runner, settings: Settings, number: int) -> tuple[float, Trial]:
+    trial = runner.trial(case_for(runner, settings), number)
     if trial.seconds_per_sample is None:
         sys.exit(f"{trial.case}: {trial.status}: {trial.reason}")
     return 1 / trial.seconds_per_sample, trial
 
 
-def case_for(bench: Bench, settings: Settings) -> Case:
-    return Case(bench.scenario.workloads[0], effective(settings))
+def case_for(runner: Runner, settings: Settings) -> Case:
+    return Case(runner.plan.scenario.workloads[0], effective(settings))
 
 
 def verdict(name: str, values: list[float], low: float, high: float) -> bool:
@@ -85,12 +87,12 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
     records[:, 0] %= 10
     records.tofile(folder / "data_batch_1.bin")
     met = []
-    with Bench(Request(scenario="small_cnn", data=folder)) as bench:
+    with Runner(Request(scenario="small_cnn", data=folder)) as runner:
         for name in options.cases:
             settings, low, high = PLAIN_CASES[name]
-            if not bench.hardware.gpus:  # the plain loop's pinning is then dropped too
+            if not runner.plan.hardware.gpus:  # the plain loop's pinning is then dropped too
                 settings = replace(settings, pin_memory=False)
-            if reason := Runner(bench).obstacle(case_for(bench, settings)):
+            if reason := runner.plan.obstacle(case_for(runner, settings)):
                 print(f"{name}: not measured. {reason}")
                 continue
             command = [sys.executable, options.program, name, f"--samples={options.samples}"]
@@ -99,7 +101,7 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
                 printed = subprocess.check_output(
                     [*command, f"--epochs={options.epochs}"], stderr=subprocess.DEVNULL
                 )
-                rate, trial = measure(bench, settings, number)
+                rate, trial = measure(runner, settings, number)
                 ratios.append(rate / json.loads(printed)["samples_per_second"])
                 cores.append(trial.readings["cpu_cores"])
             met.append(verdict(f"{name}, trainsweep / plain loop", ratios, low, high))
@@ -112,13 +114,13 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
 def against_sleep(options: Any, folder: Path) -> list[bool]:
     (folder / "sleeper.py").write_text(SLEEPER)
     met = []
-    with Bench(Request(scenario=str(folder / "sleeper.py"))) as bench:
+    with Runner(Request(scenario=str(folder / "sleeper.py"))) as runner:
         for workers in (0, 2, 4):
             calculated = max(workers, 1) / SLEEP_SECONDS
             for epoch_seconds in (4, 60):  # timed whole, and by a window
                 size = round(calculated * epoch_seconds)
                 settings = Settings(batch_size=10, num_workers=workers, args={"size": size})
-                trials = [measure(bench, settings, n) for n in range(options.pairs)]
+                trials = [measure(runner, settings, n) for n in range(options.pairs)]
                 ratios = [rate / calculated for rate, _ in trials]
                 name = f"{workers} workers, epochs of {epoch_seconds} s, measured / calculated"
                 met.append(verdict(name, ratios, 0.95, 1.05))
@@ -129,13 +131,15 @@ def against_sleep(options: Any, folder: Path) -> list[bool]:
 
 def sensor_cost(options: Any, folder: Path) -> list[bool]:
     ratios, cores = [], []
-    with Bench(Request(scenario="small_cnn")) as bench:
-        settings = TUNED if bench.hardware.gpus else ON_DEVICE
+    with Runner(Request(scenario="small_cnn")) as runner:
+        settings = TUNED if runner.plan.hardware.gpus else ON_DEVICE
         for number in range(options.pairs):
-            job = Runner(bench).trial_job(case_for(bench, settings), number)
-            unwatched = bench.run(job).value["seconds_per_sample"]
-            rate, trial = measure(bench, settings, number)
-            ratios.append(rate * unwatched)
+            task = TimeTrial(number, 0.0, runner.plan.scenario.min_time)
+            unwatched = runner.ask(case_for(runner, settings), task)
+            if isinstance(unwatched, Failure):
+                sys.exit(unwatched.reason)
+            rate, trial = measure(runner, settings, number)
+            ratios.append(rate * unwatched.seconds_per_sample)
             cores.append(trial.readings["sensor_cores"])
     return [
         verdict("sensors, CPU cores", cores, 0, 0.03),

@@ -8,6 +8,7 @@ The noise file has a row for each trial, with `case`, `samples_per_second` and
 """
 
 import argparse
+import functools
 import math
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from trainsweep.analysis.sequential import FIRST_REPEATS, next_pair
 from trainsweep.result.records import CaseResult, Result
 
 CASES = 20
+H100_NOISE = Path(__file__).with_name("noise-h100.csv")
 AGAINST_PAIRS = 150  # a budget of 600 s, at 2 s a trial
 Spreads = list[tuple[float, float]]
 
@@ -98,7 +100,8 @@ def against(world: World) -> Gate:
     return world.gate(sequential=True)
 
 
-def read_spreads(file: str) -> Spreads:
+@functools.cache
+def read_spreads(file: Path | str) -> Spreads:
     logs = (
         pd.read_csv(file)
         .set_index("case")[["samples_per_second", "cpu_seconds_per_1000"]]
@@ -204,7 +207,7 @@ def main() -> None:
     )
     checks = parser.add_subparsers(required=True)
     simulated = checks.add_parser("simulate")
-    simulated.add_argument("--noise", default=Path(__file__).with_name("noise-h100.csv"))
+    simulated.add_argument("--noise", default=H100_NOISE)
     simulated.add_argument("--runs", type=int, default=4000)
     simulated.set_defaults(check=simulate)
     real = checks.add_parser("live")

@@ -18,8 +18,9 @@ from statistics import median
 
 from trainsweep.plan.cases import expand
 from trainsweep.result.build import build_result
+from trainsweep.result.header import Shard
 from trainsweep.result.journal import Journal
-from trainsweep.run.plan import Bench, Request
+from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 
 PAIRS = 15  # the median of five can stray by more than the 5% that is being checked
@@ -69,12 +70,12 @@ def ddp(folder: Path) -> bool:
         "--local-addr=127.0.0.1",
     ]
     ratios = []
-    with Bench(Request(scenario=str(folder / "s.toml"))) as bench:
+    with Runner(Request(scenario=str(folder / "s.toml"))) as runner:
         for number in range(PAIRS):
             plain = subprocess.check_output(
                 [*torchrun, "--nproc-per-node=2", str(folder / "w.py")], stderr=subprocess.DEVNULL
             )
-            trial = Runner(bench).trial(bench.cases[0], number)
+            trial = runner.trial(runner.plan.cases[0], number)
             if trial.seconds_per_sample is None:
                 sys.exit(f"{trial.status}: {trial.reason}")
             ratios.append(1 / trial.seconds_per_sample / float(plain))
@@ -86,16 +87,17 @@ def grid(folder: Path) -> bool:
     """One real trial stands in for all 10,000, so that the files have their real size."""
     sizes = list(range(1, 2501))
     (folder / "s.toml").write_text(f'workload = "w.py"\nrepeats = 4\n[grid]\nbatch_size = {sizes}')
-    with Bench(Request(scenario=str(folder / "s.toml"))) as bench:
-        real = Runner(bench).trial(bench.cases[0], 0)
+    with Runner(Request(scenario=str(folder / "s.toml"))) as runner:
+        real = runner.trial(runner.plan.cases[0], 0)
         began = time.perf_counter()
-        header = bench.header(expand(bench.scenario, bench.facts))
+        facts = {ref.name: target.facts for ref, target in runner.plan.targets.items()}
+        header = runner.plan.header(expand(runner.plan.scenario, facts))
         planning = time.perf_counter() - began
     for index in range(10):
-        own = header["cases"][index::10]
-        shard = {"index": index + 1, "count": 10, "cases": header["cases"]}
-        trials = [replace(real, case=case["name"], number=n) for case in own for n in range(4)]
-        journal = Journal(folder, header | {"cases": own, "shard": shard}, trials)
+        own = header.cases[index::10]
+        shard = Shard(index + 1, 10, header.cases)
+        trials = [replace(real, case=case.name, number=n) for case in own for n in range(4)]
+        journal = Journal(folder, replace(header, cases=own, shard=shard), trials)
         (folder / f"{index}.json").write_text(json.dumps(build_result(journal), indent=1))
     began = time.perf_counter()
     subprocess.run(

@@ -24,6 +24,10 @@ class Unsupported(RuntimeError):
     """These settings cannot take effect on this machine or workload, so the case is skipped."""
 
 
+class Diverged(Exception):
+    """The case ran, but did not train."""
+
+
 def choices_hint(wrong: object, choices: Iterable[str]) -> str:
     """The sentences that follow a wrong name: the valid ones, and the likeliest."""
     valid = list(choices)

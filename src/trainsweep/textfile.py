@@ -1,6 +1,8 @@
 """Users' text: reading it however it was encoded, and showing it safely."""
 
 import codecs
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainsweep.errors import InputError
@@ -24,6 +26,11 @@ def read_text(path: Path, *, limit_mb: int) -> str:
             f"{path}: byte {error.start} is not valid text. Save the file as UTF-8."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def printable(text: object) -> str:

@@ -131,7 +131,7 @@ from trainsweep.process.jobs import Job, RepoCopy
 from trainsweep.plan.workloads import WorkloadRef
 tree, copy, installed = sys.argv[1:4]
 sys.path.insert(0, installed)
-redirect.enter(Job(kind="trial", workload=WorkloadRef(f"{tree}/w.py"), tree=RepoCopy(tree, copy)))
+redirect.enter(Job(task=None, workload=WorkloadRef(f"{tree}/w.py"), repo_copy=RepoCopy(tree, copy)))
 try:
     exec(sys.argv[4])
 except InputError as error:

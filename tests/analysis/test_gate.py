@@ -182,7 +182,10 @@ def test_noise_alone_rarely_fails_and_a_planted_slow_down_does():
     rng = np.random.default_rng(0)
 
     def failures(run, count, slower=0.0):
-        worlds = (check_gate.World(rng, check_gate.H100_SPREADS, slower) for _ in range(count))
+        worlds = (
+            check_gate.World(rng, check_gate.read_spreads(check_gate.H100_NOISE), slower)
+            for _ in range(count)
+        )
         return sum(run(world).exit_status(strict=False) for world in worlds)
 
     assert failures(check_gate.stored(3), 300) <= 3

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.commands import call, leftovers, spawn, start, wait_until
 from tests.support.results import MACHINE
 from trainsweep import suite
 from trainsweep.errors import InputError
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Trial
 from trainsweep.result.saving import open_journal, resume_journal
 
@@ -75,19 +77,14 @@ def test_an_edit_stops_the_run_before_it_mixes_two_trainings(folder):
     assert spawn(*command, "--resume", cwd=folder).returncode == 0
 
 
-HEADER = {
-    "run_id": "0" * 12,
-    "scenario": {"name": "s", "repeats": 2},
-    "code": {"w": "1"},
-    "machine": MACHINE,
-    "cases": [],
-}
+HEADER = RunHeader(label="", scenario={"name": "s", "repeats": 2}, code={"w": "1"}, machine=MACHINE)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"scenario": {"name": "s", "repeats": 3}}, "the scenario"),
+        ({"scenario": {"name": "s", "repeats": 3}}, "the scenario or options"),
+        ({"version": "0.0.9"}, r"the release of trainsweep \(.*0.0.9\)"),
         ({"code": {"w": "2"}}, "the workload's code"),
         ({"machine": MACHINE | {"torch": "3"}}, r"the machine \(torch\)"),
     ],
@@ -95,7 +92,7 @@ HEADER = {
 def test_resume_refuses_what_has_changed(tmp_path, change, named):
     open_journal(tmp_path / "r.json", HEADER).held.close()
     with pytest.raises(InputError, match=f"{named} changed"):
-        resume_journal(tmp_path / "r.json", HEADER | change)
+        resume_journal(tmp_path / "r.json", replace(HEADER, **change))
 
 
 def test_resume_drops_a_line_that_a_kill_tore(tmp_path):
@@ -113,7 +110,7 @@ def test_resume_drops_a_line_that_a_kill_tore(tmp_path):
 def test_two_runs_never_share_a_file(tmp_path):
     first = open_journal(tmp_path / "r.json", HEADER)
     with pytest.raises(InputError, match="another run is writing it"):
-        open_journal(tmp_path / "r.json", HEADER | {"run_id": "1" * 12})
+        open_journal(tmp_path / "r.json", replace(HEADER, run_id="1" * 12))
     with pytest.raises(InputError, match="still going"):
         resume_journal(tmp_path / "r.json", HEADER)
     first.held.close()

@@ -14,7 +14,8 @@ from tests.support.commands import call, spawn
 from trainsweep import suite
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.workloads import WorkloadRef
-from trainsweep.run.plan import Bench, Request
+from trainsweep.run.request import Request
+from trainsweep.run.runner import Runner
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
 FAULTS = {
@@ -183,11 +184,28 @@ def test_dry_run_lists_the_selection_after_its_baseline(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_k_matches_the_ids_and_not_the_tests_own_name(tmp_path):
+    def selected(expression):
+        done = spawn("run", "smoke", "--device=cpu", "--dry-run", "-k", expression, cwd=tmp_path)
+        return done.returncode, len(done.stdout.split())
+
+    assert selected("train or benchmark") == (1, 0)
+    assert selected("not train and(batch_size=64)")[0] == 0
+
+
+def test_a_grids_arguments_are_for_its_own_workloads_alone(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'workload = ["small_cnn", "resnet18"]\n[[grid]]\nworkload = "small_cnn"\nargs.width = 2'
+    )
+    done = spawn("run", "s.toml", "--device=cpu", "--dry-run", cwd=tmp_path)
+    assert ["args.width=2" in line for line in done.stdout.split()] == [False, True, False]
+
+
 def test_a_set_value_that_no_case_uses_draws_a_warning():
     overrides = ("num_workers=0", "prefetch_factor=4")
     scenario = Scenario(name="s", source="s", workloads=(WorkloadRef(str(FAULTY)),))
-    with Bench(Request(scenario=scenario, overrides=overrides, device="cpu")) as bench:
-        (warning,) = (text for text in bench.warnings if text.startswith("--set"))
+    with Runner(Request(scenario=scenario, overrides=overrides, device="cpu")) as runner:
+        (warning,) = (text for text in runner.plan.warnings if text.startswith("--set"))
     assert warning.startswith("--set prefetch_factor=4 is in no case")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import trainsweep
 from tests.support.commands import leftovers, spawn, start
+from trainsweep import suite
 from trainsweep.plan.scenario import read_scenario
 from trainsweep.result.read import read_result
 
@@ -74,3 +75,13 @@ def test_ctrl_c_keeps_the_trials_and_the_earlier_tuning(folder):
     assert sorted(file.name for file in earlier.iterdir()) == ["best.toml", "result.json"]
     assert (folder / "out" / "notes.txt").exists()
     assert not (folder / "out" / "best.toml").exists()
+
+
+def test_a_tuning_that_is_killed_leaves_its_trials_in_a_journal(tmp_path):
+    faulty = suite.ROOT / "tests" / "support" / "faulty.py"
+    with start("tune", faulty, "--device=cpu", "--out=t", cwd=tmp_path) as run:
+        assert any(line.startswith("[search]") for line in run.stderr)
+        run.kill()
+    (journal,) = (tmp_path / "t").glob("*.journal")
+    found = read_result(journal)
+    assert (found.partial, found.cases[0].status) == (True, "ok")

@@ -9,13 +9,15 @@ import pytest
 from trainsweep.cluster.peers import Peers
 from trainsweep.errors import InputError
 from trainsweep.process.jobs import Ranks
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Trial
 
 MACHINE = {"nodes": 2, "gpus": ["A"], "cpu": "x", "torch": "2"}
 HEADER = {
     "version": "1",
     "scenario": {"seed": 0},
-    "cases": ["w[amp=off]"],
+    "label": "",
+    "cases": [{"name": "w", "params": {}, "cell": {}}],
     "code": {"w": "1"},
     "data": {"w": {"size": 8, "fingerprint": "a"}},
     "machine": MACHINE,
@@ -32,7 +34,7 @@ def on_nodes(headers, then=None, *, nodes=None, seconds=30):
         place = Ranks(nodes=nodes or len(headers), node=node, host="127.0.0.1", port=port)
         with contextlib.closing(Peers(place)) as peers:
             try:
-                warnings = peers.meet(headers[node], seconds)
+                warnings = peers.meet(RunHeader.from_document(headers[node]), seconds)
                 return then(node, peers) if then else warnings
             except InputError as error:
                 return str(error)
@@ -44,17 +46,17 @@ def on_nodes(headers, then=None, *, nodes=None, seconds=30):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"scenario": {"seed": 3}}, "scenario or options"),
-        ({"cases": ["w[amp=bf16]"]}, "cases"),
-        ({"code": {"w": "2"}}, "workload's code"),
-        ({"data": {"w": {"size": 9, "fingerprint": "a"}}}, "data set's size"),
-        (OTHER_SAMPLES, "data samples"),
-        ({"machine": MACHINE | {"gpus": ["A", "A"]}}, "GPUs"),
+        ({"scenario": {"seed": 3}}, "the scenario or options"),
+        ({"cases": []}, "the selection of cases"),
+        ({"code": {"w": "2"}}, "the workload's code"),
+        ({"data": {"w": {"size": 9, "fingerprint": "a"}}}, "the data"),
+        (OTHER_SAMPLES, "the data"),
+        ({"machine": MACHINE | {"gpus": ["A", "A"]}}, "the machine (gpus)"),
     ],
 )
 def test_every_node_refuses_one_that_would_run_something_else(change, named):
     for error in on_nodes({0: HEADER, 1: HEADER, 2: HEADER | change}):
-        assert error.startswith(f"node 2 differs from node 0 in its {named}.")
+        assert error.startswith(f"node 2 differs from node 0 in {named}.")
 
 
 def test_another_cpu_is_only_a_warning():

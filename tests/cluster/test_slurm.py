@@ -8,12 +8,14 @@ import signal
 import socket
 import subprocess
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import trainsweep
 from tests.support.commands import spawn, start, wait_until
+from tests.support.needs import require
 from trainsweep import suite
 from trainsweep.result.read import read_result
 
@@ -60,9 +62,9 @@ def configuration(folder):
 
 @pytest.fixture(scope="module")
 def slurm():
-    pytest.importorskip("submitit")
-    if os.geteuid() or not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
-        pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
+    require(find_spec("submitit"), "needs submitit")
+    installed = all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch")))
+    require(installed and not os.geteuid(), "needs root, and Debian's Slurm and munge packages")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)
@@ -149,6 +151,21 @@ def test_a_run_survives_its_submitter_and_a_lost_job_is_retried_once(slurm, fold
     assert ours["benchmarks"][1]["extra_info"].keys() == local["benchmarks"][1]["extra_info"].keys()
 
 
+def test_every_job_uses_the_largest_batch_that_planning_found(slurm, tmp_path):
+    (tmp_path / "size.txt").write_text("64")
+    counted = (
+        'def workload(data, settings):\n    print(settings.batch_size, file=open("sizes", "a"))'
+    )
+    (tmp_path / "w.py").write_text(SIZED.replace("def workload(data):", counted))
+    (tmp_path / "s.toml").write_text(
+        'workload = "w.py"\ndata = "size.txt"\nrepeats = 2\nmin_time = 0.05\n'
+        '[baseline]\nbatch_size = "max"'
+    )
+    assert spawn(*RUN, cwd=tmp_path, **slurm.variables).returncode == 0
+    assert (tmp_path / "sizes").read_text().split().count("16") == 1  # each search begins there
+    assert read_result(tmp_path / "r.json").cases[0].each("batch_size_used") == [64, 64]
+
+
 def test_ctrl_c_cancels_what_was_submitted(slurm, folder):
     with start(*RUN, cwd=folder, env=slurm.variables) as run:
         assert wait_until(lambda: slurm("squeue", "-h"))
@@ -179,7 +196,7 @@ def test_an_edit_stops_the_run_and_loses_nothing(slurm, tmp_path, name, edit, na
     file = tmp_path / name
     before = file.read_text()
     with start(*RUN, cwd=tmp_path, env=slurm.variables) as run:
-        assert wait_until((tmp_path / "r.json.slurm" / "0.json").exists)
+        assert wait_until((tmp_path / "r.json.slurm" / "0.journal").exists)
         file.write_text(edit)
         assert named in run.communicate(timeout=300)[1]
     first = read_result(tmp_path / "r.json")

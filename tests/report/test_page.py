@@ -1,11 +1,13 @@
 import itertools
 import shutil
+from importlib.util import find_spec
 
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from tests.support.commands import call
+from tests.support.needs import require
 from tests.support.results import around, case, gpu_run, large_grid, result, save
 from trainsweep.analysis.pooling import columns
 from trainsweep.report import page
@@ -94,9 +96,13 @@ def test_each_plot_is_saved_twice_and_only_stale_ones_are_removed(report):
 
 
 def test_the_page_works_offline_in_a_browser(report, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api", reason="needs the dev extra")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on PATH")
+    require(find_spec("playwright"), "needs the dev extra")
+    from playwright import sync_api as playwright
+
+    require(
+        (chromium := shutil.which("chromium") or shutil.which("google-chrome")),
+        "needs Chromium on PATH",
+    )
     alone = shutil.copy(report / "index.html", tmp_path)
     with playwright.sync_playwright() as driver:
         tab = driver.chromium.launch(executable_path=chromium).new_page(offline=True)

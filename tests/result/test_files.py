@@ -6,6 +6,7 @@ from tests.support.results import around, case, document, result, save
 from trainsweep import Settings
 from trainsweep.errors import InputError
 from trainsweep.result.files import replacing, strict_json
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.privacy import scrub
 from trainsweep.result.read import read_result
@@ -34,7 +35,7 @@ def test_readings_are_combined_as_each_deserves():
 
 
 def test_a_trial_is_on_disk_at_once_and_a_torn_last_line_is_dropped(tmp_path):
-    journal = Journal.create(tmp_path / "r.journal", {"format": 1})
+    journal = Journal.create(tmp_path / "r.journal", RunHeader(label="", scenario={}, machine={}))
     trial = Trial(case="a", number=0, status="ok", seconds_per_sample=0.5)
     journal.append(trial)
     assert Journal.parse(journal.path, journal.path.read_text() + '{"case": "a", "nu').trials == [

@@ -7,7 +7,7 @@ from trainsweep.plan.cases import Case
 from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.result.journal import Trial
 from trainsweep.run import budget
-from trainsweep.run.plan import Request, resolve_scenario
+from trainsweep.run.request import Request, resolve_scenario
 
 
 def case(workers):

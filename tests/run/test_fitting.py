@@ -1,13 +1,14 @@
 import pytest
 
-from trainsweep.process.jobs import Outcome
+from trainsweep.process.jobs import Failure
 from trainsweep.run.fitting import accumulation_advice, largest_batch
 
 
 def memory_for(most, skipped=()):
     def attempt(size, steps=1):
-        status = "ok" if size <= most else "out_of_memory"
-        return Outcome(status="skipped" if size in skipped else status)
+        if size in skipped:
+            return Failure("skipped", "")
+        return None if size <= most else Failure("out_of_memory", "")
 
     return attempt
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support.commands import COMMAND, ENVIRONMENT, spawn
 from trainsweep.report.watch import verdict
 from trainsweep.script import log
+from trainsweep.sensors import poller
 from trainsweep.sensors.gpu import Card, Driver, GpuSample
 
 STARVED = """
@@ -88,9 +89,9 @@ def test_the_verdict_covers_the_training_and_the_card_in_use(
             return []
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(log, "Gpu", FakeGpu)
+    monkeypatch.setattr(poller, "Gpu", FakeGpu)
     monkeypatch.setattr(log, "read_driver", lambda: Driver(cards=(Card("a", "A"), Card("b", "B"))))
-    monkeypatch.setattr(log, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(poller, "time", SimpleNamespace(monotonic=lambda: clock.now))
     watched = log.Log(tmp_path)
     for clock.now in range(1, 21):
         watched.read(SimpleNamespace(cpu_seconds=lambda: clock.now, size=1))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainsweep.sensors import recorder
+from trainsweep.sensors import poller, recorder
 from trainsweep.sensors.gpu import Gpu, GpuSample
 from trainsweep.sensors.machine import cpu_quota, describe_commit
 from trainsweep.sensors.processes import ProcessTree
@@ -40,7 +40,9 @@ class ScriptedGpu:
 def card(monkeypatch):
     card = ScriptedGpu()
     clock = SimpleNamespace(monotonic=lambda: card.now, process_time=lambda: 0.0)
-    monkeypatch.setattr(recorder, "time", clock)
+    for module in (poller, recorder):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(poller, "Gpu", lambda scripted: scripted)
     return card
 
 
@@ -48,12 +50,12 @@ def record(card, segments, weights, gpu=None):
     """Each segment is a second long, with its utilisation and watts."""
     watching = recorder.Recorder([gpu or card])
     card.users += 1
-    tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now)
+    tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now, size=1)
     watching.mark(0)
     for number, (utilization, watts) in enumerate(segments, start=1):
         for tick in range(5):
             card.now = number - 1 + 0.1 + 0.2 * tick
-            watching.poll(tree)  # NVML lags: this still shows the period before
+            watching.poller.poll(tree)  # NVML lags: this still shows the period before
             card.utilization = utilization
         card.now, card.joules = number, card.joules + watts
         watching.mark(number)

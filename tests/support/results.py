@@ -7,6 +7,7 @@ import uuid
 from trainsweep.plan.cases import case_id
 from trainsweep.plan.settings import Settings, from_flat, to_flat
 from trainsweep.result.build import build_result
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.read import parse_result
 
@@ -69,7 +70,7 @@ def document(*cases, baseline=BASELINE, machine=None, commit="a" * 40, **header)
         "baselines": {w: to_flat(Settings(**baseline)) for w in workloads},
         "cases": planned,
     }
-    return build_result(Journal(None, whole | header, trials))
+    return build_result(Journal(None, RunHeader.from_document(whole | header), trials))
 
 
 def result(*cases, file="test.json", **options):

@@ -30,7 +30,7 @@ if __name__ == "__main__":
     from trainsweep.trial.setup import loop_for, with_baseline
     from trainsweep.plan.workloads import WorkloadRef
 
-    job = Job(kind="", workload=WorkloadRef(os.path.abspath(__file__)))
+    job = Job(task=None, workload=WorkloadRef(os.path.abspath(__file__)))
     if "RANK" not in os.environ:
         with_baseline(job)
         launch(Ranks(each_node=2), [sys.executable, *sys.argv])

@@ -19,6 +19,7 @@ from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.scaling import curves, imbalance
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.result.build import build_result
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.read import read_result
 
@@ -116,7 +117,9 @@ def test_one_slow_trial_does_not_make_a_device_lag(tmp_path):
     header["cases"] = [{"name": "c", "params": {"workload": "w"}, "cell": {}}]
     trial = partial(Trial, case="c", number=0, status="ok", seconds_per_sample=1)
     trials = [trial(readings={"solo_step_seconds_each": each}) for each in ([1, 80], [2, 1])]
-    (found,) = build_result(Journal(tmp_path, header, trials))["benchmarks"]
+    (found,) = build_result(Journal(tmp_path, RunHeader.from_document(header), trials))[
+        "benchmarks"
+    ]
     assert found["extra_info"]["solo_step_seconds_each"] == [1, 1]
 
 

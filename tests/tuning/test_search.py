@@ -2,6 +2,7 @@
 
 import tomllib
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,10 @@ from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.jobs import Job, Outcome
+from trainsweep.process.tasks import FirstLosses, Learned, Losses
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
-from trainsweep.tuning import budget as lab
+from trainsweep.tuning import budget as trial_budget
 from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
 from trainsweep.tuning.snippets import best_scenario, flag_lines
@@ -39,7 +40,7 @@ def small_network(s):
 
 
 class Machine:
-    """Stands in for the bench, the runner and the clock."""
+    """Stands in for the runner, its plan and the clock."""
 
     def __init__(
         self, rates, baseline, seed=0, seconds=2.0, breaks=lambda s: None, spoils=lambda s: False
@@ -50,7 +51,9 @@ class Machine:
         facts = WorkloadFacts(
             to_flat(baseline), {}, {"size": 50_000}, True, True, True, has_score=True
         )
-        self.facts, self.hardware, self.machine = {"net": facts}, Hardware(1, 9), MACHINE
+        self.facts, self.hardware, self.machine = lambda _: facts, Hardware(1, 9), MACHINE
+        self.plan, self.began = self, 0
+        self.header = lambda cases: None
 
     def monotonic(self):
         return self.now
@@ -58,7 +61,7 @@ class Machine:
     def obstacle(self, case):
         return obstacle(case.settings, self.hardware)
 
-    def trial(self, case, number):
+    def trial(self, case, number, deadline):
         s = case.settings
         loader, host, card = self.rates(s)
         rate = min(loader, host, card) * self.rng.lognormal(
@@ -68,8 +71,8 @@ class Machine:
         self.compiled |= s.compile
         setup = self.seconds + 3 * (s.data_on == "device" and s.transform_on == "cpu")
         self.now += setup + compiling + min(max(50_000 / rate, 1.2), 3)
-        if self.now > self.deadline:
-            self.now = self.deadline
+        if self.now > deadline:
+            self.now = deadline
             return Trial(case=case.id, number=number, status="timeout", reason="budget")
         if status := self.breaks(s):
             return Trial(case=case.id, number=number, status=status, reason="planted")
@@ -88,30 +91,24 @@ class Machine:
             case=case.id, number=number, status="ok", seconds_per_sample=1 / rate, readings=readings
         )
 
-    def job(self, case, kind, **options):
-        return Job(kind=kind, settings=case.settings, options=options)
-
-    def run(self, job):
+    def ask(self, case, task, limits, seed_offset):
         self.now += self.seconds
-        if job.kind == "curve":
-            return Outcome(status="ok", value={"losses": [2.0, 1.0 + self.spoils(job.settings)]})
-        epochs = {64: 1, 256: 1, 1024: 3}[job.settings.batch_size]
-        reached = epochs if epochs <= job.options["max_epochs"] else None
-        return Outcome(status="ok", value={"scores": [0.6], "epochs_to_target": reached})
+        if isinstance(task, FirstLosses):
+            return Losses([2.0, 1.0 + self.spoils(case.settings)], random=False)
+        epochs = {64: 1, 256: 1, 1024: 3}[case.settings.batch_size]
+        return Learned(0, [0.6] * epochs, 1.0 if epochs <= task.max_epochs else None)
 
 
 @pytest.fixture
 def tuned(monkeypatch, tmp_path):
     def run(rates=small_network, baseline=None, budget=120, allow=(), limits=None, **options):
         machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
-        for module in (lab, tune):
+        for module in (trial_budget, tune):
             monkeypatch.setattr(module, "time", machine)
-        monkeypatch.setattr(lab, "Runner", lambda bench, exploring: machine)
-        monkeypatch.setattr(tune, "_save", lambda *_: None)
-        limits = lab.ResourceLimits(**limits or {})
-        found = tune.tune(
-            machine, began=0, budget=budget, allow=frozenset(allow), limits=limits, path=None
-        )
+        monkeypatch.setattr(tune, "open_journal", lambda *_: mock.Mock())
+        monkeypatch.setattr(tune, "save_result", lambda *_: None)
+        limits = trial_budget.ResourceLimits(**limits or {})
+        found = tune.tune(machine, budget=budget, allow=frozenset(allow), limits=limits, path=None)
         assert machine.now <= budget
         changes = found.winner and changed(
             found.winner.probe.settings, found.baseline.probe.settings

@@ -22,10 +22,11 @@ from trainsweep.result.journal import Journal
 from trainsweep.result.read import parse_result
 from trainsweep.result.records import Result
 from trainsweep.result.saving import open_journal, save_result
-from trainsweep.run.plan import Bench, Request, resolve_scenario
 from trainsweep.run.progress import trial_line
+from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.runner import Runner
 from trainsweep.sensors.machine import describe_commit, git
+from trainsweep.textfile import warn
 
 
 @dataclass
@@ -37,11 +38,11 @@ class _Side:
     """Files that this side lacks, and takes from the working tree."""
 
     def measure(self, case_id: str) -> None:
-        case = next(case for case in self.runner.bench.cases if case.id == case_id)
+        case = next(case for case in self.runner.plan.cases if case.id == case_id)
         earlier = [trial for trial in self.journal.trials if trial.case == case_id]
         if all(trial.status == "ok" for trial in earlier):
             trial = self.runner.trial(case, len(earlier))
-            self.journal.append(trial.as_recorded())
+            self.journal.append(trial)
             print(trial_line(self.name, trial), file=sys.stderr)
 
     def result(self) -> Result:
@@ -61,7 +62,7 @@ def compare_to_ref(
     with _sides(ref, request, setup, out) as (old, new, notes):
         planned = pair_cases(old.result(), new.result())
         pairs = [(a.id if a else None, b.id if b else None) for a, b in planned]
-        first = old.runner.bench.scenario.repeats
+        first = old.journal.header.scenario["repeats"]
         for number in range(first):
             for side, case_id in _turns(old, new, pairs, number):
                 if sum(trial.case == case_id for trial in side.journal.trials) <= number:
@@ -143,22 +144,20 @@ def _sides(
             borrowed = _borrow_workloads(scenario.workloads, repository, commit, copy)
             tree = RepoCopy(str(repository.root), str(copy))
             try:
-                bench = stack.enter_context(Bench(request, launcher, tree))
+                runner = stack.enter_context(Runner(request, launcher=launcher, repo_copy=tree))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-            bench.scenario = replace(
-                bench.scenario, repeats=max(bench.scenario.repeats, FIRST_REPEATS)
-            )
+            header = runner.plan.header(runner.plan.cases)
+            repeats = {"repeats": max(runner.plan.scenario.repeats, FIRST_REPEATS)}
+            header = replace(header, commit=info, scenario={**header.scenario, **repeats})
             path = (out or scratch) / f"{role}.json"
-            journal = open_journal(path, bench.header(bench.cases) | {"commit": info})
+            journal = open_journal(path, header)
             stack.callback(save_result, journal, path)
-            sides.append(_Side(name, Runner(bench), journal, borrowed))
+            sides.append(_Side(name, runner, journal, borrowed))
         notes += [
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
-        bench.warnings += notes
-        bench.claim_device()
-        bench.warn()
+        warn([*runner.claim_device(), *notes])
         yield sides[0], sides[1], notes
 
 

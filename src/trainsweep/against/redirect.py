@@ -23,7 +23,7 @@ _HARNESS = Path(trainsweep.__file__).resolve().parent
 
 def enter(job: Job) -> Job:
     """Returns the job, with its workload's file in the copy."""
-    tree, workload = job.tree, job.workload
+    tree, workload = job.repo_copy, job.workload
     assert tree is not None
     assert workload is not None
     sys.dont_write_bytecode = True  # some files are links into the working tree

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from trainsweep.analysis.pairing import Pair, moved_baselines, pair_cases, require_comparable
 from trainsweep.analysis.pooling import TITLES, distinct_runs, facts, pool
@@ -10,7 +9,6 @@ from trainsweep.analysis.ranking import differences
 from trainsweep.analysis.statistics import median
 from trainsweep.analysis.verdict import SUITE_ALPHA, Judgement, alpha_at, by_threshold, judge
 from trainsweep.errors import InputError
-from trainsweep.plan.settings import DEFAULTS
 from trainsweep.plan.thresholds import matches, read_gate, thresholds_for
 from trainsweep.result.records import CaseResult, Result
 
@@ -174,10 +172,10 @@ def _change_notes(old: Result, new: Result) -> list[str]:
     notes = [
         f"{TITLES.get(key, key)} changed from {value or 'none'} to {after[key] or 'none'}."
         for key, value in before.items()
-        if after.get(key, value) != value
+        if after.get(key, value) != value and not key.startswith("code of")
     ]
     for name in moved_baselines(old, new):
-        was, now = (DEFAULTS | dict[str, Any](side.baselines[name]) for side in (old, new))
+        was, now = old.baselines[name], new.baselines[name]
         notes.append(
             f"The baseline of {name} changed from [{differences(was, now)}] to"
             f" [{differences(now, was)}], so its cases are paired by their place in the scenario."

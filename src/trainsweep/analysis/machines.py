@@ -110,6 +110,8 @@ def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult
 def _unlike(first: Result, second: Result, case: CaseResult) -> list[str]:
     differing = differing_facts([first, second])
     keys = {"data": f"data of {case.workload}", "commit": "commit"}
+    if "commit" not in differing:
+        keys["workload's code"] = f"code of {case.workload}"
     return [name for name, key in keys.items() if key in differing and all(differing[key])]
 
 

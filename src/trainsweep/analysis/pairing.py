@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from trainsweep.analysis.pooling import TITLES, facts
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.cases import case_id
-from trainsweep.plan.settings import effective, from_flat, to_flat
+from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.settings import Flat, without_idle
 from trainsweep.result.records import CaseResult, Result
 
 Pair = tuple[CaseResult | None, CaseResult | None]
@@ -63,8 +63,11 @@ def pair_cases(baseline: Result, candidate: Result) -> list[Pair]:
         twin = new.get(case.id)
         if case.workload in moved:
             # Its cell may now mean the same as an earlier one, which then ran in its place.
-            settings = effective(from_flat({**candidate.baselines[case.workload], **case.cell}))
-            twin = places.get(_place(case)) or new.get(case_id(case.workload, to_flat(settings)))
+            settings = without_idle({**candidate.baselines[case.workload], **case.cell})
+            same = (c for c in candidate.cases if c.workload == case.workload)
+            twin = places.get(_place(case)) or next(
+                (c for c in same if c.settings == settings), None
+            )
         pairs.append((case, twin))
     paired = {twin.id for _, twin in pairs if twin}
     return pairs + [(old.get(name), case) for name, case in new.items() if name not in paired]
@@ -76,8 +79,14 @@ def moved_baselines(baseline: Result, candidate: Result) -> list[str]:
     return [
         name
         for name, settings in baseline.baselines.items()
-        if candidate.baselines.get(name, settings) != settings
+        if _differ(settings, candidate.baselines.get(name, settings))
     ]
+
+
+def _differ(first: Flat, second: Flat) -> bool:
+    """A setting from a later release that only one side has is taken to be at its default."""
+    arguments = {key for key in (*first, *second) if key.startswith(ARG_PREFIX)}
+    return any(first.get(k) != second.get(k) for k in arguments | (first.keys() & second.keys()))
 
 
 def _place(case: CaseResult) -> tuple[str | None, str]:

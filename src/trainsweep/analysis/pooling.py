@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from trainsweep.analysis.statistics import median, speedup
+from trainsweep.result.readings import are_numbers, rates, reading_for
 from trainsweep.result.records import CaseResult, Result
 
 _MACHINE_FACTS = {
@@ -29,7 +30,7 @@ _Group = tuple[dict[str, str | None], list[Result]]
 
 
 def facts(result: Result) -> dict[str, str | None]:
-    """What a figure depends on besides its case. Each workload's data is `data of NAME`."""
+    """What a figure depends on besides its case. Workloads add `data of` and `code of` NAME."""
     cards = result.machine.get("gpus")
     machine = {**result.machine, "gpu_count": len(cards) if isinstance(cards, list) else None}
     found = {key: None if machine.get(key) is None else str(machine[key]) for key in _MACHINE_FACTS}
@@ -41,7 +42,7 @@ def facts(result: Result) -> dict[str, str | None]:
         found[f"data of {workload}"] = ", ".join(
             str(data[key]) for key in ("kind", "size", "fingerprint") if data.get(key) is not None
         )
-    return found
+    return found | {f"code of {name}": str(code) for name, code in result.code.items() if code}
 
 
 def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
@@ -65,7 +66,7 @@ def distinct_runs(results: Sequence[Result]) -> list[Result]:
 
 
 def columns(results: Sequence[Result]) -> list[Result]:
-    """One result for each set of files that agree in label, hardware, software, commit and data.
+    """One result for each set of files with one label, machine, software, commit, code and data.
 
     Where columns share a label, their `name` says what tells them apart.
     """
@@ -98,6 +99,7 @@ def pool(results: Sequence[Result]) -> Result:
         partial=all(result.partial for result in results),
         pooled=len(results),
         data={k: v for result in results for k, v in result.data.items()},
+        code={k: v for result in results for k, v in result.code.items()},
         baselines={k: v for result in reversed(results) for k, v in result.baselines.items()},
     )
 
@@ -108,15 +110,18 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
     if bad or len(good) < 2:
         return bad or (good or cases)[0]
     trials = tuple(time for case in good for time in case.trials)
-    readings = dict(good[0].readings)
-    per_trial = {}
-    for name in {name for case in good for name in case.readings if case.number(name) is not None}:
-        if name.endswith("_to_target"):  # each file may have had a target of its own
-            values = good[0].each(name)
-        else:
-            values = [value for case in good for value in case.each(name)]
-            readings[name] = median([value for value in values if value is not None] or [0])
-        per_trial[name] = values
+    readings, per_trial = {}, {}
+    for name in dict.fromkeys(name for case in good for name in case.readings):
+        figures = [case.readings.get(name) for case in good]
+        reading = reading_for(name, figures)
+        each = [value for case in good for value in case.each(name)]
+        if reading.over_files:
+            readings[name] = reading.over_files(figures)
+        elif reading.over_trials:
+            readings[name] = reading.over_trials(each)
+        if are_numbers(figures):
+            per_trial[name] = good[0].each(name) if name.endswith("_to_target") else each
+    readings |= rates(readings, median(trials))
     drift = (speedup(case.trials, good[0].trials) for case in good[1:])
     disagree = any(ratio.differs and not 0.9 < ratio.value < 1.1 for ratio in drift)
     readings |= {

@@ -9,6 +9,7 @@ from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.statistics import rate_interval, speedup
 from trainsweep.plan.settings import AXES
 from trainsweep.result.read import read_results
+from trainsweep.result.readings import COLUMNS
 from trainsweep.result.records import CaseResult, Result
 
 if TYPE_CHECKING:
@@ -26,39 +27,6 @@ _SPEED = (
     "speedup_high",
     "trials",
 )
-READINGS = (
-    "tokens_per_second",
-    "flops_per_second",
-    "seconds_to_target",
-    "epochs_to_target",
-    "wall_seconds_to_target",
-    "cpu_cores",
-    "gpu_utilization",
-    "sm_activity",
-    "data_wait_share",
-    "cpu_seconds_per_sample",
-    "peak_memory_bytes",
-    "peak_reserved_bytes",
-    "peak_host_memory_bytes",
-    "gpu_memory_bytes",
-    "gpu_leak_bytes_per_step",
-    "host_leak_bytes_per_step",
-    "gpu_power_watts",
-    "energy_joules_per_sample",
-    "gpu_temperature_celsius",
-    "other_gpu_processes",
-    "final_loss",
-    "updates",
-    "skipped_updates",
-    "setup_seconds",
-    "compile_seconds",
-    "epoch_share",
-    "epoch_start_seconds",
-    "epoch_samples",
-    "batch_size_used",
-    "devices_used",
-    "threads",
-)
 _REMARKS = ("bottleneck", "evidence", "throttling", "data", "notes")
 
 
@@ -71,7 +39,7 @@ def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
 
     columns, rows = long_table(read_results(files), {})
     frame = pd.DataFrame(rows, columns=columns)
-    return frame.astype({name: float for name in (*_SPEED, *READINGS) if name != "trials"})
+    return frame.astype({name: float for name in (*_SPEED, *COLUMNS) if name != "trials"})
 
 
 def long_table(
@@ -84,7 +52,7 @@ def long_table(
     fixed = (
         *_OUTCOME,
         *_SPEED,
-        *READINGS,
+        *COLUMNS,
         *(["cost_per_million_samples"] if prices else []),
         *_REMARKS,
     )
@@ -127,7 +95,7 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "speedup_low": ratio.low if ratio else None,
         "speedup_high": ratio.high if ratio else None,
         "trials": len(case.trials),
-        **{name: case.number(name) for name in READINGS},
+        **{name: case.number(name) for name in COLUMNS},
         "data": result.data.get(str(case.workload), {}).get("kind"),
         "throttling": ", ".join(map(str, throttling)) if isinstance(throttling, list) else None,
         "notes": " ".join(case.notes) or None,

@@ -78,7 +78,7 @@ def gate(
         found = analysis.gate(read_results(arguments[:1]), read_results(arguments[1:]), rules)
     else:
         from trainsweep.against.compare import compare_to_ref
-        from trainsweep.run.plan import Request
+        from trainsweep.run.request import Request
 
         if len(arguments) != 1:
             raise InputError("with --against, give one scenario or workload.")
@@ -88,6 +88,7 @@ def gate(
             data=data,
             device=device,
             repeats=repeats,
+            budgeted=False,
         )
         found = compare_to_ref(against, request, rules, setup=setup, budget=budget, out=out)
     if junit:

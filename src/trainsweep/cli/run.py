@@ -11,10 +11,10 @@ import typer
 from trainsweep.cli.options import Data, Device, Overrides, Repeats
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status
-from trainsweep.textfile import printable
+from trainsweep.textfile import printable, warn
 
 if TYPE_CHECKING:
-    from trainsweep.run.plan import Request
+    from trainsweep.run.request import Request
 
 
 class Place(StrEnum):
@@ -87,7 +87,7 @@ def run(
     from trainsweep.cluster.store import unfinished_folder
     from trainsweep.process.jobs import read_nodes
     from trainsweep.result.merging import parse_shard
-    from trainsweep.run.plan import Request
+    from trainsweep.run.request import Request
 
     request = Request(
         scenario=scenario,
@@ -127,22 +127,23 @@ def run(
 
 
 def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
-    from trainsweep.run.plan import Bench
+    from trainsweep.cluster.peers import Peers
     from trainsweep.run.runner import Runner
     from trainsweep.run.under_pytest import run_pytest
 
-    with Bench(request) as bench:
-        done = run_pytest(bench, keyword, collect_only=dry_run)
+    peers = Peers(request.nodes) if request.nodes.nodes > 1 else None
+    with Runner(request) as runner:
+        done = run_pytest(runner, keyword, peers, collect_only=dry_run)
     interruption = done.stopped_by if isinstance(done.stopped_by, KeyboardInterrupt) else None
     if not done.selected and not interruption:
         print(f"error: no case matches -k {printable(keyword)}. Try --dry-run.", file=sys.stderr)
         return 1
     if dry_run:
-        bench.warn()
+        warn(runner.plan.warnings)
         index, count = request.shard or (1, 1)
         for case in done.selected[index - 1 :: count]:
             print(printable(case.id), flush=True)
-            if reason := Runner(bench).obstacle(case):
+            if reason := runner.plan.obstacle(case):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
         return 0
     if request.shard and request.shard[0] > len(done.selected):

@@ -6,8 +6,6 @@ import typer
 
 from trainsweep.cli.options import Data, OneValue, WorkloadName
 
-_SAMPLES = 2  # the fewest that BatchNorm trains on
-
 
 def show(
     workload: WorkloadName,
@@ -16,24 +14,17 @@ def show(
     depth: Annotated[int, typer.Option(metavar="N", min=0, help="Levels of layers to list.")] = 2,
 ) -> None:
     """Print a workload's layers, shapes, parameters and FLOPs per sample."""
+    from trainsweep.process.tasks import DescribeWorkload
     from trainsweep.trial.in_process import users_code, workload_job
 
-    job = workload_job(workload, overrides or (), data)
-    from trainsweep.plan.settings import Settings
+    job = workload_job(DescribeWorkload(), workload, overrides or (), data)
     from trainsweep.report import blocks, numbers
-    from trainsweep.training.flops import count_flops, example_batch
-    from trainsweep.training.layers import describe_layers
-    from trainsweep.training.objective import Objective
-    from trainsweep.training.preparation import place_model
+    from trainsweep.training.layers import describe_model
     from trainsweep.trial.setup import workload_for
 
     with users_code(2):
         built, _, device = workload_for(job)
-        place_model(built.model, Settings(), device)
-        objective = Objective(built, Settings(), device)
-        samples, batch = example_batch(built, _SAMPLES, device)
-        flops = count_flops(objective, batch, samples)
-        layers = describe_layers(objective, batch, depth)
+        samples, flops, layers = describe_model(built, device, depth)
     rows = [
         [
             f"{'· ' * layer.depth}{layer.name} ({layer.kind})",

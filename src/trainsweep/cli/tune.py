@@ -4,7 +4,6 @@ import math
 import re
 import sys
 import tempfile
-import time
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +12,7 @@ import typer
 
 from trainsweep.cli.options import Data, Device, WorkloadName
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.textfile import printable
+from trainsweep.textfile import printable, warn
 
 
 def tune(
@@ -35,13 +34,13 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest settings that train the same, and prove the gain."""
-    began = time.monotonic()
     from trainsweep.plan.scenario import Scenario
     from trainsweep.plan.workloads import find_workload
     from trainsweep.report import blocks
     from trainsweep.result.files import require_writable, write_text
     from trainsweep.result.read import read_result
-    from trainsweep.run.plan import Bench, Request
+    from trainsweep.run.request import Request
+    from trainsweep.run.runner import Runner
     from trainsweep.tuning import tune as tuner
     from trainsweep.tuning.advice import tuning_blocks
     from trainsweep.tuning.budget import ResourceLimits
@@ -53,15 +52,13 @@ def tune(
     limits = ResourceLimits(memory_bytes=_bytes(max_memory), cores=max_cores or math.inf)
     ref = find_workload(workload, Path(), "the workload")
     folder = out or Path("results") / f"tune-{Path(ref.file).stem}-{datetime.now():%Y%m%d-%H%M%S}"
-    scenario = Scenario(name="tune", source=workload, workloads=(ref,), repeats=1, min_time=1)
-    with Bench(Request(scenario=scenario, data=data, device=device)) as bench:
+    scenario = Scenario(name="tune", source=workload, workloads=(ref,), min_time=1)
+    with Runner(Request(scenario=scenario, data=data, device=device), exploring=True) as runner:
         require_writable(folder / "result.json")
         _keep_earlier(folder)
-        bench.claim_device()
-        bench.warn()
+        warn(runner.claim_device())
         tuning = tuner.tune(
-            bench,
-            began=began,
+            runner,
             budget=budget,
             allow=allowed,
             limits=limits,
@@ -82,15 +79,9 @@ def tune(
 
 def _keep_earlier(folder: Path) -> None:
     """An earlier tuning is neither lost nor mixed with this one."""
-    if (folder / "result.json").exists():
+    if any(folder.glob("result.json*")):  # a tuning that was killed has left its journal
         earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
-        for pattern in (
-            "result.json",
-            "best.toml",
-            "index.html",
-            "[0-9][0-9]-*.png",
-            "[0-9][0-9]-*.svg",
-        ):
+        for pattern in ("result.json*", "best.toml", "index.html", "[0-9][0-9]-*.[ps][nv]g"):
             for file in list(folder.glob(pattern)):
                 file.rename(earlier / file.name)
         print(f"The earlier tuning is now in {printable(earlier)}.", file=sys.stderr)

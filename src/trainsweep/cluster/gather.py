@@ -2,9 +2,8 @@
 
 import shutil
 import sys
-from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trainsweep.cluster.slurm import Queue, Resources, require_slurm
 from trainsweep.cluster.store import (
@@ -20,12 +19,14 @@ from trainsweep.cluster.store import (
 from trainsweep.errors import InputError
 from trainsweep.result.build import build_result
 from trainsweep.result.files import require_writable
+from trainsweep.result.header import Document, differences_across_machines
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
 from trainsweep.result.privacy import scrub
 from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
-from trainsweep.run.plan import Request, resolve_scenario
-from trainsweep.textfile import printable
+from trainsweep.run.request import Request, resolve_scenario
+from trainsweep.textfile import printable, warn
+from trainsweep.version import VERSION
 
 
 def run_on_slurm(
@@ -89,7 +90,7 @@ def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
     return store, path
 
 
-def _write(documents: list[dict[str, Any]], path: Path) -> list[Path]:
+def _write(documents: list[Document], path: Path) -> list[Path]:
     paths = write_kinds(documents, path)
     if len(paths) > 1:
         path.unlink(missing_ok=True)  # this run's own, from before it was resumed
@@ -106,43 +107,44 @@ def _plan(store: Store, queue: Queue) -> list[str]:
     try:
         queue.finish([PLAN], lambda done, total: None)
         lost = {"error": f"the planning job was lost twice. {queue.last_error(PLAN)}"}
-        plan: dict[str, Any] = store.read(PLAN) if store.has(PLAN) else lost
-        if "error" in plan or not plan["cases"]:
-            raise InputError(plan.get("error", "no case matches -k."))
+        found: Document = store.read(PLAN) if store.has(PLAN) else lost
+        if "error" in found or not found["header"]["cases"]:
+            raise InputError(found.get("error", "no case matches -k."))
     except InputError:
         shutil.rmtree(store.folder, ignore_errors=True)  # nothing was measured
         raise
-    for warning in plan["warnings"]:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
-    count = task_count(len(plan["cases"]), plan["header"]["scenario"]["repeats"])
-    return [str(task) for task in range(count)]
+    plan = store.plan()
+    if words := differences_across_machines(plan.header, replace(plan.header, version=VERSION)):
+        raise InputError(f"cannot resume {store.folder}: {words} changed.")
+    warn(plan.warnings)
+    return list(
+        map(str, range(task_count(len(plan.header.cases), plan.header.scenario["repeats"])))
+    )
 
 
-def gather(store: Store, queue: Queue | None) -> list[dict[str, Any]]:
-    """Given the `queue`, the run is over, and a task without a file was lost."""
-    header, done = store.read(PLAN)["header"], store.names()
-    cases, repeats = header["cases"], header["scenario"]["repeats"]
-    trials: dict[str, list[Trial]] = defaultdict(list)
-    nodes, lost = {}, []
+def gather(store: Store, queue: Queue | None) -> list[Document]:
+    """A result for each kind of node. With the `queue`, unfinished tasks count as lost."""
+    header, done = store.plan().header, store.names()
+    cases, repeats = header.cases, header.scenario["repeats"]
+    kinds: dict[str, Journal] = {}
+    lost: list[Trial] = []
     for task in range(task_count(len(cases), repeats)):
         if str(task) in done:
-            found = store.read(str(task))
-            key = kind_of(found["node"])
-            nodes[key] = found["node"]
-            trials[key] += [Trial(**trial) for trial in found["trials"]]
+            own = store.journal(task)
+            node = own.header
+            whole = replace(header, machine=node.machine, label=node.label, data=node.data)
+            kinds.setdefault(kind_of(node), Journal(own.path, whole)).trials += own.trials
         elif queue is not None:
             reason = scrub(
                 f"Its Slurm job was lost or cancelled twice. {queue.last_error(str(task))}".strip()
             )
             lost += [
-                Trial(case=cases[index]["name"], number=number, status="failed", reason=reason)
+                Trial(case=cases[index].name, number=number, status="failed", reason=reason)
                 for index, number in trials_of_task(task, len(cases), repeats)
             ]
-    documents = [
-        build_result(Journal(store.folder, header | node, trials[key] + lost))
-        for key, node in (nodes or ({"": {}} if lost else {})).items()
-    ]
-    tried = {trial.case for own in trials.values() for trial in own}
+    journals = list(kinds.values()) or ([Journal(store.folder, header)] if lost else [])
+    documents = [build_result(replace(own, trials=own.trials + lost)) for own in journals]
+    tried = {trial.case for own in journals for trial in own.trials}
     for case in (case for document in documents for case in document["trainsweep"]["not_ok"]):
         if case["status"] == "not_run" and case["name"] in tried:
             case["reason"] = ELSEWHERE

@@ -1,22 +1,23 @@
 """The launchers of a case over several nodes agree on the run, and on how each trial ended."""
 
 import contextlib
-import hashlib
 import json
 import re
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from trainsweep.errors import InputError, NodeLeft
 from trainsweep.process.jobs import PEER_GONE, Ranks
+from trainsweep.result.header import RunHeader, differences
 from trainsweep.result.journal import Trial
 
 _GREETING_SECONDS = 5
 _KEEPALIVE_SECONDS = 10
+_MUST_MATCH = ("machine.nodes", "machine.gpus", "machine.torch")
 _LONGEST_GREETING = 100
 
 
@@ -48,33 +49,30 @@ class _Link:
 
 
 class Peers:
-    """Node 0 has a link to each of the others, and they have one to it. A lone node has none."""
+    """Node 0 has a link to each of the others, and they have one to it."""
 
     def __init__(self, place: Ranks) -> None:
         self._place = place
         self._links: dict[int, _Link] = {}
 
-    def meet(self, header: Mapping[str, Any], seconds: float) -> list[str]:
+    def meet(self, header: RunHeader, seconds: float) -> list[str]:
         """Refuses nodes that would not run the same. Returns warnings."""
         place = self._place
-        if place.nodes == 1:
-            return []
         print(
             f"Waiting up to {seconds:g} s for all {place.nodes} nodes, at"
             f" {place.host}:{place.port}.",
             file=sys.stderr,
         )
         (self._call if place.node else self._listen)(time.monotonic() + seconds)
-        first, *others = self.gather(_identity(header))
+        first, *others = map(RunHeader.from_document, self.gather(header.to_document()))
         warnings = []
         for node, other in enumerate(others, start=1):
-            differing = [name for name in first if first[name] != other.get(name)]
-            if "CPU" in differing:  # generated samples may then differ in their last bits
-                differing = [name for name in differing if name not in ("CPU", "data samples")]
+            found = differences(first, other)
+            if "machine.cpu" in found:
                 warnings.append(f"Node {node} has another CPU. The result names that of node 0.")
-            if differing:
+            if words := [v for k, v in found.items() if "." not in k or k in _MUST_MATCH]:
                 raise InputError(
-                    f"node {node} differs from node 0 in its {', '.join(differing)}. Run the same"
+                    f"node {node} differs from node 0 in {' and '.join(words)}. Run the same"
                     " command, on the same files, on like nodes."
                 )
         return warnings
@@ -102,8 +100,6 @@ class Peers:
 
     def catch_up(self, trials: Sequence[Trial]) -> list[Trial]:
         """The trials that node 0 resumes after, for the nodes that keep no journal."""
-        if not self._links:
-            return []
         first = self.gather([asdict(trial) for trial in trials])[0]
         return [Trial(**trial) for trial in first] if self._place.node else []
 
@@ -181,23 +177,3 @@ def _absent(who: str, place: Ranks) -> InputError:
         f"{who} did not come to {place.host}:{place.port}. Start the same command on each node, and"
         " check that the port is open. To wait longer, raise `setup_timeout` in the scenario."
     )
-
-
-def _identity(header: Mapping[str, Any]) -> dict[str, str]:
-    machine, data = header["machine"], header["data"].values()
-    parts = {
-        "scenario or options": header["scenario"],
-        "cases": header["cases"],
-        "workload's code": header["code"],
-        "data set's size": [facts["size"] for facts in data],
-        "data samples": [facts["fingerprint"] for facts in data],
-        "--nodes": machine["nodes"],
-        "GPUs": machine["gpus"],
-        "CPU": machine["cpu"],
-        "torch": machine["torch"],
-        "trainsweep": header["version"],
-    }
-    return {
-        name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
-        for name, part in parts.items()
-    }

@@ -1,19 +1,32 @@
-"""The folder that a cluster run's jobs share: the request, the plan and each task, as JSON."""
+"""The folder that a cluster run's jobs share: the request, the plan and each task's journal."""
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from trainsweep.result.files import strict_json, write_text
-from trainsweep.run.plan import Request
+from trainsweep.result.header import RunHeader
+from trainsweep.result.journal import SUFFIX, Journal, Trial
+from trainsweep.run.request import Request
 
 PLAN = "plan"
 EDITED = "edited"
 """What a job writes if it finds other input than was planned."""
 _SUFFIX = ".slurm"
 _MOST_TASKS = 1000  # Slurm's default limit on an array
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    header: RunHeader
+    files: Mapping[str, str]
+    """The hash of each file that the run depends on."""
+    warnings: Sequence[str]
+    sized: Sequence[Trial]
+    """A trial of each case with `batch_size = "max"`, so that every job uses its size."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ class Store:
         return (self.folder / f"{name}.json").exists()
 
     def names(self) -> set[str]:
-        return {file.stem for file in self.folder.glob("[!.]*.json")}
+        return {file.stem for file in self.folder.glob("[!.]*.*")}
 
     def read(self, name: str) -> Any:
         return json.loads((self.folder / f"{name}.json").read_text())
@@ -39,9 +52,18 @@ class Store:
     def remove(self, name: str) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)
 
+    def plan(self) -> SharedPlan:
+        plan = self.read(PLAN)
+        header, sized = RunHeader.from_document(plan["header"]), plan.get("sized", ())
+        return SharedPlan(header, plan["files"], plan["warnings"], [Trial(**t) for t in sized])
+
+    def journal(self, task: int) -> Journal:
+        path = self.folder / f"{task}{SUFFIX}"
+        return Journal.parse(path, path.read_text(encoding="utf-8"))
+
     def request(self) -> Request:
         fields = self.read("request")["request"]
-        return Request(**fields | {"data": fields["data"] and Path(fields["data"])})
+        return Request(**fields | {"data": fields["data"] and Path(fields["data"])}, budgeted=False)
 
 
 def request_entry(request: Request, keyword: str) -> dict[str, Any]:

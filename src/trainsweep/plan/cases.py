@@ -60,7 +60,7 @@ def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_size(scenario: Scenario) -> None:
-    grids = (grid for workload in scenario.workloads for grid in _grids_for(scenario, workload))
+    grids = (grid for workload in scenario.workloads for grid in grids_for(scenario, workload))
     count = sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_CASES:
         raise InputError(
@@ -75,7 +75,7 @@ def expand(scenario: Scenario, facts: Mapping[str, WorkloadFacts]) -> list[Case]
     cases: dict[str, Case] = {}
     for workload in scenario.workloads:
         cells: list[dict[str, Any]] = [{}]
-        for grid in _grids_for(scenario, workload):
+        for grid in grids_for(scenario, workload):
             cells += [
                 dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())
             ]
@@ -85,7 +85,7 @@ def expand(scenario: Scenario, facts: Mapping[str, WorkloadFacts]) -> list[Case]
     return list(cases.values())
 
 
-def _grids_for(scenario: Scenario, workload: WorkloadRef) -> list[dict[str, list[Any]]]:
+def grids_for(scenario: Scenario, workload: WorkloadRef) -> list[dict[str, list[Any]]]:
     """A grid with a `workload` key is for those workloads alone."""
     return [
         {key: values for key, values in grid.items() if key != "workload"}

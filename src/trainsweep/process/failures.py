@@ -1,5 +1,6 @@
 """From an exception to a status and a sentence, with the user's line in place of our stack."""
 
+import contextlib
 import re
 import sysconfig
 import traceback
@@ -8,9 +9,9 @@ from pathlib import Path
 import torch
 
 import trainsweep
-from trainsweep.errors import InputError, RankFailed, Unsupported
-from trainsweep.process.jobs import Outcome
-from trainsweep.trial.leaks import cuda_memory_summary
+from trainsweep.errors import Diverged, InputError, RankFailed, Unsupported
+from trainsweep.process.jobs import Failure
+from trainsweep.result.readings import Readings
 
 _FRAME = re.compile(r'^ *File "([^"]+)", line (\d+).*\n(?: {4,}(\S.*))?', re.MULTILINE)
 _NOT_THE_USERS = (
@@ -85,21 +86,23 @@ _KNOWN = (
 )
 
 
-class Diverged(Exception):
-    """The case ran, but did not train."""
+def cuda_memory_summary() -> Readings:
+    """PyTorch's own table of its memory, as a reading, if CUDA has started."""
+    with contextlib.suppress(RuntimeError):
+        if torch.cuda.is_initialized():
+            return {"memory_summary": torch.cuda.memory_summary()}
+    return {}
 
 
-def explain(error: BaseException) -> Outcome:
+def explain(error: BaseException) -> Failure:
     text = "".join(traceback.format_exception(error, chain=False))
     message = _message(error)
     if isinstance(error, Unsupported | Diverged):
-        return Outcome(
-            status="diverged" if isinstance(error, Diverged) else "skipped", reason=message
-        )
+        return Failure("diverged" if isinstance(error, Diverged) else "skipped", message)
     if isinstance(error, RankFailed):
-        return Outcome(status="failed", reason=message)
+        return Failure("failed", message)
     if isinstance(error, InputError):
-        return Outcome(status="invalid", reason=_located(message, text, show_code=False))
+        return Failure("invalid", _located(message, text, show_code=False))
     kind = type(error).__name__
     whole = f"{kind}: {error}"
     # Triton's compiler prints its complaint, and the error holds only the command.
@@ -109,14 +112,14 @@ def explain(error: BaseException) -> Outcome:
     if (is_memory or re.search(_OUT_OF_MEMORY, whole)) and _KERNEL_TOO_LARGE not in whole:
         asked = re.search(r"ried to allocate ([\d.]+ \w+)", whole)
         reason = f"Out of memory when it asked for {asked[1]}." if asked else "Out of memory."
-        return Outcome(status="out_of_memory", reason=reason, value=cuda_memory_summary())
+        return Failure("out_of_memory", reason, cuda_memory_summary())
     if isinstance(error, SystemExit):
         message = f"the workload called sys.exit({error.code!r}). Remove that call."
     reason = _located(f"{kind}: {message}" if message else kind, text, show_code=True)
     for pattern, status, remedy in _KNOWN:
         if re.search(pattern, whole):
-            return Outcome(status=status, reason=f"{remedy} {reason}")
-    return Outcome(status="failed", reason=reason)
+            return Failure(status, f"{remedy} {reason}")
+    return Failure("failed", reason)
 
 
 def _message(error: BaseException) -> str:

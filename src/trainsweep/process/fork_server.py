@@ -7,8 +7,8 @@ even one that was killed.
 import contextlib
 import ctypes
 import gc
-import importlib
 import os
+import pkgutil
 import select
 import shutil
 import signal
@@ -25,9 +25,10 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 def main() -> None:
     descriptor = int(sys.argv[1])
     channel = Channel(descriptor)
+    line = sys.stdin.readline()
     # Some imports ask whether CUDA is available, and the usual way of asking starts it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    importlib.import_module("torchvision")
+    pkgutil.resolve_name(Job.from_text(line).entry)
     from trainsweep.process import child
 
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
@@ -35,8 +36,8 @@ def main() -> None:
     can_fork = threading.active_count() == 1 and not _cuda_has_started()
     scratch: set[str] = set()
     with contextlib.suppress(BrokenPipeError):
-        while line := sys.stdin.readline():
-            job = Job.from_json(line)
+        while line:
+            job = Job.from_text(line)
             scratch |= {path for name, path in job.environment.items() if name == SCRATCH_VARIABLE}
             pid = os.fork()
             if pid == 0:
@@ -46,6 +47,7 @@ def main() -> None:
                     os.execv(sys.executable, python_command(child.__name__, str(descriptor), line))
                 child.execute(job, channel)
             _follow(pid, channel)
+            line = sys.stdin.readline()
     # A run that ends well kills its fork server, so this one was killed, and could not tidy up.
     for folder in scratch:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,16 +1,21 @@
-"""What passes between the run and its child processes: plain data, one JSON line each."""
+"""What passes between the run and its child processes: jobs one way, JSON events the other."""
 
+import base64
 import json
 import os
+import pickle
 import sys
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import trainsweep
 from trainsweep.errors import InputError
+from trainsweep.plan.settings import Flat
 from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.process.tasks import Task
+from trainsweep.result.readings import Readings
 
 PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|NCCL error"
 """The error of a rank that did nothing wrong itself."""
@@ -51,37 +56,38 @@ def read_nodes(count: int, node: int | None, rendezvous: str | None) -> Ranks:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    kind: str
-    """The function that does it: see `child.py`."""
+    """A task, and what a child process needs to do it."""
+
+    task: Task[Any]
+    entry: str = "trainsweep.trial.entry:do"
+    """The function that the child calls, with the job and a `Channel`."""
     device: str = "auto"
     workload: WorkloadRef | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Flat = field(default_factory=dict)
     data: str | None = None
     seed: int = 0
     limit_memory: bool = False
-    tree: RepoCopy | None = None
+    repo_copy: RepoCopy | None = None
     ranks: Ranks | None = None
     environment: dict[str, str] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
-    """Keyword arguments of the function."""
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
+    def to_text(self) -> str:
+        """One line, which only this release's own child processes read."""
+        return base64.b64encode(pickle.dumps(self)).decode()
 
     @classmethod
-    def from_json(cls, text: str) -> "Job":
-        fields = json.loads(text)
-        for key, kind in (("workload", WorkloadRef), ("tree", RepoCopy), ("ranks", Ranks)):
-            fields[key] = fields[key] and kind(**fields[key])
-        return cls(**fields)
+    def from_text(cls, text: str) -> "Job":
+        return cast(Job, pickle.loads(base64.b64decode(text)))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
+@dataclass(frozen=True)
+class Failure:
+    """Why a job has no answer."""
+
     status: str
     """A case's status, or "invalid" for a mistake in the user's input."""
-    reason: str | None = None
-    value: dict[str, Any] = field(default_factory=dict)
+    reason: str
+    readings: Readings = field(default_factory=dict)
 
 
 class Channel:

@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainsweep.process.jobs import Job, Outcome, python_command
+from trainsweep.process.jobs import Failure, Job, python_command
 from trainsweep.sensors.machine import out_of_memory_kills
+from trainsweep.sensors.poller import POLL_SECONDS
 from trainsweep.sensors.processes import ProcessTree
-from trainsweep.sensors.recorder import POLL_SECONDS, Recorder
+from trainsweep.sensors.recorder import Recorder
 
 _KEPT_OUTPUT_BYTES = 16_384
-_OUT_OF_MAIN_MEMORY = Outcome(status="out_of_memory", reason="Out of main memory.")
+_OUT_OF_MAIN_MEMORY = Failure("out_of_memory", "Out of main memory.")
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,21 @@ class TimeLimits:
     timeout: float = 300.0
     setup_timeout: float = 900.0
     deadline: float = math.inf
+    """On the monotonic clock: when a job that still runs is ended."""
+    on_tick: Callable[[], None] | None = None
+    """Called a few times a second. It may raise, to end the job."""
 
 
 class Launcher:
     """Owns one fork server at a time, started when a job needs it."""
 
     def __init__(self) -> None:
-        self.on_tick: Callable[[], None] = lambda: None
-        """Called a few times a second while a job runs."""
         self._server: subprocess.Popen[bytes] | None = None
         self._events = -1
         self._unread = self._output = b""
 
-    def run(self, job: Job, limits: TimeLimits, recorder: Recorder | None = None) -> Outcome:
+    def run(self, job: Job, limits: TimeLimits, recorder: Recorder | None = None) -> object:
+        """The answer to the job's task, or a `Failure`."""
         try:
             return self._supervise(job, limits, recorder)
         except BaseException:
@@ -55,7 +58,7 @@ class Launcher:
         with contextlib.suppress(OSError), server:  # closes its pipes, and waits for it
             os.close(self._events)
 
-    def _supervise(self, job: Job, limits: TimeLimits, recorder: Recorder | None) -> Outcome:
+    def _supervise(self, job: Job, limits: TimeLimits, recorder: Recorder | None) -> object:
         self._submit(job)
         stalls: dict[int, str | None] = {}
         memory_kills = out_of_memory_kills()
@@ -75,9 +78,11 @@ class Launcher:
                     case "stalled":
                         stalls[event["rank"]] = event["place"]
                     case "fallback":
-                        fallback = Outcome(status="ok", value=event["value"])
-                    case "outcome":
-                        outcome = outcome or Outcome(**event)
+                        fallback = job.task.answer(**event)
+                    case "answer":
+                        outcome = outcome or job.task.answer(**event)
+                    case "failure":
+                        outcome = outcome or Failure(**event)
                     case "exited":
                         if tree:
                             tree.kill()
@@ -87,10 +92,10 @@ class Launcher:
                         ):
                             outcome = outcome or _OUT_OF_MAIN_MEMORY
                         outcome = outcome or self._crash(event["code"])
-                        return fallback if fallback and outcome.status != "ok" else outcome
+                        return fallback if fallback and isinstance(outcome, Failure) else outcome
             now = time.monotonic()
             if recorder and tree and now >= next_poll:
-                recorder.poll(tree)
+                recorder.poller.poll(tree)
                 next_poll = now + POLL_SECONDS
             if now > min(
                 beat + (limits.setup_timeout if setup else limits.timeout), limits.deadline
@@ -100,7 +105,8 @@ class Launcher:
                     self.close()
                     return outcome
                 tree.kill()
-            self.on_tick()
+            if limits.on_tick:
+                limits.on_tick()
 
     def _submit(self, job: Job) -> None:
         if self._server is None:
@@ -118,7 +124,7 @@ class Launcher:
         self._unread = self._output = b""
         assert self._server.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # then _receive reports the fork server's end
-            self._server.stdin.write(job.to_json().encode() + b"\n")
+            self._server.stdin.write(job.to_text().encode() + b"\n")
 
     def _receive(self, seconds: float) -> Iterator[dict[str, Any]]:
         """The events that arrive within that time. Of the child's output, only the end is kept."""
@@ -137,7 +143,7 @@ class Launcher:
             self.close()
             yield {"event": "exited", "code": code}
 
-    def _crash(self, code: int) -> Outcome:
+    def _crash(self, code: int) -> Failure:
         output = self._output.decode(errors="replace")
         if code == -signal.SIGKILL:
             cause = (
@@ -155,21 +161,19 @@ class Launcher:
         else:
             cause = f"The process exited with status {code} before it had finished."
         last = output.strip().rpartition("\n")[2][-300:]
-        return Outcome(
-            status="failed", reason=f"{cause} Its last output: {last}" if last else cause
-        )
+        return Failure("failed", f"{cause} Its last output: {last}" if last else cause)
 
 
-def _timed_out(limits: TimeLimits, setup: bool, stalls: Mapping[int, str | None]) -> Outcome:
+def _timed_out(limits: TimeLimits, setup: bool, stalls: Mapping[int, str | None]) -> Failure:
     if time.monotonic() > limits.deadline:
-        return Outcome(status="timeout", reason="It did not fit in the budget.")
+        return Failure("timeout", "It did not fit in the budget.")
     key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
     stuck = [
         f"Rank {rank} is stuck at {place}. " for rank, place in sorted(stalls.items()) if place
     ]
-    return Outcome(
-        status="timeout",
-        reason=f"{''.join(stuck[:3])}No progress for {seconds:g} s"
+    return Failure(
+        "timeout",
+        f"{''.join(stuck[:3])}No progress for {seconds:g} s"
         f" during {'set-up' if setup else 'training'}."
         f" If it is slow and not stuck, raise `{key}` in the scenario.",
     )

@@ -76,8 +76,8 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
 
 def _caveats(found: Sequence[MachineComparison]) -> list[str]:
     return [
-        f"Take care with {comparison.best_cases[0].machine.name} against {best_case.machine.name} for"
-        f" {comparison.title}: {'; '.join(best_case.caveats)}."
+        f"Take care with {comparison.best_cases[0].machine.name} against {best_case.machine.name}"
+        f" for {comparison.title}: {'; '.join(best_case.caveats)}."
         for comparison in found
         for best_case in comparison.best_cases
         if best_case.caveats

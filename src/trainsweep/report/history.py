@@ -102,5 +102,5 @@ def _also_changed(step: Shift) -> str:
     return ", ".join(
         f"{TITLES.get(key, key)} ({old} to {new})"
         for key, (old, new) in differing.items()
-        if key != "commit"
+        if key != "commit" and not key.startswith("code of")
     )

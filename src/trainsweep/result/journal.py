@@ -4,10 +4,12 @@ import json
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from trainsweep.errors import InputError
 from trainsweep.result.files import cannot_write, strict_json
+from trainsweep.result.header import Document, PlannedCase, RunHeader
+from trainsweep.result.readings import Readings
 
 SUFFIX = ".journal"
 
@@ -21,20 +23,16 @@ class Trial:
     status: str
     reason: str | None = None
     seconds_per_sample: float | None = None
-    readings: dict[str, Any] = field(default_factory=dict)
+    readings: Readings = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     wall_seconds: float = 0.0
     """What it took from the run's budget."""
-
-    def as_recorded(self) -> "Trial":
-        """Results have no status "invalid": a wrong workload that did not stop the run failed."""
-        return replace(self, status="failed") if self.status == "invalid" else self
 
 
 @dataclass
 class Journal:
     path: Path
-    header: dict[str, Any]
+    header: RunHeader
     trials: list[Trial] = field(default_factory=list)
     held: IO[bytes] | None = None
     """The lock that tells other runs that this one is alive."""
@@ -42,25 +40,42 @@ class Journal:
     """Whether the run chose to end, although some cases have fewer trials than `repeats`."""
 
     @classmethod
-    def create(cls, path: Path, header: dict[str, Any]) -> "Journal":
+    def create(cls, path: Path, header: RunHeader) -> "Journal":
         journal = cls(path, header)
-        journal._write(header, "x")
+        journal._write(header.to_document(), "x")
         return journal
 
     @classmethod
     def parse(cls, path: Path, text: str) -> "Journal":
-        """A last line that was cut short is the trial in flight, and is dropped."""
+        """Read a journal. A last line that was cut short is the trial in flight, and is dropped."""
         try:
-            header, *trials = (json.loads(line) for line in text.split("\n")[:-1])
-            return cls(path, header, [Trial(**trial) for trial in trials])
-        except (ValueError, TypeError):
+            first, *entries = (json.loads(line) for line in text.split("\n")[:-1])
+            journal = cls(path, RunHeader.from_document(first))
+            for entry in entries:
+                if "planned" in entry:
+                    journal._plan(PlannedCase(**entry["planned"]))
+                else:
+                    journal.trials.append(Trial(**entry))
+        except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path}: it is not a trainsweep journal, or it is damaged.") from None
+        return journal
 
     def append(self, trial: Trial) -> None:
-        self.trials.append(trial)
-        self._write(asdict(trial), "a")
+        """Record a trial. Results have no status "invalid": there, a wrong workload has failed."""
+        self.trials.append(replace(trial, status="failed") if trial.status == "invalid" else trial)
+        self._write(asdict(self.trials[-1]), "a")
 
-    def _write(self, entry: dict[str, Any], mode: str) -> None:
+    def plan(self, case: PlannedCase) -> None:
+        """Add a case to the run. One that it has already starts afresh, without its trials."""
+        self._plan(case)
+        self._write({"planned": asdict(case)}, "a")
+
+    def _plan(self, case: PlannedCase) -> None:
+        cases = {known.name: known for known in (*self.header.cases, case)}
+        self.header = replace(self.header, cases=list(cases.values()))
+        self.trials = [trial for trial in self.trials if trial.case != case.name]
+
+    def _write(self, entry: Document, mode: str) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open(mode, encoding="utf-8") as file:

@@ -1,16 +1,16 @@
 """Shards of a scenario, joined into the result that one run would have given."""
 
+import contextlib
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from trainsweep.errors import InputError
 from trainsweep.result.files import strict_json, write_text
+from trainsweep.result.header import Document, RunHeader, differences_across_machines
 
-Document = dict[str, Any]
 ELSEWHERE = "It ran on another kind of machine."
 
 
@@ -21,19 +21,14 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def machine_key(machine: Mapping[str, Any]) -> str:
-    """Equal for like nodes, whose memory may differ by a few pages and GPU by its number."""
-    return strict_json({k: v for k, v in machine.items() if k not in ("memory_bytes", "device")})
+def kind_of(header: RunHeader) -> str:
+    """A key that is equal for trials that may share a result."""
+    return strict_json([header.machine_kind, header.data])
 
 
-def kind_of(header: Mapping[str, Any]) -> str:
-    """Equal for trials that may share a result."""
-    return machine_key(header["machine"]) + strict_json(header.get("data"))
-
-
-def path_for(path: Path, header: Mapping[str, Any]) -> Path:
+def path_for(path: Path, header: RunHeader) -> Path:
     """Where one kind's result goes, if there are several kinds."""
-    machine = header["machine"]
+    machine = header.machine
     name = re.sub(r"\W+", "-", str(machine.get("gpu") or machine.get("cpu")).lower()).strip("-")
     tag = hashlib.sha256(kind_of(header).encode()).hexdigest()[:8]
     return path.with_name(f"{path.stem}-{name[:40]}-{tag}{path.suffix}")
@@ -41,7 +36,8 @@ def path_for(path: Path, header: Mapping[str, Any]) -> Path:
 
 def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
     """A lone result goes to `path`, and several each to a file beside it."""
-    paths = [path_for(path, d["trainsweep"]) if len(documents) > 1 else path for d in documents]
+    headers = [RunHeader.from_document(document["trainsweep"]) for document in documents]
+    paths = [path_for(path, header) if len(headers) > 1 else path for header in headers]
     for target, document in zip(paths, documents, strict=True):
         write_text(target, strict_json(document, indent=1) + "\n")
     return paths
@@ -49,43 +45,27 @@ def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
 
 def merge(shards: Mapping[str, Document]) -> list[Document]:
     """One result for each kind of machine. `shards` is by file name."""
-    _require_one_whole(shards)
-    groups = defaultdict(list)
-    for document in shards.values():
-        groups[kind_of(document["trainsweep"])].append(document)
+    headers = {name: _header(name, document) for name, document in shards.items()}
+    (first_name, first), *_ = headers.items()
+    holders, groups = dict[int, str](), defaultdict(list)
+    for name, header in headers.items():
+        if words := differences_across_machines(first, header, "shard"):
+            raise InputError(f"{name} and {first_name} are not of one run: they differ in {words}.")
+        assert header.shard is not None
+        index, count = header.shard.index, header.shard.count
+        if holders.setdefault(index, name) != name:
+            raise InputError(f"{name} and {holders[index]} are both shard {index}.")
+        groups[kind_of(header)].append(shards[name])
+    if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in holders]:
+        raise InputError(f"these shards are missing: {', '.join(missing[:50])}.")
     return [_joined(group) for group in groups.values()]
 
 
-def _require_one_whole(shards: Mapping[str, Document]) -> None:
-    holders: dict[int, str] = {}
-    first_name, first = next(iter(shards.items()))
-    for name, document in shards.items():
-        shard = document.get("trainsweep", {}).get("shard")
-        if not isinstance(shard, dict) or not {"index", "count", "cases"} <= set(shard):
-            raise InputError(f"{name}: it is not a shard. Make shards with `run --shard I/N`.")
-        for what, value in _identity(document).items():
-            if value != _identity(first)[what]:
-                raise InputError(
-                    f"{name} and {first_name} are not of one run: they differ in {what}."
-                )
-        if holders.setdefault(shard["index"], name) != name:
-            raise InputError(
-                f"{name} and {holders[shard['index']]} are both shard {shard['index']}."
-            )
-    count = first["trainsweep"]["shard"]["count"]
-    if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in holders]:
-        raise InputError(f"these shards are missing: {', '.join(missing[:50])}.")
-
-
-def _identity(document: Document) -> dict[str, Any]:
-    ours = document["trainsweep"]
-    return {
-        "their scenario or options": ours.get("scenario"),
-        "the number of shards": ours["shard"]["count"],
-        "their cases": ours["shard"]["cases"],
-        "their data": ours.get("data"),
-        "the workload's code": ours.get("code"),
-    }
+def _header(name: str, document: Document) -> RunHeader:
+    with contextlib.suppress(KeyError, TypeError):
+        if (header := RunHeader.from_document(document["trainsweep"])).shard:
+            return header
+    raise InputError(f"{name}: it is not a shard. Make shards with `run --shard I/N`.")
 
 
 def _joined(shards: Sequence[Document]) -> Document:

@@ -97,7 +97,8 @@ def parse_result(document: Any, file: str) -> Result:
         partial=get(ours, "partial", bool, False),
         scenario=get(ours, "scenario", dict, {}),
         data=_tables(ours, "data"),
-        baselines=_tables(ours, "baselines"),
+        code=get(ours, "code", dict, {}),
+        baselines={name: DEFAULTS | own for name, own in _tables(ours, "baselines").items()},
     )
 
 

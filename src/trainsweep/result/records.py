@@ -70,6 +70,7 @@ class Result:
     """What tells it from others with its label, where results stand side by side."""
     scenario: Mapping[str, Any] = field(default_factory=dict)
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    code: Mapping[str, Any] = field(default_factory=dict)
     baselines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each workload's baseline settings, whether or not that case was measured."""
 

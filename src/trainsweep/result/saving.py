@@ -3,16 +3,15 @@
 import glob
 import re
 import uuid
-from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from trainsweep.errors import InputError
 from trainsweep.result.build import build_result
 from trainsweep.result.files import cannot_write, require_writable, strict_json, write_text
+from trainsweep.result.header import Document, RunHeader, differences
 from trainsweep.result.journal import SUFFIX, Journal
-from trainsweep.result.merging import machine_key
 from trainsweep.textfile import read_text
 
 _EARLIER = ".earlier"
@@ -51,19 +50,19 @@ def drop_earlier(path: Path) -> None:
     path.with_name(path.name + _EARLIER).unlink(missing_ok=True)
 
 
-def open_journal(path: Path, header: dict[str, Any]) -> Journal:
+def open_journal(path: Path, header: RunHeader) -> Journal:
     """Also shows, before any trial, that the result can be written."""
     require_writable(path)
     busy = f"{path}: another run is writing it. Give this one its own --out."
     for other in _journals_of(path):
         lock(other, busy).close()
-    journal = Journal.create(path.with_name(f"{path.name}.{header['run_id']}{SUFFIX}"), header)
+    journal = Journal.create(path.with_name(f"{path.name}.{header.run_id}{SUFFIX}"), header)
     journal.held = lock(journal.path, busy)
     set_aside(path)
     return journal
 
 
-def resume_journal(path: Path | None, header: dict[str, Any]) -> tuple[Journal, Path] | None:
+def resume_journal(path: Path | None, header: RunHeader) -> tuple[Journal, Path] | None:
     """The unfinished run for `path` or, without one, the scenario's latest in results/."""
     files = _journals_of(path) if path else Path("results").glob(f"*{SUFFIX}")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
@@ -71,9 +70,9 @@ def resume_journal(path: Path | None, header: dict[str, Any]) -> tuple[Journal, 
         if "\n" not in text:  # killed while it wrote its first line
             continue
         journal = Journal.parse(file, text)
-        if path or journal.header["scenario"]["name"] == header["scenario"]["name"]:
+        if path or journal.header.scenario["name"] == header.scenario["name"]:
             journal.held = lock(file, f"cannot resume {file}: that run is still going.")
-            if changed := list(_changes(journal.header, header)):
+            if changed := differences(journal.header, header).values():
                 raise InputError(
                     f"cannot resume {file}: {' and '.join(changed)} changed. Repeat the first"
                     " command exactly, or start afresh without --resume."
@@ -86,20 +85,9 @@ def resume_journal(path: Path | None, header: dict[str, Any]) -> tuple[Journal, 
     return None
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    names = {"scenario": "the scenario", "code": "the workload's code", "data": "the data"}
-    found = [name for key, name in names.items() if old.get(key) != new.get(key)]
-    if not found and (old["cases"], old.get("shard")) != (new["cases"], new.get("shard")):
-        found.append("the selection of cases")
-    yield from found
-    if machine_key(old["machine"]) != machine_key(new["machine"]):
-        keys = [key for key, value in new["machine"].items() if old["machine"].get(key) != value]
-        yield f"the machine ({', '.join(keys)})"
-
-
-def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> dict[str, Any] | None:
+def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> Document | None:
     """None if no trial has ended. A `resumable` run that is partial keeps its journal."""
-    document = build_result(journal) if journal.trials or not journal.header["cases"] else None
+    document = build_result(journal) if journal.trials or journal.finished else None
     try:
         if document:
             write_text(path, strict_json(document, indent=1) + "\n")

@@ -5,9 +5,10 @@ were taken for it to the `benchmark` fixture.
 """
 
 import json
+import re
 from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -16,14 +17,18 @@ from trainsweep.errors import InputError
 from trainsweep.plan.cases import Case
 from trainsweep.result.build import machine_info
 from trainsweep.result.files import strict_json, write_text
+from trainsweep.result.header import Document
 from trainsweep.result.journal import Trial
-from trainsweep.run.plan import Bench, Request
+from trainsweep.run.request import Request
+from trainsweep.run.runner import Runner
 from trainsweep.run.sweep import Sweep
 from trainsweep.signals import Terminated, exit_status, sigterm_interrupts
 from trainsweep.textfile import printable
 
-# pytest's -k has no "=" or ",", so both the expression and the ids are respelled.
-_KEYWORD_SPELLING = str.maketrans("=,", ":+")
+if TYPE_CHECKING:
+    from trainsweep.cluster.peers import Peers
+
+_KEYWORD_WORD = re.compile(r"(?<![^\s()])(?!(?:and|or|not)(?![^\s()]))[^\s()]+")
 _NOT_IN_PARALLEL = "Parallel tests would disturb each other's timings. Run without -n."
 
 
@@ -48,27 +53,34 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(_NOT_IN_PARALLEL)  # from a worker, it would come as a crash
     names = ("scenario", "data", "device", "repeats", "seed", "label", "out", "resume")
     request = Request(overrides=config.getoption("set"), **{n: config.getoption(n) for n in names})
-    config.pluginmanager.register(SweepPlugin(lambda: Bench(request)))
+    config.pluginmanager.register(SweepPlugin(lambda: Runner(request)))
 
 
 class SweepPlugin:
-    def __init__(self, make_bench: Callable[[], Bench], *, keep_baselines: bool = False) -> None:
+    def __init__(
+        self,
+        make_runner: Callable[[], Runner],
+        peers: "Peers | None" = None,
+        *,
+        keep_baselines: bool = False,
+    ) -> None:
+        self._peers = peers
         self.selected: list[Case] = []
         self.sweep: Sweep | None = None
         self.stopped_by: InputError | KeyboardInterrupt | None = None
-        self._make_bench, self._keep_baselines = make_bench, keep_baselines
-        self._bench: Bench | None = None
+        self._make_runner, self._keep_baselines = make_runner, keep_baselines
+        self._runner: Runner | None = None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "trials" not in metafunc.fixturenames or "benchmark" not in metafunc.fixturenames:
             return
         try:
             _require_real_benchmarks(metafunc.config)
-            self._bench = self._bench or self._make_bench()
+            self._runner = self._runner or self._make_runner()
         except InputError as error:
             self._stop(error)
-        assert self._bench is not None
-        cases = self._bench.cases
+        assert self._runner is not None
+        cases = self._runner.plan.cases
         metafunc.parametrize("trials", cases, ids=[case.id for case in cases], indirect=True)
 
     @pytest.hookimpl(wrapper=True)
@@ -76,16 +88,16 @@ class SweepPlugin:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None]:
         everything = {item: case for item in items if (case := _case_of(item))}
-        for item, case in everything.items():
-            item.extra_keyword_matches.add(case.id.translate(_KEYWORD_SPELLING))
+        expression = config.option.keyword
         if everything:
-            config.option.keyword = config.option.keyword.translate(_KEYWORD_SPELLING)
+            config.option.keyword = _match_ids_alone(expression, items)
         try:
             yield
-        except pytest.UsageError as error:
-            if not self._keep_baselines:
+        except pytest.UsageError:
+            if not everything:
                 raise
-            self._stop(InputError(f"{error}. An example: -k 'bf16 and not compile'."))
+            example = "An example: -k 'bf16 and not compile'."
+            self._stop(InputError(f"-k {expression}: it is not a valid expression. {example}"))
         chosen = set(items)
         if self._keep_baselines:
             workloads = {everything[item].workload for item in items}
@@ -97,11 +109,11 @@ class SweepPlugin:
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         option = session.config.option
         idle = option.collectonly or option.setuponly or option.setupplan or option.benchmark_skip
-        if self._bench is None or not self.selected or idle or session.testsfailed:
+        if self._runner is None or not self.selected or idle or session.testsfailed:
             return
         try:
             with sigterm_interrupts():
-                self.sweep = Sweep(self._bench, self.selected)
+                self.sweep = Sweep(self._runner, self.selected, self._peers)
                 self.sweep.run()
         except (InputError, KeyboardInterrupt) as error:
             self._stop(error)
@@ -112,11 +124,11 @@ class SweepPlugin:
         return self.sweep.trials_of(request.param) if self.sweep else []
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_benchmark_generate_machine_info(self) -> dict[str, Any] | None:
-        return machine_info(self._bench.machine) if self._bench else None
+    def pytest_benchmark_generate_machine_info(self) -> Document | None:
+        return machine_info(self._runner.plan.machine) if self._runner else None
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
+    def pytest_benchmark_update_json(self, output_json: Document) -> None:
         if self.sweep and self.sweep.document:
             output_json.clear()
             output_json.update(json.loads(strict_json(self.sweep.document)))
@@ -139,8 +151,8 @@ class SweepPlugin:
             self.stopped_by = cast(KeyboardInterrupt, excinfo.value)
 
     def pytest_unconfigure(self) -> None:
-        if self._bench is not None:
-            self._bench.close()
+        if self._runner is not None:
+            self._runner.close()
 
     def _stop(self, error: InputError | KeyboardInterrupt) -> None:
         self.stopped_by = error
@@ -152,6 +164,22 @@ class SweepPlugin:
 def _case_of(item: pytest.Item) -> Case | None:
     value = item.callspec.params.get("trials") if hasattr(item, "callspec") else None
     return value if isinstance(value, Case) else None
+
+
+def _match_ids_alone(expression: str, items: list[pytest.Item]) -> str:
+    """Rewrite a -k expression, with a keyword for each word that is put on the cases it matches.
+
+    pytest would also match the test's own name, and allows no "=" or "," in a word.
+    """
+
+    def keyword(word: re.Match[str]) -> str:
+        name = f"trainsweep_word_{word.start()}_"
+        for item in items:
+            if word[0].lower() in (case.id if (case := _case_of(item)) else item.nodeid).lower():
+                item.extra_keyword_matches.add(name)
+        return name
+
+    return _KEYWORD_WORD.sub(keyword, expression)
 
 
 def _require_real_benchmarks(config: pytest.Config) -> None:

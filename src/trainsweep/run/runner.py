@@ -1,20 +1,34 @@
-"""A trial as the run sees it: the jobs that it takes, and the sensors around them."""
+"""Runs a plan's trials: the jobs that each one takes, and the sensors around them."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Self, cast
 
+from trainsweep.errors import Edited, InputError
 from trainsweep.plan.cases import Case
 from trainsweep.plan.scratch import cache_variables
 from trainsweep.plan.settings import to_flat
-from trainsweep.plan.support import obstacle, replica_count
-from trainsweep.process.jobs import Job, Outcome, Ranks
+from trainsweep.plan.sources import edited_files
+from trainsweep.plan.support import replica_count
+from trainsweep.process.jobs import Failure, Ranks, RepoCopy
+from trainsweep.process.launcher import Launcher, TimeLimits
+from trainsweep.process.tasks import Answer, Learn, Task, Timed, TimeTrial, TryFit
+from trainsweep.result.files import require_writable
 from trainsweep.result.journal import Trial
 from trainsweep.result.privacy import scrub
+from trainsweep.result.readings import require_listed
+from trainsweep.result.saving import lock
 from trainsweep.run.fitting import accumulation_advice, largest_batch
-from trainsweep.run.plan import Bench
-from trainsweep.sensors.gpu import Gpu
+from trainsweep.run.plan import make_plan
+from trainsweep.run.request import Request
 from trainsweep.sensors.recorder import Recorder
 
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
@@ -24,157 +38,198 @@ _JOB_PORTS = 3  # after the one where the launchers meet
 
 
 class Runner:
+    """Plans a request on this machine, then runs trials of its cases.
+
+    With `exploring`, cases share one compile cache, and one that runs out of memory gets no advice.
+    """
+
     def __init__(
-        self, bench: Bench, *, cases: Sequence[Case] = (), exploring: bool = False
+        self,
+        request: Request,
+        *,
+        launcher: Launcher | None = None,
+        repo_copy: RepoCopy | None = None,
+        exploring: bool = False,
     ) -> None:
-        """One that `exploring` shares a compile cache, and seeks no batch that would fit."""
-        self.bench, self._exploring = bench, exploring
-        self._places = {case.id: place for place, case in enumerate(cases)}
-        self._launches = 0
-        self.far_slower = math.inf
-        """Seconds for a sample, from which on a trial does not look for leaks."""
-        self._largest: dict[str, int | Outcome] = {}
+        if sys.platform != "linux":
+            raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
+        if request.out:
+            require_writable(request.out)
+        self.began = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(prefix="trainsweep-", ignore_cleanup_errors=True)
+            self.scratch = Path(stack.enter_context(folder))
+            self.launcher = stack.enter_context(contextlib.closing(launcher or Launcher()))
+            self.plan = make_plan(request, self.launcher, self.scratch, repo_copy)
+            self._held = stack.pop_all()
+        self._exploring, self._launches = exploring, 0
+        self._places = {case.id: place for place, case in enumerate(self.plan.cases)}
+        self._largest: dict[str, int | Failure] = {}
+        self._limits = TimeLimits(self.plan.scenario.timeout, self.plan.scenario.setup_timeout)
 
-    def obstacle(self, case: Case) -> str | None:
-        return obstacle(case.settings, self.bench.hardware)
+    def __enter__(self) -> Self:
+        return self
 
-    def trial(self, case: Case, number: int) -> Trial:
-        """Status "invalid" means that the workload itself is wrong, whatever the settings."""
-        if reason := self.obstacle(case):
-            outcome = Outcome(status="skipped", reason=reason)
-        elif isinstance(size := self.batch_size(case), Outcome):
-            outcome = size
-        else:
-            outcome = self._measure(case, number, size)
-            self.bench.require_unedited(case.workload)
-        if outcome.status == "ok":
-            return Trial(case=case.id, number=number, status="ok", **outcome.value)
-        reason = scrub(str(outcome.reason))
-        return Trial(
-            case=case.id,
-            number=number,
-            status=outcome.status,
-            reason=reason,
-            readings=outcome.value,
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._held.close()
+
+    def claim_device(self) -> list[str]:
+        """Lock the device, and return the plan's warnings with one more if another run has it."""
+        name, device = (self.plan.uuids[0], "GPU") if self.plan.uuids else ("cpu", "CPU")
+        file = Path(tempfile.gettempdir(), f"trainsweep-{os.getuid()}-{name}.lock")
+        try:
+            with contextlib.suppress(OSError):
+                busy = f"Another trainsweep run is using this {device}, which skews both."
+                self._held.enter_context(lock(file, busy))
+        except InputError as error:
+            return [*self.plan.warnings, str(error)]
+        return [*self.plan.warnings]
+
+    def trial(
+        self,
+        case: Case,
+        number: int,
+        *,
+        deadline: float = math.inf,
+        far_slower: float = math.inf,
+        on_tick: Callable[[], None] | None = None,
+    ) -> Trial:
+        """Measure the case once. Status "invalid" means that the workload itself is wrong."""
+        began, facts = time.monotonic(), self.plan.facts(case.workload)
+        limits = replace(self._limits, deadline=deadline, on_tick=on_tick)
+        # No two trials start at the same sample, or the page cache would serve the second.
+        turn = self._place(case)
+        if not facts.shuffled:  # then every epoch has one order
+            turn = turn * self.plan.scenario.repeats + number
+        task = TimeTrial(number, turn * _GOLDEN_RATIO % 1, self.plan.scenario.min_time, far_slower)
+        reason = self.plan.obstacle(case)
+        found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
+        if edited := edited_files(facts.files):
+            raise Edited(f"{', '.join(edited)} changed while {case.workload.name} was measured.")
+        require_listed(found.readings)
+        trial = partial(Trial, case=case.id, number=number, readings=found.readings)
+        if isinstance(found, Failure):
+            return trial(status=found.status, reason=scrub(found.reason))
+        return trial(
+            status="ok",
+            seconds_per_sample=found.seconds_per_sample,
+            notes=found.notes,
+            wall_seconds=time.monotonic() - began,
         )
 
     def remember(self, trial: Trial) -> None:
-        """A resumed run must keep the batch that "max" came to."""
-        if "batch_size=max" in trial.case and trial.status == "ok":
-            self._largest[trial.case] = trial.readings["batch_size_used"]
+        """Keep the batch size that "max" came to in a trial from elsewhere, or its failure."""
+        if "batch_size=max" in trial.case:
+            size = trial.readings.get("batch_size_used")
+            self._largest[trial.case] = size or Failure(trial.status, str(trial.reason))
 
-    def batch_size(self, case: Case) -> int | Outcome:
+    def batch_size(self, case: Case, limits: TimeLimits | None = None) -> int | Failure:
         """The number that the case's batch size stands for, or why there is none."""
         if case.settings.batch_size != "max":
             return case.settings.batch_size
         if case.id not in self._largest:
             steps = case.settings.accumulation_steps
-            samples = self.bench.facts[case.workload.name].data["size"]
-            limit = max(samples // steps, 1) if samples else _LARGEST_STREAM_BATCH
-            self._largest[case.id] = largest_batch(lambda n: self._try_fit(case, n, steps), limit)
+            samples = self.plan.facts(case.workload).data["size"]
+            most = max(samples // steps, 1) if samples else _LARGEST_STREAM_BATCH
+            attempt = partial(self._try_fit, case, limits, steps=steps)
+            self._largest[case.id] = largest_batch(attempt, most)
         return self._largest[case.id]
 
-    def trial_job(self, case: Case, number: int) -> Job:
-        # No two trials start at the same sample, or the page cache would serve the second.
-        scenario, turn = self.bench.scenario, self._place(case)
-        if not self.bench.facts[case.workload.name].shuffled:  # then every epoch has one order
-            turn = turn * scenario.repeats + number
-        start = turn * _GOLDEN_RATIO % 1
-        limits = {"min_time": scenario.min_time, "far_slower": self.far_slower}
-        return self.job(case, "trial", number=number, start=start, **limits)
-
-    def job(self, case: Case, kind: str, **options: Any) -> Job:
+    def ask(
+        self,
+        case: Case,
+        task: Task[Answer],
+        limits: TimeLimits | None = None,
+        *,
+        seed_offset: int = 0,
+        recorder: Recorder | None = None,
+        **batch: int,
+    ) -> Answer | Failure:
+        """Do the task for the case in a child process. `batch` replaces some of its settings."""
         size = self._largest.get(case.id)
-        return self.bench.job(
-            kind,
-            case.workload,
-            settings=to_flat(case.settings)
-            | ({"batch_size": size} if isinstance(size, int) else {}),
-            environment=cache_variables(
-                self.bench.scratch, 0 if self._exploring else self._place(case)
-            ),
-            limit_memory=case.settings.batch_size == "max",
+        found = {"batch_size": size} if isinstance(size, int) else {}
+        job = self.plan.targets[case.workload].job(to_flat(case.settings) | found | batch, task)
+        caches = cache_variables(self.scratch, 0 if self._exploring else self._place(case))
+        job = replace(
+            job,
+            seed=job.seed + seed_offset,
+            environment={**job.environment, **caches},
+            limit_memory=case.settings.batch_size == "max" or bool(batch),
             ranks=self._ranks(case) if case.settings.parallel == "ddp" else None,
-            options=options,
         )
+        return cast(Answer | Failure, self.launcher.run(job, limits or self._limits, recorder))
 
     def _ranks(self, case: Case) -> Ranks:
-        nodes = self.bench.request.nodes
+        nodes = self.plan.request.nodes
         # A node that is ahead must not join the last job's rendezvous, so the port changes.
         self._launches += 1
-        each_node = replica_count(case.settings, self.bench.hardware) // nodes.nodes
-        return replace(
-            nodes, each_node=each_node, port=nodes.port + 1 + self._launches % _JOB_PORTS
-        )
+        port = nodes.port + 1 + self._launches % _JOB_PORTS
+        return replace(nodes, each_node=self._devices_here(case), port=port)
 
-    def _measure(self, case: Case, number: int, size: int) -> Outcome:
-        outcome = self._time(case, number)
-        if case.settings.batch_size != "max":
-            if (
-                outcome.status == "out_of_memory"
-                and size > 1
-                and not self._exploring
-                and self.bench.hardware.nodes == 1
-            ):
-                steps = case.settings.accumulation_steps
-                advice = accumulation_advice(lambda n, k: self._try_fit(case, n, k), size, steps)
-                return replace(outcome, reason=f"{outcome.reason} {advice}")
-        elif number == 0:
-            # At the very edge, a few updates can survive where a longer run fragments memory.
-            for _ in range(_RETREATS):
-                if outcome.status == "out_of_memory" and size > 1:
-                    self._largest[case.id] = size = size * 49 // 50
-                    outcome = self._time(case, number)
-        if (
-            outcome.status != "ok"
-            or self.bench.scenario.target is None
-            or case.settings.reuse_batch
-        ):
-            return outcome
-        return self._with_time_to_target(case, number, outcome)
+    def _devices_here(self, case: Case) -> int:
+        count = replica_count(case.settings, self.plan.hardware)
+        return count // self.plan.hardware.nodes if case.settings.parallel == "ddp" else count
 
-    def _time(self, case: Case, number: int) -> Outcome:
-        """On success, its value holds the fields of a `Trial`."""
-        bench = self.bench
-        job = self.trial_job(case, number)
-        cards = job.ranks.each_node if job.ranks else replica_count(case.settings, bench.hardware)
-        gpus = [Gpu(uuid) for uuid in bench.uuids[:cards]]
-        try:
-            recorder = Recorder(gpus)
-            outcome = bench.run(job, recorder)
-        finally:
-            for gpu in gpus:
-                gpu.close()
-        if outcome.status != "ok":
-            return outcome
-        value = dict(outcome.value)
-        sensed = recorder.readings(value.pop("weights"), value.pop("samples"))
-        if job.ranks and job.ranks.nodes > 1:  # one node's energy is no figure for all samples
+    def _measure(self, case: Case, task: TimeTrial, limits: TimeLimits) -> Timed | Failure:
+        searches = case.settings.batch_size == "max" and case.id not in self._largest
+        if isinstance(size := self.batch_size(case, limits), Failure):
+            return size
+        found = self._time(case, task, limits)
+        # At the very edge, a few updates can survive where a longer run fragments memory.
+        for _ in range(_RETREATS if searches else 0):
+            if isinstance(found, Failure) and found.status == "out_of_memory" and size > 1:
+                self._largest[case.id] = size = size * 49 // 50
+                found = self._time(case, task, limits)
+        if not isinstance(found, Failure):
+            return self._with_time_to_target(case, task.number, found, limits)
+        advises = size == case.settings.batch_size and size > 1 and not self._exploring
+        if found.status == "out_of_memory" and advises and self.plan.hardware.nodes == 1:
+            attempt = partial(self._try_fit, case, limits)
+            advice = accumulation_advice(attempt, size, case.settings.accumulation_steps)
+            return replace(found, reason=f"{found.reason} {advice}")
+        return found
+
+    def _time(self, case: Case, task: TimeTrial, limits: TimeLimits) -> Timed | Failure:
+        with contextlib.closing(Recorder(self.plan.uuids[: self._devices_here(case)])) as recorder:
+            timed = self.ask(case, task, limits, recorder=recorder)
+        if isinstance(timed, Failure):
+            return timed
+        sensed, notes = recorder.readings(timed.weights, timed.samples), [*timed.notes]
+        if case.settings.parallel == "ddp" and (nodes := self.plan.hardware.nodes) > 1:
             sensed |= {"energy_joules_per_sample": None, "gpu_power_watts": None}
-        value["readings"] |= sensed
+            notes.append(f"It ran on {nodes} nodes. GPU sensors cover the first alone.")
         if sensed["other_gpu_processes"]:
-            value["notes"].append("Another process was using the GPU, which skews every figure.")
+            notes.append("Another process was using the GPU, which skews every figure.")
         if sensed["throttling"]:
-            value["notes"].append(f"The GPU was throttled: {', '.join(sensed['throttling'])}.")
-        return replace(outcome, value=value)
+            notes.append(f"The GPU was throttled: {', '.join(sensed['throttling'])}.")
+        return replace(timed, readings=timed.readings | sensed, notes=notes)
 
-    def _with_time_to_target(self, case: Case, number: int, timed: Outcome) -> Outcome:
-        scenario = self.bench.scenario
-        job = self.job(case, "learn", target=scenario.target, max_epochs=scenario.max_epochs)
-        learned = self.bench.run(replace(job, seed=scenario.seed + number))
-        if learned.status != "ok":
+    def _with_time_to_target(
+        self, case: Case, number: int, timed: Timed, limits: TimeLimits
+    ) -> Timed | Failure:
+        scenario = self.plan.scenario
+        if scenario.target is None or case.settings.reuse_batch:
+            return timed
+        task = Learn(scenario.target, scenario.max_epochs)
+        if isinstance(learned := self.ask(case, task, limits, seed_offset=number), Failure):
             return learned
-        readings = dict(learned.value)
-        # At the warm rate: in a first epoch of 0.3 s, starting CUDA would be all that showed.
-        seconds = readings.pop("samples") * timed.value["seconds_per_sample"]
-        readings["seconds_to_target"] = seconds if readings["epochs_to_target"] else None
-        timed.value["readings"] |= readings
-        return timed
+        readings = {
+            "scores": learned.scores,
+            "epochs_to_target": learned.epochs,
+            "wall_seconds_to_target": learned.wall_seconds,
+            # At the warm rate: in a first epoch of 0.3 s, starting CUDA would be all that showed.
+            "seconds_to_target": learned.epochs and learned.samples * timed.seconds_per_sample,
+        }
+        return replace(timed, readings=timed.readings | readings)
 
-    def _try_fit(self, case: Case, size: int, steps: int) -> Outcome:
-        job = self.job(case, "fit")
-        settings = job.settings | {"batch_size": size, "accumulation_steps": steps}
-        return self.bench.run(replace(job, settings=settings, limit_memory=True))
+    def _try_fit(
+        self, case: Case, limits: TimeLimits | None, size: int, steps: int
+    ) -> Failure | None:
+        found = self.ask(case, TryFit(), limits, batch_size=size, accumulation_steps=steps)
+        return found if isinstance(found, Failure) else None
 
     def _place(self, case: Case) -> int:
         return self._places.setdefault(case.id, len(self._places))

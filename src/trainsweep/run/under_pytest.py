@@ -4,23 +4,29 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
 from trainsweep import suite
 from trainsweep.errors import InputError
-from trainsweep.run.plan import Bench
 from trainsweep.run.plugin import SweepPlugin
+from trainsweep.run.runner import Runner
+
+if TYPE_CHECKING:
+    from trainsweep.cluster.peers import Peers
 
 
-def run_pytest(bench: Bench, keyword: str, *, collect_only: bool) -> SweepPlugin:
-    plugin = SweepPlugin(lambda: bench, keep_baselines=True)
+def run_pytest(
+    runner: Runner, keyword: str, peers: "Peers | None" = None, *, collect_only: bool
+) -> SweepPlugin:
+    plugin = SweepPlugin(lambda: runner, peers, keep_baselines=True)
     arguments = [
         str(suite.BENCHMARKS / "test_training.py"),
         *("-c", os.devnull, f"--rootdir={suite.ROOT}", "--noconftest", "--import-mode=importlib"),
         *("--disable-plugin-autoload", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
         *("--capture=no", "--assert=plain", "--benchmark-quiet", f"-k={keyword}"),
-        f"--benchmark-storage={bench.scratch}",  # or it leaves an empty .benchmarks/ behind
+        f"--benchmark-storage={runner.scratch}",  # or it leaves an empty .benchmarks/ behind
         *(["--collect-only"] if collect_only else []),
     ]
     printed = io.StringIO()

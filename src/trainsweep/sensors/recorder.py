@@ -9,18 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainsweep.sensors.gpu import Gpu, GpuSample
-from trainsweep.sensors.processes import ProcessTree
+from trainsweep.sensors.poller import POLL_SECONDS, Poller, largest
 
-POLL_SECONDS = 0.2  # NVML refreshes utilisation no faster, and it describes the period just past
 _TIMELINE_POINTS = 100
-
-
-@dataclass(frozen=True)
-class _Poll:
-    time: float
-    cpu_seconds: float
-    gpus: list[GpuSample]
 
 
 @dataclass(frozen=True)
@@ -35,20 +26,16 @@ class _Mark:
 class Recorder:
     """Marks cut the window into segments. Each has a weight: how often an epoch holds its like."""
 
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
-        self._gpus = gpus
-        self._polls: list[_Poll] = []
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self.poller = Poller(uuids)
+        self._gpus, self.close = self.poller.gpus, self.poller.close
         self._marks: list[_Mark] = []
         # Counted before the trial starts, as a container's process ids cannot tell us from others.
         self._others = [self._process_count(ours=0)]
 
-    def poll(self, tree: ProcessTree) -> None:
-        samples = [gpu.sample() for gpu in self._gpus]
-        self._polls.append(_Poll(time.monotonic(), tree.cpu_seconds(), samples))
-
     def mark(self, number: int) -> None:
         if number == 0:  # a window that is timed again starts afresh
-            self._polls, self._marks = [], []
+            self.poller.polls, self._marks = [], []
         now, own = time.monotonic(), time.process_time()
         energy = _total(gpu.energy_joules() for gpu in self._gpus)
         activity = _mean(gpu.sm_activity() for gpu in self._gpus)
@@ -59,7 +46,7 @@ class Recorder:
         """`samples` is the number that the weighted segments train on."""
         marks, times = self._marks, [mark.time for mark in self._marks]
         segments = list(zip(weights, marks[:-1], marks[1:], strict=True))
-        polls = [p for p in self._polls if times[0] < p.time - POLL_SECONDS and p.time <= times[-1]]
+        polls = self.poller.between(times[0], times[-1])
         poll_weights = [weights[bisect.bisect(times, p.time - POLL_SECONDS) - 1] for p in polls]
         states = [gpu for poll in polls for gpu in poll.gpus]
         utilization = [
@@ -76,12 +63,12 @@ class Recorder:
             "gpu_utilization": _mean(utilization),
             "gpu_utilization_each": utilization or None,
             "sm_activity": _weighted_mean([b.sm_activity for _, _, b in segments], durations),
-            "gpu_memory_bytes": _largest(gpu.memory_bytes for gpu in states),
+            "gpu_memory_bytes": largest(gpu.memory_bytes for gpu in states),
             "gpu_power_watts": energy / sum(durations) if energy else power,
             "energy_joules_per_sample": energy / samples if energy else None,
-            "gpu_temperature_celsius": _largest(gpu.temperature_celsius for gpu in states),
+            "gpu_temperature_celsius": largest(gpu.temperature_celsius for gpu in states),
             "throttling": sorted(set().union(*throttling)) if throttling else None,
-            "other_gpu_processes": _largest(self._others),
+            "other_gpu_processes": largest(self._others),
             "missing_sensors": {k: v for gpu in self._gpus for k, v in gpu.missing.items()},
             "sensor_cores": (marks[-1].own_cpu_seconds - marks[0].own_cpu_seconds)
             / (times[-1] - times[0]),
@@ -89,7 +76,7 @@ class Recorder:
         }
 
     def _timeline(self) -> dict[str, list[float | None]]:
-        polls = [poll for poll in self._polls if poll.time <= self._marks[-1].time]
+        polls = [poll for poll in self.poller.polls if poll.time <= self._marks[-1].time]
         polls = polls[:: math.ceil(len(polls) / _TIMELINE_POINTS) or 1]
         return {
             "seconds": [round(poll.time - polls[0].time, 2) for poll in polls[1:]],
@@ -102,7 +89,7 @@ class Recorder:
 
     def _process_count(self, ours: int) -> float | None:
         found = (gpu.processes() for gpu in self._gpus)
-        return _largest(None if each is None else max(len(each) - ours, 0) for each in found)
+        return largest(None if each is None else max(len(each) - ours, 0) for each in found)
 
 
 def _energy(weight: float, start: _Mark, end: _Mark) -> float | None:
@@ -122,10 +109,6 @@ def _mean(values: Iterable[float | None]) -> float | None:
     parts = list(values)
     total = _total(parts)
     return None if total is None else total / len(parts)
-
-
-def _largest(values: Iterable[float | None]) -> float | None:
-    return max((value for value in values if value is not None), default=None)
 
 
 def _weighted_mean(values: Sequence[float | None], weights: Sequence[float]) -> float | None:

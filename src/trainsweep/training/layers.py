@@ -8,7 +8,11 @@ import torch
 import torchinfo
 from torch import Tensor, nn
 
+from trainsweep.plan.settings import Settings
+from trainsweep.training.flops import Flops, count_flops, example_batch
 from trainsweep.training.objective import Objective
+from trainsweep.training.preparation import place_model
+from trainsweep.training.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,31 @@ class _OnOneBatch(nn.Module):
         return self._run()
 
 
-def describe_layers(objective: Objective, batch: Any, depth: int) -> list[Layer]:
+def describe_model(
+    workload: Workload, device: torch.device, depth: int
+) -> tuple[int, Flops, list[Layer]]:
+    """Run a few samples through the model. Returns their number, the FLOPs and the layers."""
+    place_model(workload.model, Settings(), device)
+    objective = Objective(workload, Settings(), device)
+    samples, batch = example_batch(workload, 2, device)  # the fewest that BatchNorm trains on
+    flops = count_flops(objective, batch, samples)
     summary = torchinfo.summary(
         _OnOneBatch(objective, batch), input_data=torch.zeros(1), depth=depth + 1, verbose=0
     )
-    return [
-        Layer(
-            depth=layer.depth - 1,
-            name=layer.var_name,
-            kind=layer.class_name,
-            output_shape=tuple(layer.output_size) if layer.executed and layer.output_size else None,
-            parameters=sum(parameter.numel() for parameter in layer.module.parameters()),
-        )
-        for layer in summary.summary_list
-        if 1 <= layer.depth <= depth + 1
-    ]
+    return (
+        samples,
+        flops,
+        [
+            Layer(
+                depth=layer.depth - 1,
+                name=layer.var_name,
+                kind=layer.class_name,
+                output_shape=tuple(layer.output_size)
+                if layer.executed and layer.output_size
+                else None,
+                parameters=sum(parameter.numel() for parameter in layer.module.parameters()),
+            )
+            for layer in summary.summary_list
+            if 1 <= layer.depth <= depth + 1
+        ],
+    )

@@ -43,19 +43,24 @@ class Loop:
         if self.group.rank:  # or every rank would draw the same dropout and crops
             torch.manual_seed(hash((seed, self.group.rank)) % 2**63)
         self.learner = Learner(self.source, self.replicas, self.pacer)
+        self.objective = self.learner.objective
         self.feed = _feed(self.source, self.pacer)
         self.graph = None
         if settings.cuda_graph:
             self.graph = GraphedLearner(self.learner, self.feed.packing)
         self.samples = 0
         self.updates = 0
-        """Attempted: with fp16, `learner.skipped` of them changed nothing."""
         self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
         by_score = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if by_score and workload.scheduler_interval != "score":
             raise InputError('ReduceLROnPlateau follows a score. Give scheduler_interval="score".')
         self._count = self.source.batch_size
         self._pending_batches = self._pending_samples = 0
+
+    @property
+    def skipped_updates(self) -> int:
+        """How many of `updates` fp16's loss scaling skipped. Reading it waits for the device."""
+        return int(self.learner.skipped)
 
     def notes(self) -> list[str]:
         """What someone who reads this training's figures should know."""
@@ -68,7 +73,7 @@ class Loop:
         unsaid = {
             "fused_optimizer": not self.settings.fused_optimizer
             and any(group.get("fused") for group in self.learner.optimizer.param_groups),
-            "amp": self.learner.objective.has_own_half_precision,
+            "amp": self.objective.has_own_half_precision,
         }
         notes += [
             f"This case has {key} off, but the workload does the same by itself. Put it in the"
@@ -126,7 +131,7 @@ class Loop:
         modes = [(module, module.training) for module in workload.model.modules()]
         workload.model.eval()
         try:
-            with torch.no_grad(), self.learner.objective.autocast(), generators_kept(source.device):
+            with torch.no_grad(), self.objective.autocast(), generators_kept(source.device):
                 score = workload.score(workload.model, self._validation_batches(on_batch))
         finally:
             for module, mode in modes:

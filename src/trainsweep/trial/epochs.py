@@ -5,13 +5,13 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainsweep.process.failures import Diverged
+from trainsweep.errors import Diverged
 from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import FirstLosses, Learn, Learned, Losses
 from trainsweep.training.flops import example_samples
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
@@ -64,8 +64,8 @@ def _train(loop: Loop, number: int, on_batch: Callable[[], None]) -> Epoch:
     return Epoch(number, total * loop.source.batch_size / samples, samples, began, ended)
 
 
-def loss_curve(job: Job, channel: Channel, steps: int) -> dict[str, Any]:
-    """The job that gives a training's first losses, and whether it draws random numbers."""
+def first_losses(job: Job, task: FirstLosses) -> Losses:
+    steps = task.steps
     loop = loop_for(job)
     source = loop.source
 
@@ -79,11 +79,10 @@ def loss_curve(job: Job, channel: Channel, steps: int) -> dict[str, Any]:
     ]
     # What workers draw shows only if this process reads some samples too.
     source.collate(example_samples(source.dataset, 8))
-    return {"losses": losses, "random": before != (generator_states(), device_generator())}
+    return Losses(losses, before != (generator_states(), device_generator()))
 
 
-def learn(job: Job, channel: Channel, target: float, max_epochs: int) -> dict[str, Any]:
-    """The job that trains from scratch until the validation score reaches the target."""
+def learn(job: Job, task: Learn, channel: Channel) -> Learned:
     began = time.monotonic()
     loop = loop_for(job)
     sign = 1 if loop.source.workload.higher_is_better else -1
@@ -91,14 +90,9 @@ def learn(job: Job, channel: Channel, target: float, max_epochs: int) -> dict[st
     scores: list[float] = []
     reached = False
     channel.progress(setup=slow)
-    for epoch in run_epochs(loop, max_epochs, lambda: channel.beat(setup=slow and not scores)):
+    for epoch in run_epochs(loop, task.max_epochs, lambda: channel.beat(setup=slow and not scores)):
         assert epoch.score is not None
         scores.append(epoch.score)
-        if reached := sign * epoch.score >= sign * target:
+        if reached := sign * epoch.score >= sign * task.target:
             break
-    return {
-        "samples": loop.samples,
-        "epochs_to_target": len(scores) if reached else None,
-        "wall_seconds_to_target": time.monotonic() - began if reached else None,
-        "scores": scores,
-    }
+    return Learned(loop.samples, scores, time.monotonic() - began if reached else None)

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from trainsweep.errors import InputError
 from trainsweep.plan.scenario import existing_data, read_data
 from trainsweep.plan.scenario_file import read_baseline, read_overrides, read_toml
 from trainsweep.plan.workloads import WorkloadRef, find_workload, split_workload
 from trainsweep.process.jobs import Job
+from trainsweep.process.tasks import Task
 from trainsweep.textfile import printable
 
 
 def workload_job(
+    task: Task[Any],
     name: str,
     overrides: Sequence[str],
     data: Path | None,
@@ -41,7 +41,7 @@ def workload_job(
             raise InputError(f"--set {key} has several values. Give one, or use `trainsweep run`.")
         chosen[key] = values[0]
     path = None if data is None else str(data.absolute())
-    return Job(kind="", workload=workload, settings=chosen, data=path, device=device, seed=seed)
+    return Job(task=task, workload=workload, settings=chosen, data=path, device=device, seed=seed)
 
 
 def _is_for(workload: WorkloadRef, scenario: dict[str, Any], file: Path) -> bool:
@@ -59,7 +59,7 @@ def _is_for(workload: WorkloadRef, scenario: dict[str, Any], file: Path) -> bool
 @contextlib.contextmanager
 def users_code(status: int) -> Iterator[None]:
     """Shows an error as the user's line. Exits with `status`, or with 2 for wrong input."""
-    from trainsweep.process.failures import explain
+    from trainsweep.process.failures import explain  # these import torch, which takes a while
     from trainsweep.process.ranks import wait_if_peer_failed
 
     sys.argv = sys.argv[:1]  # a workload's own argparse must not see our options
@@ -67,10 +67,10 @@ def users_code(status: int) -> Iterator[None]:
     sys.path.append(str(Path.cwd()))
     try:
         yield
-    except (typer.Exit, BrokenPipeError):
+    except BrokenPipeError:
         raise
     except (Exception, SystemExit) as error:
         wait_if_peer_failed(error)
         outcome = explain(error)
         print(f"error: {printable(outcome.reason)}", file=sys.stderr)
-        raise typer.Exit(2 if outcome.status in ("invalid", "skipped") else status) from None
+        raise SystemExit(2 if outcome.status in ("invalid", "skipped") else status) from None

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import gc
 import itertools
-from typing import Any
 
 import psutil
 import torch
@@ -63,14 +62,6 @@ def leak_notes(rates: dict[str, float]) -> list[str]:
         for kind, rate in rates.items()
         if rate
     ]
-
-
-def cuda_memory_summary() -> dict[str, Any]:
-    """As a reading, if there is one to give."""
-    with contextlib.suppress(RuntimeError):
-        if torch.cuda.is_initialized():
-            return {"memory_summary": torch.cuda.memory_summary()}
-    return {}
 
 
 def _settled_memory(loop: Loop) -> dict[str, int]:

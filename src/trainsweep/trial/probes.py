@@ -3,7 +3,6 @@
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torchvision
@@ -13,6 +12,7 @@ from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.process.failures import is_users
 from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import DescribeWorkload, DeviceFacts
 from trainsweep.process.torch_facts import torch_facts
 from trainsweep.training.batches import digest
 from trainsweep.training.flops import example_samples
@@ -29,18 +29,18 @@ from trainsweep.trial.setup import workload_for
 _FINGERPRINTED_SAMPLES = 8
 
 
-def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
-    device = choose_device(job.device)
+def describe_device(wanted: str) -> DeviceFacts:
+    device = choose_device(wanted)
     hardware = hardware_of(device)
     order = [(device.index + number) % hardware.gpus for number in range(hardware.gpus)]
     cards = [torch.cuda.get_device_properties(index) for index in order]
     other = torch.accelerator.current_accelerator(check_available=True)
-    return {
-        "torch": torch_facts(),
-        "hardware": asdict(hardware),
-        "uuids": [str(card.uuid) for card in cards],
-        "other_accelerator": other.type if other and not cards else None,
-        "machine": {
+    return DeviceFacts(
+        torch=torch_facts(),
+        capability=hardware.capability,
+        uuids=[str(card.uuid) for card in cards],
+        other_accelerator=other.type if other and not cards else None,
+        machine={
             "device": str(device),
             "gpu": cards[0].name if cards else None,
             "gpus": [card.name for card in cards],
@@ -51,7 +51,7 @@ def describe_device(job: Job, channel: Channel) -> dict[str, Any]:
             "torch": str(torch.__version__),
             "torchvision": str(torchvision.__version__),
         },
-    }
+    )
 
 
 def _users_modules() -> set[str]:
@@ -60,9 +60,9 @@ def _users_modules() -> set[str]:
     return sources.with_imports(own, roots, is_users)
 
 
-def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[str, Any]:
+def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> WorkloadFacts:
     assert job.workload is not None
-    check_arguments(job.workload, arguments)
+    check_arguments(job.workload, list(task.arguments))
     workload, _, _ = workload_for(job)
     files = sources.hash_files(_users_modules())
     known = WorkloadFacts(
@@ -79,14 +79,14 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         has_epochs=bool(length(workload.dataset) or workload.steps_per_epoch),
     )
 
-    def facts(data: dict[str, Any]) -> dict[str, Any]:
-        return asdict(replace(known, data={**known.data, **data}))
+    def facts(**data: str | None) -> WorkloadFacts:
+        return replace(known, data={**known.data, **data})
 
     source = getattr(workload.dataset, "trainsweep_source", None)
     if source is not None:
-        return facts({"kind": source.kind, "fingerprint": source.fingerprint()})
+        return facts(kind=source.kind, fingerprint=source.fingerprint())
     # If reading a sample crashes or hangs, that is for the trials to record, case by case.
-    channel.send("fallback", value=facts({}))
+    channel.send("fallback", **asdict(known))
     channel.progress()
 
     def fingerprint() -> str:
@@ -94,4 +94,4 @@ def describe_workload(job: Job, channel: Channel, arguments: list[str]) -> dict[
         return digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))
 
     first = fingerprint()  # samples that no seed fixes would make every run's data look new
-    return facts({"fingerprint": first if first == fingerprint() else None})
+    return facts(fingerprint=first if first == fingerprint() else None)

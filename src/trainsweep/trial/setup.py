@@ -3,7 +3,6 @@
 import resource
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -41,7 +40,7 @@ def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
 
 def with_baseline(job: Job) -> Job:
     """The job with its settings laid over the workload's own baseline."""
-    return replace(job, settings=to_flat(workload_for(job)[0].baseline) | job.settings)
+    return replace(job, settings={**to_flat(workload_for(job)[0].baseline), **job.settings})
 
 
 def loop_for(job: Job) -> Loop:
@@ -71,18 +70,12 @@ def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
         if number == 0:  # cuDNN's search and compile's tuning borrow memory that training does not
             for index in set(loop.replicas):
                 torch.cuda.reset_peak_memory_stats(index)
-        if _obstacle(loop) is None and int(loop.learner.skipped) < loop.updates:
+        if _obstacle(loop) is None and loop.skipped_updates < loop.updates:
             break
     if reason := _obstacle(loop):
         raise Unsupported(reason)
     if settings.compile:
         _stop_compile_workers()
-
-
-def try_fit(job: Job, channel: Channel) -> dict[str, Any]:
-    """The job that shows whether a case survives full updates."""
-    warm_up(loop_for(job), channel)
-    return {}
 
 
 def card_uuids(loop: Loop) -> list[str]:

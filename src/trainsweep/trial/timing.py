@@ -8,14 +8,16 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import calculate_time_spent
 
-from trainsweep.process.failures import Diverged
+from trainsweep.errors import Diverged
+from trainsweep.process.failures import cuda_memory_summary
 from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import Timed, TimeTrial
+from trainsweep.result.readings import Readings
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.training.capture import idle_pool_bytes
 from trainsweep.training.flops import count_flops, example_batch
@@ -24,16 +26,15 @@ from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
 from trainsweep.training.preparation import tf32_in_use
 from trainsweep.trial.clock import Clock, Timing
-from trainsweep.trial.leaks import cuda_memory_summary, find_leaks, leak_notes, memory_in_use
+from trainsweep.trial.leaks import find_leaks, leak_notes, memory_in_use
 from trainsweep.trial.setup import compiled_graphs, loop_for, warm_up
 
 _FINAL_LOSSES = 10
 _MOST_TIMINGS = 3
 
 
-def measure(
-    job: Job, channel: Channel, number: int, start: float, min_time: float, far_slower: float
-) -> dict[str, Any]:
+def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
+    number, start = task.number, task.start
     began = time.perf_counter()
     loop = loop_for(job)
     initial = _checksums(loop.source.workload.model)
@@ -56,8 +57,8 @@ def measure(
         torch.cuda.reset_peak_memory_stats(card)
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
-        graphs, updates, skipped = compiled_graphs(), loop.updates, int(loop.learner.skipped)
-        timing = clock.time(number, start, min_time)
+        graphs, updates, skipped = compiled_graphs(), loop.updates, loop.skipped_updates
+        timing = clock.time(number, start, task.min_time)
         if all(loop.group.gather(compiled_graphs() == graphs)):
             break
     else:
@@ -75,7 +76,7 @@ def measure(
         "setup_seconds": setup_seconds,
         "compile_seconds": compile_seconds,
         "updates": loop.updates - updates,
-        "skipped_updates": int(loop.learner.skipped) - skipped,
+        "skipped_updates": loop.skipped_updates - skipped,
     }
     if loop.graph is not None:  # each replay overwrote the loss of the one before
         updates = math.ceil(_FINAL_LOSSES / loop.settings.accumulation_steps)
@@ -86,25 +87,18 @@ def measure(
     _require_training(loop, readings["final_loss"], initial)
     losses.clear()
     seconds_per_sample = timing.total("seconds") / timing.total("samples")
-    worth_more = loop.group.gather(seconds_per_sample < far_slower)[0]
+    worth_more = loop.group.gather(seconds_per_sample < task.far_slower)[0]
     leaks = find_leaks(loop, channel, memory, readings["updates"]) if worth_more else {}
     readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
     readings |= cuda_memory_summary() if any(leaks.values()) else {}
     if number == 0 or loop.group.size > 1:
         channel.progress(setup=True)
         readings |= _flops_and_solo_step(loop)
-    if job.ranks and job.ranks.nodes > 1:
-        notes.append(f"It ran on {job.ranks.nodes} nodes. GPU sensors cover the first alone.")
-    return {
-        "seconds_per_sample": seconds_per_sample,
-        "weights": timing.weights,
-        "samples": timing.total("samples"),
-        "readings": readings,
-        "notes": [*notes, *loop.notes(), *leak_notes(leaks)],
-    }
+    notes += [*loop.notes(), *leak_notes(leaks)]
+    return Timed(seconds_per_sample, timing.weights, timing.total("samples"), readings, notes)
 
 
-def _clock_readings(loop: Loop, timing: Timing) -> dict[str, Any]:
+def _clock_readings(loop: Loop, timing: Timing) -> Readings:
     seconds, cpu_seconds = (
         timing.total("seconds"),
         sum(loop.group.gather(timing.total("cpu_seconds"))),
@@ -120,9 +114,7 @@ def _clock_readings(loop: Loop, timing: Timing) -> dict[str, Any]:
     }
 
 
-def _memory_readings(
-    loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved: int
-) -> dict[str, Any]:
+def _memory_readings(loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved: int) -> Readings:
     def each(read: Callable[[int], int]) -> list[int]:
         own = [read(card) for card in dict.fromkeys(loop.replicas)]
         return [value for rank in loop.group.gather(own) for value in rank]
@@ -142,7 +134,7 @@ def _memory_readings(
     }
 
 
-def _applied(loop: Loop) -> dict[str, Any]:
+def _applied(loop: Loop) -> Readings:
     """What the settings came to on this machine."""
     modules = loop.source.workload.model.modules()
     cards = len(set(loop.replicas))
@@ -162,9 +154,9 @@ def _applied(loop: Loop) -> dict[str, Any]:
     }
 
 
-def _flops_and_solo_step(loop: Loop) -> dict[str, Any]:
+def _flops_and_solo_step(loop: Loop) -> Readings:
     """Passes of their own, without other ranks, so they come last: FLOPs, and each rank's pace."""
-    source, objective = loop.source, loop.learner.objective
+    source, objective = loop.source, loop.objective
     # A custom collate may pad by the batch's size, and a pace needs a real batch.
     whole = source.workload.collate or loop.group.size > 1
     flops = pace = None
@@ -192,8 +184,10 @@ def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None
     model = loop.source.workload.model
     if not math.isfinite(final_loss):
         raise Diverged(f"The loss turned {'NaN' if math.isnan(final_loss) else 'infinite'}.")
-    if int(loop.learner.skipped) == loop.updates:
-        raise Diverged("No update: fp16 overflowed at every loss scale. Try bf16.")
+    if loop.skipped_updates == loop.updates:
+        raise Diverged(
+            "No update: fp16 overflowed at every loss scale. Try bf16, where the card has it."
+        )
     if any(weight.isnan().any() for weight in _weights(model)):
         raise Diverged("The weights turned NaN.")
     if _checksums(model) == initial:

@@ -2,42 +2,69 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import typer
 
 from trainsweep.errors import InputError, RankFailed
 from trainsweep.plan.cases import Case
+from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import from_flat
 from trainsweep.plan.support import obstacle, replica_count
 from trainsweep.process import ranks
 from trainsweep.process.jobs import Job, Ranks, python_command
+from trainsweep.process.tasks import Train
 from trainsweep.report import numbers, tensorboard
 from trainsweep.run.progress import EpochProgress
-from trainsweep.sensors.utilization import UtilizationLog
+from trainsweep.run.request import Request
+from trainsweep.run.runner import Runner
+from trainsweep.sensors.poller import Poller, mean_of_known
 from trainsweep.textfile import printable
 from trainsweep.training.group import under_torchrun
 from trainsweep.training.loop import Loop
 from trainsweep.training.preparation import find_device, hardware_of
 from trainsweep.trial.epochs import run_epochs
 from trainsweep.trial.in_process import users_code
-from trainsweep.trial.setup import card_uuids, loop_for, save_weights
+from trainsweep.trial.setup import card_uuids, loop_for, save_weights, with_baseline
 
 
-def start(job: Job, epochs: int, folder: Path) -> None:
+def train(job: Job) -> None:
+    """Do a `Train` task, with the job's settings laid over the workload's baseline."""
+    with users_code(2):
+        job = with_baseline(job)
+    if job.settings["reuse_batch"]:
+        raise InputError("reuse_batch trains on one batch alone. It is a ceiling for `run`.")
+    if job.settings["batch_size"] == "max":
+        job = replace(job, settings={**job.settings, "batch_size": _largest_batch(job)})
+    _start(job)
+
+
+def _largest_batch(job: Job) -> int:
+    assert job.workload is not None
+    name, baseline = job.workload.name, dict(job.settings)
+    scenario = Scenario(name=name, source=name, workloads=(job.workload,), baseline=baseline)
+    data = None if job.data is None else Path(job.data)
+    with Runner(Request(scenario=scenario, data=data, device=job.device)) as runner:
+        found = runner.batch_size(runner.plan.cases[0])
+    if not isinstance(found, int):
+        raise InputError(f'batch_size = "max": no batch size runs. {found.reason}')
+    return found
+
+
+def _start(job: Job) -> None:
+    assert isinstance(job.task, Train)
+    epochs, folder = job.task.epochs, Path(job.task.folder)
     settings = from_flat(job.settings)
     if settings.parallel == "ddp" and not under_torchrun():
         hardware = hardware_of(find_device(job.device))
         if reason := obstacle(settings, hardware):
             raise InputError(reason)
-        command = python_command(__name__, job.to_json(), str(epochs), str(folder))
+        command = python_command(__name__, job.to_text())
         try:
             ranks.launch(Ranks(each_node=replica_count(settings, hardware)), command)
         except RankFailed as failure:
             if failure.code < 0:  # otherwise the rank has given its own error
                 print(f"error: {failure}", file=sys.stderr)
-            raise typer.Exit(2 if failure.code == 2 else 1) from None
+            raise SystemExit(2 if failure.code == 2 else 1) from None
         return
     with users_code(2):
         loop = loop_for(job)
@@ -54,9 +81,7 @@ def main() -> None:
     """The entry of a rank."""
     ranks.tie_to_launcher()
     try:
-        start(Job.from_json(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
-    except typer.Exit as ending:
-        sys.exit(ending.exit_code)
+        _start(Job.from_text(sys.argv[1]))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -71,16 +96,18 @@ def _run(job: Job, loop: Loop, epochs: int, folder: Path) -> None:
             "The data has no length: if it never ends, give the workload steps_per_epoch.",
             file=sys.stderr,
         )
+    poller = Poller(card_uuids(loop))
     with (
         contextlib.closing(tensorboard.Curves(folder)) as curves,
-        UtilizationLog(card_uuids(loop)) as utilization,
+        poller.in_background(),
         EpochProgress(source.epoch_samples and source.epoch_samples * epochs) as progress,
     ):
         hint = f"Curves: tensorboard --logdir {folder}" if curves.written else tensorboard.MISSING
         progress.note(hint)
         for epoch in run_epochs(loop, epochs, lambda: progress.advance_to(loop.samples)):
-            busy = utilization.mean(epoch.began, epoch.ended)
-            values: dict[str, Any] = {"loss": epoch.loss}
+            polls = poller.between(epoch.began, epoch.ended)
+            busy = mean_of_known(gpu.utilization for poll in polls for gpu in poll.gpus)
+            values: dict[str, float | None] = {"loss": epoch.loss}
             values |= {} if epoch.score is None else {score_name: epoch.score}
             curves.add(
                 epoch.number,

@@ -28,7 +28,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     if winner is None:
         title = (
             "Nothing beats the baseline"
-            + ", of what there was time to try" * bool(search.trial_budget.dropped)
+            + ", of what there was time to try" * bool(search.trials.dropped)
             + "."
         )
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
@@ -60,7 +60,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
         return [*blocks, Heading("From flags alone: no gain was confirmed.")]
     flags = tuning.flags.probe.settings
     lines = flag_lines(
-        changed(flags, baseline.settings), on_gpu=bool(search.trial_budget.bench.hardware.gpus)
+        changed(flags, baseline.settings), on_gpu=bool(search.trials.plan.hardware.gpus)
     )
     return [
         *blocks,

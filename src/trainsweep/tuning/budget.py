@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainsweep.analysis.ranking import differences
+from trainsweep.errors import InputError
 from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.settings import to_flat
-from trainsweep.process.jobs import Outcome
-from trainsweep.result.journal import Trial
-from trainsweep.run.plan import Bench
+from trainsweep.process.jobs import Failure
+from trainsweep.process.launcher import TimeLimits
+from trainsweep.process.tasks import Answer, Task
+from trainsweep.result.header import PlannedCase
+from trainsweep.result.journal import Journal, Trial
 from trainsweep.run.progress import trial_line
 from trainsweep.run.runner import Runner
 from trainsweep.tuning.moves import FLAGS, Changes
@@ -67,16 +70,18 @@ class Probe:
 
 
 class TrialBudget:
-    def __init__(self, bench: Bench, deadline: float) -> None:
-        self.bench, self.deadline = bench, deadline
-        self.workload = bench.scenario.workloads[0]
-        self.facts = bench.facts[self.workload.name]
+    """Runs the search's trials, each only if there is then still time to confirm the winner."""
+
+    def __init__(self, runner: Runner, journal: Journal, deadline: float) -> None:
+        self._runner, self._journal, self.plan = runner, journal, runner.plan
+        self.deadline = self._job_deadline = deadline
+        self.workload = self.plan.scenario.workloads[0]
+        self.facts = self.plan.facts(self.workload)
         self.probes: dict[str, Probe] = {}
         self.dropped: dict[str, str] = {}
         """The candidates that the budget had no room for, and what each would have changed."""
         self.lacking_seconds = 0.0
         """The most that any of them lacked."""
-        self._runner = Runner(bench, exploring=True)
 
     def case(self, changes: Mapping[str, Any]) -> Case:
         return make_case(self.workload, self.facts, {}, changes)
@@ -84,10 +89,10 @@ class TrialBudget:
     def is_new(self, changes: Changes) -> bool:
         case = self.case(changes)
         fresh = case.id not in self.probes and case.id not in self.dropped
-        return fresh and not self._runner.obstacle(case)
+        return fresh and not self.plan.obstacle(case)
 
     def start(self) -> Probe:
-        self.bench.deadline = self.deadline - _CLOSING_SECONDS
+        self._job_deadline = self.deadline - _CLOSING_SECONDS
         return self._measure({})
 
     def probe(self, changes: Changes, best: Probe) -> Probe | None:
@@ -104,7 +109,7 @@ class TrialBudget:
             self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
             self.lacking_seconds = max(self.lacking_seconds, lacking)
             return None
-        self.bench.deadline = latest
+        self._job_deadline = latest
         return self._measure(changes)
 
     def reserve(self, best: Probe) -> float:
@@ -120,19 +125,35 @@ class TrialBudget:
 
     def confirm(self, probe: Probe, number: int) -> Trial | None:
         """A fresh trial, if there is time for it."""
-        self.bench.deadline = self.deadline - _CLOSING_SECONDS / 2
-        if time.monotonic() + probe.duration > self.bench.deadline:
+        self._job_deadline = self.deadline - _CLOSING_SECONDS / 2
+        if time.monotonic() + probe.duration > self._job_deadline:
             return None
-        trial = self._runner.trial(probe.case, number)
+        trial = self._runner.trial(probe.case, number, deadline=self._job_deadline)
         print(trial_line("confirm", trial), file=sys.stderr)
         return trial
 
-    def run(self, case: Case, kind: str, seed: int = 0, **options: Any) -> Outcome:
-        return self.bench.run(replace(self._runner.job(case, kind, **options), seed=seed))
+    def ask(self, case: Case, task: Task[Answer], seed: int = 0) -> Answer | Failure:
+        """Do another task than a trial, within the time that the last trial had."""
+        scenario = self.plan.scenario
+        limits = TimeLimits(scenario.timeout, scenario.setup_timeout, self._job_deadline)
+        return self._runner.ask(case, task, limits, seed_offset=seed)
+
+    def end_search(self) -> None:
+        """Let later tasks use the time that was kept from the search."""
+        self._job_deadline = self.deadline
+
+    def record(self, case: Case, trial: Trial) -> None:
+        """Put a trial on disk. A case's first fresh trial replaces its one from the search."""
+        if trial.number <= 1:
+            self._journal.plan(PlannedCase.of(case))
+        self._journal.append(trial)
 
     def _measure(self, changes: Changes) -> Probe:
         case, began = self.case(changes), time.monotonic()
-        trial = self._runner.trial(case, 0)
+        trial = self._runner.trial(case, 0, deadline=self._job_deadline)
+        if trial.status == "invalid" and not changes:
+            raise InputError(f"{self.workload.name}: {trial.reason}")
+        self.record(case, trial)
         compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
         self.probes[case.id] = Probe(
             changes, case, trial, time.monotonic() - began - 0.8 * compiling
@@ -144,10 +165,8 @@ class TrialBudget:
         """Putting transformed data on the device reads all of it, in every trial."""
         settings = to_flat(self.case(changes).settings)
         reads_all = (settings["data_on"], settings["transform_on"]) == ("device", "cpu")
-        if not reads_all or (best.settings["data_on"], best.settings["transform_on"]) == (
-            "device",
-            "cpu",
-        ):
+        before = best.settings["data_on"], best.settings["transform_on"]
+        if not reads_all or before == ("device", "cpu"):
             return 0.0
         baseline = self.probes[self.case({}).id]
         readings, workers = baseline.trial.readings, baseline.settings["num_workers"]

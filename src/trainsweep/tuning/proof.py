@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from trainsweep.analysis.statistics import Ratio, speedup
 from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import axes_that_change
+from trainsweep.process.jobs import Failure
+from trainsweep.process.tasks import FirstLosses, Losses
 from trainsweep.result.journal import Trial
 from trainsweep.tuning.budget import CONFIRMATIONS, Probe
 from trainsweep.tuning.search import GAIN, Search
@@ -37,28 +39,22 @@ class Finalist:
 
 def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
     """Whether the case may stand, and a sentence on why."""
-    trial_budget, baseline = search.trial_budget, search.baseline
+    trials, baseline = search.trials, search.baseline
     if probe.settings["batch_size"] != baseline.settings["batch_size"]:
         return True, "With another batch size, the loss curves cannot be compared step by step."
-    wanted = trial_budget.run(baseline.case, "curve", steps=CURVE_STEPS)
-    if wanted.value.get("random"):
+    task = FirstLosses(CURVE_STEPS)
+    if isinstance(wanted := trials.ask(baseline.case, task), Failure):
+        return False, f"Its loss curve could not be checked: {wanted.reason}"
+    if wanted.random:
         return True, "The workload draws random numbers, so its loss curves were not compared."
-    found = trial_budget.run(probe.case, "curve", steps=CURVE_STEPS)
-    if wanted.status != "ok" or found.status != "ok":
-        return False, f"Its loss curve could not be checked: {wanted.reason or found.reason}"
+    if isinstance(found := trials.ask(probe.case, task), Failure):
+        return False, f"Its loss curve could not be checked: {found.reason}"
     precision = axes_that_change(Change.PRECISION)
     tolerance = _TOLERANCE[any(probe.settings[key] != baseline.settings[key] for key in precision)]
-    gap = curve_gap(found.value["losses"], wanted.value["losses"])
-    if gap > tolerance:
-        again = trial_budget.run(baseline.case, "curve", steps=CURVE_STEPS)
-        if (
-            curve_gap(again.value.get("losses", wanted.value["losses"]), wanted.value["losses"])
-            > tolerance / 2
-        ):
-            return (
-                True,
-                "The baseline's own loss curve varies from run to run, so none was compared.",
-            )
+    if (gap := curve_gap(found.losses, wanted.losses)) > tolerance:
+        again = trials.ask(baseline.case, task)
+        if isinstance(again, Losses) and curve_gap(again.losses, wanted.losses) > tolerance / 2:
+            return True, "The baseline's own loss varies from run to run, so none was compared."
     return gap <= tolerance, (
         f"Over {CURVE_STEPS} steps, its loss is at most {gap:.2%} from the baseline's"
         f" (tolerance: {tolerance:.0%} of the mean loss)."
@@ -73,14 +69,12 @@ def curve_gap(found: Sequence[float], wanted: Sequence[float]) -> float:
 
 def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
     """Fresh trials in turn: as many as fit, up to five, decided before any is seen."""
-    trial_budget = search.trial_budget
-    rounds = int(
-        trial_budget.seconds_left() / sum(finalist.probe.duration for finalist in finalists)
-    )
+    trials = search.trials
+    rounds = int(trials.seconds_left() / sum(finalist.probe.duration for finalist in finalists))
     for number in range(min(max(rounds, CONFIRMATIONS), _MOST_CONFIRMATIONS)):
         for finalist in finalists:
-            trial = trial_budget.confirm(finalist.probe, number + 1)
-            if trial is None or (trial.status == "timeout" and trial_budget.seconds_left() <= 0):
+            trial = trials.confirm(finalist.probe, number + 1)
+            if trial is None or (trial.status == "timeout" and trials.seconds_left() <= 0):
                 return
             epochs = 1.0
             if (
@@ -91,7 +85,8 @@ def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
                 epochs = search.epochs_to_target(
                     finalist.probe, int(2 * finalist.probe.epochs + 1), number + 1
                 )
-                if trial_budget.seconds_left() <= 0:
+                if trials.seconds_left() <= 0:
                     return
+            trials.record(finalist.probe.case, trial)
             finalist.trials.append(trial)
             finalist.costs.append((trial.seconds_per_sample or math.inf) * epochs)

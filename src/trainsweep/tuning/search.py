@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from trainsweep.analysis.diagnosis import diagnose
 from trainsweep.analysis.ranking import changed
+from trainsweep.process.jobs import Failure
+from trainsweep.process.tasks import Learn
 from trainsweep.tuning.budget import Probe, ResourceLimits, TrialBudget
 from trainsweep.tuning.moves import FLAGS, Changes, Situation, larger_batch, loader_changes, moves
 
@@ -17,7 +19,7 @@ _MOST_EPOCHS = 30
 
 @dataclass
 class Search:
-    trial_budget: TrialBudget
+    trials: TrialBudget
     baseline: Probe
     limits: ResourceLimits
     allow: frozenset[str]
@@ -28,7 +30,7 @@ class Search:
     """For each change that was kept: a trial without it, and the same with it."""
 
     def run(self) -> Probe:
-        self.ceiling = self.trial_budget.probe({"reuse_batch": True}, self.baseline)
+        self.ceiling = self.trials.probe({"reuse_batch": True}, self.baseline)
         best = self._prune(self._climb(self.baseline))
         # Last, as it makes every later trial slow to start.
         best = self._better(best, {"compile": True}) or best
@@ -38,9 +40,7 @@ class Search:
         """The best loader that was seen, with those of the winner's changes that are flags."""
         plain = [p for p in self._usable() if set(p.changes) <= set(FLAGS)]
         loader = min(plain, key=lambda probe: probe.cost, default=self.baseline).changes
-        if not any(
-            "persistent_workers" in probe.changes for probe in self.trial_budget.probes.values()
-        ):
+        if not any("persistent_workers" in probe.changes for probe in self.trials.probes.values()):
             loader = loader | loader_changes(self._situation(self.baseline))
         flags = {key: value for key, value in best.changes.items() if key in FLAGS}
         if flags == best.changes:
@@ -50,9 +50,7 @@ class Search:
 
     def _usable(self) -> Iterable[Probe]:
         return (
-            p
-            for p in self.trial_budget.probes.values()
-            if self._valid(p) and p.excess(self.limits) == 1
+            p for p in self.trials.probes.values() if self._valid(p) and p.excess(self.limits) == 1
         )
 
     def _valid(self, probe: Probe) -> bool:
@@ -79,15 +77,13 @@ class Search:
             for changes in move:
                 merged = best.changes | changes
                 best = self._better(best, changes) or best
-                known = self.trial_budget.probes.get(self.trial_budget.case(merged).id)
+                known = self.trials.probes.get(self.trials.case(merged).id)
                 if known is not None and known.trial.status == "ok":
                     break
 
     def _better(self, best: Probe, move: Changes) -> Probe | None:
         changes = best.changes | move
-        probe = (
-            self.trial_budget.probe(changes, best) if self.trial_budget.is_new(changes) else None
-        )
+        probe = self.trials.probe(changes, best) if self.trials.is_new(changes) else None
         if probe is None or not self._beats(probe, best):
             return None
         if len(added := changed(probe.settings, best.settings)) == 1:
@@ -110,7 +106,7 @@ class Search:
         # Those never tried alone come first, in case the budget runs out.
         for key in sorted(best.changes, key=lambda key: key in self.without):
             rest = {other: value for other, value in best.changes.items() if other != key}
-            probe = self.trial_budget.probe(rest, best) if key in best.changes else None
+            probe = self.trials.probe(rest, best) if key in best.changes else None
             if probe is None:
                 continue
             quicker_start = probe.setup_seconds > 2 * best.setup_seconds + 1
@@ -122,11 +118,11 @@ class Search:
 
     def _grow_batch(self, best: Probe) -> Probe:
         start = best
-        while move := larger_batch(best.settings, self.trial_budget.facts.data["size"]):
-            probe = self.trial_budget.probe(best.changes | move, best)
+        while move := larger_batch(best.settings, self.trials.facts.data["size"]):
+            probe = self.trials.probe(best.changes | move, best)
             if probe is None or not self._beats(probe, replace(best, epochs=1)):
                 break
-            if self.trial_budget.facts.has_score and self.trial_budget.facts.has_epochs:
+            if self.trials.facts.has_score and self.trials.facts.has_epochs:
                 # More epochs than this could not win, so there is no need to run them.
                 most = min(int(best.cost / probe.cost), _MOST_EPOCHS)
                 probe = replace(probe, epochs=self.epochs_to_target(probe, most, seed=0))
@@ -137,19 +133,15 @@ class Search:
 
     def epochs_to_target(self, probe: Probe, most: int, seed: int) -> float:
         if self.target is None:
-            first = self.trial_budget.run(
-                self.baseline.case, "learn", target=math.nan, max_epochs=1
-            )
-            if first.status != "ok":
+            first = self.trials.ask(self.baseline.case, Learn(math.nan, max_epochs=1))
+            if isinstance(first, Failure):
                 return math.inf
-            self.target = first.value["scores"][0]
-        learned = self.trial_budget.run(
-            probe.case, "learn", seed, target=self.target, max_epochs=most
-        )
-        return float(learned.value.get("epochs_to_target") or math.inf)
+            self.target = first.scores[0]
+        learned = self.trials.ask(probe.case, Learn(self.target, most), seed)
+        return math.inf if isinstance(learned, Failure) else learned.epochs or math.inf
 
     def _situation(self, best: Probe) -> Situation:
-        readings, hardware = best.trial.readings, self.trial_budget.bench.hardware
+        readings, hardware = best.trial.readings, self.trials.plan.hardware
         waiting = readings.get("data_wait_share") or 0
         found = diagnose(
             on_gpu=bool(hardware.gpus),
@@ -164,12 +156,10 @@ class Search:
             headroom=max(to_ceiling, 1 / max(1 - waiting, 0.01)),
             on_gpu=bool(hardware.gpus),
             has_bf16=hardware.capability >= 8,
-            has_raw_data=self.trial_budget.facts.has_raw_data,
-            has_convolutions=self.trial_budget.facts.has_convolutions,
+            has_raw_data=self.trials.facts.has_raw_data,
+            has_convolutions=self.trials.facts.has_convolutions,
             can_spread=hardware.gpus > 1 and not readings.get("batch_norm"),
-            cores=int(
-                min(self.trial_budget.bench.machine["usable_cores"], max(self.limits.cores, 1))
-            ),
+            cores=int(min(self.trials.plan.machine["usable_cores"], max(self.limits.cores, 1))),
             too_much_cpu=best.cores > self.limits.cores,
             allow=self.allow,
         )

@@ -46,19 +46,19 @@ def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
 
 def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
     """They build the workload as the trials did, so that they train what was measured."""
-    trial_budget, settings = tuning.search.trial_budget, _best_settings(tuning)
-    workload, data = trial_budget.workload, trial_budget.bench.scenario.data
+    trials, settings = tuning.search.trials, _best_settings(tuning)
+    workload, data = trials.workload, trials.plan.scenario.data
     if Path(workload.file) in suite.workloads().values():
         return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
     ranks, imports, setup = settings["parallel"] == "ddp", _import_lines(workload), []
-    arguments = ["settings=settings"] * ("settings" in trial_budget.facts.supplied)
+    arguments = ["settings=settings"] * ("settings" in trials.facts.supplied)
     if data is not None:
         imports.insert(0, "from pathlib import Path")
         arguments.append(f"data=Path({str(data)!r})")
-    if "device" in trial_budget.facts.supplied:
+    if "device" in trials.facts.supplied:
         imports.insert(0, "import torch")
-        name = repr(trial_budget.bench.machine["device"])
-        if ranks and trial_budget.bench.hardware.gpus:
+        name = repr(trials.plan.machine["device"])
+        if ranks and trials.plan.hardware.gpus:
             imports.insert(0, "import os")
             name = '"cuda", int(os.environ["LOCAL_RANK"])'
         setup.append(f"device = torch.device({name})")
@@ -97,23 +97,21 @@ def _best_settings(tuning: Tuning) -> dict[str, Any]:
 
 def best_scenario(tuning: Tuning, folder: Path) -> str:
     """Its baseline is the winner, whether it is laid over the defaults or over the workload's."""
-    trial_budget, settings = tuning.search.trial_budget, _best_settings(tuning)
+    trials, settings = tuning.search.trials, _best_settings(tuning)
 
     def relative(path: Path | str) -> str:
         return os.path.relpath(Path(path).resolve(), folder.resolve())
 
-    name = trial_budget.workload.name
-    if Path(trial_budget.workload.file) not in suite.workloads().values():
-        name = relative(trial_budget.workload.file) + name.removeprefix(
-            Path(trial_budget.workload.file).stem
-        )
+    name = trials.workload.name
+    if Path(trials.workload.file) not in suite.workloads().values():
+        name = relative(trials.workload.file) + name.removeprefix(Path(trials.workload.file).stem)
     top = {"workload": name} | (
-        {"data": relative(data)} if (data := trial_budget.bench.scenario.data) else {}
+        {"data": relative(data)} if (data := trials.plan.scenario.data) else {}
     )
     own = {
         k: v
         for k, v in settings.items()
-        if v != DEFAULTS.get(k) or v != trial_budget.facts.baseline.get(k)
+        if v != DEFAULTS.get(k) or v != trials.facts.baseline.get(k)
     }
 
     def lines(table: Mapping[str, Any]) -> str:

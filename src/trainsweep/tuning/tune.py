@@ -8,9 +8,9 @@ from pathlib import Path
 
 from trainsweep.errors import Edited, InputError
 from trainsweep.result.saving import open_journal, save_result
-from trainsweep.run.plan import Bench
+from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
-from trainsweep.tuning.budget import CONFIRMATIONS, Probe, ResourceLimits, TrialBudget
+from trainsweep.tuning.budget import Probe, ResourceLimits, TrialBudget
 from trainsweep.tuning.proof import Finalist, check_curve, confirm
 from trainsweep.tuning.search import Search
 
@@ -31,71 +31,66 @@ class Tuning:
 
 
 def tune(
-    bench: Bench,
+    runner: Runner,
     *,
-    began: float,
     budget: float,
     allow: frozenset[str],
     limits: ResourceLimits,
     path: Path,
 ) -> Tuning:
-    trial_budget, finalists = TrialBudget(bench, began + budget), list[Finalist]()
-    ready = time.monotonic() - began
+    """Search and confirm, within `budget` seconds from the runner's start, into a result."""
+    journal = open_journal(path, runner.plan.header([]))
+    trials, ready = (
+        TrialBudget(runner, journal, runner.began + budget),
+        time.monotonic() - runner.began,
+    )
     try:
-        baseline = trial_budget.start()
-        if baseline.trial.status == "invalid":
-            trial_budget.probes.clear()
-            raise InputError(f"{trial_budget.workload.name}: {baseline.trial.reason}")
-        tuning = Tuning(Search(trial_budget, baseline, limits, allow), Finalist(baseline))
+        baseline = trials.start()
+        tuning = Tuning(Search(trials, baseline, limits, allow), Finalist(baseline))
         # With room to spare: other cases may start more slowly, and so may the next try.
         needed = 1.5 * (
-            ready + _LEAST_TRIALS * max(baseline.duration, 2) + trial_budget.reserve(baseline)
+            ready + _LEAST_TRIALS * max(baseline.duration, 2) + trials.reserve(baseline)
         )
         advice = _ask_for(needed)
-        if baseline.trial.status == "timeout" and trial_budget.seconds_left() <= 3:
+        if baseline.trial.status == "timeout" and trials.seconds_left() <= 3:
             tuning.notes.append(f"The budget ran out during the baseline's first trial. {advice}")
         elif baseline.trial.status != "ok":
             tuning.notes.append(f"The baseline did not run: {baseline.trial.reason}")
-        elif (
-            trial_budget.reserve(baseline) + 2 * baseline.duration
-            > trial_budget.deadline - time.monotonic()
-        ):
+        elif trials.reserve(baseline) + 2 * baseline.duration > trials.deadline - time.monotonic():
             tuning.notes.append(
                 f"The budget is too small: a trial takes {baseline.duration:.1f} s. {advice}"
             )
         else:
             tuning.searched = True
-            _prove(tuning, tuning.search.run(), finalists)
-            if trial_budget.dropped:
-                untried = "; ".join(dict.fromkeys(trial_budget.dropped.values()))
-                more = _ask_for(max(budget + 1.5 * trial_budget.lacking_seconds, needed))
+            _prove(tuning, tuning.search.run())
+            if trials.dropped:
+                untried = "; ".join(dict.fromkeys(trials.dropped.values()))
+                more = _ask_for(max(budget + 1.5 * trials.lacking_seconds, needed))
                 tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
+        journal.finished = True
         return tuning
-    except (Edited, KeyboardInterrupt) as error:
-        bench.scenario = replace(bench.scenario, repeats=CONFIRMATIONS)  # so the result is partial
-        if isinstance(error, Edited):
-            raise InputError(
-                f"{error} Run tune again. The finished trials are in {path}."
-            ) from None
+    except Edited as error:
+        raise InputError(f"{error} Run tune again. The finished trials are in {path}.") from None
+    except KeyboardInterrupt:
         print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
         raise
     finally:
-        _save(trial_budget, finalists, path)
+        save_result(journal, path)
 
 
 def _ask_for(seconds: float) -> str:
     return f"Give it --budget {10 * math.ceil(seconds / 10)} or more."
 
 
-def _prove(tuning: Tuning, best: Probe, finalists: list[Finalist]) -> None:
-    search, trial_budget = tuning.search, tuning.search.trial_budget
+def _prove(tuning: Tuning, best: Probe) -> None:
+    search, trials = tuning.search, tuning.search.trials
     changes = search.flags_alone(best)
     # It goes straight to confirmation, so it needs no trial of its own first.
-    flags = trial_budget.probes.get(trial_budget.case(changes).id) or replace(
-        search.baseline, case=trial_budget.case(changes)
+    flags = trials.probes.get(trials.case(changes).id) or replace(
+        search.baseline, case=trials.case(changes)
     )
     flags = best if flags.case == best.case else replace(flags, changes=changes)
-    trial_budget.bench.deadline = trial_budget.deadline
+    trials.end_search()
     candidates = list(
         {p.case.id: p for p in (best, flags) if p.case != search.baseline.case}.values()
     )
@@ -109,7 +104,7 @@ def _prove(tuning: Tuning, best: Probe, finalists: list[Finalist]) -> None:
         candidates.pop(0)
     if not candidates:
         return
-    finalists += [tuning.baseline, *map(Finalist, candidates)]
+    finalists = [tuning.baseline, *map(Finalist, candidates)]
     confirm(search, finalists)
 
     def within_limits(finalist: Finalist) -> bool:
@@ -141,17 +136,3 @@ def _prove(tuning: Tuning, best: Probe, finalists: list[Finalist]) -> None:
         tuning.notes = [f"{finalists[1].probe.case.id} led the search, but {found}."]
         if tuning.flags and check_curve(search, tuning.flags.probe)[0]:
             tuning.winner = tuning.flags
-
-
-def _save(trial_budget: TrialBudget, finalists: list[Finalist], path: Path) -> None:
-    """A confirmed case has its fresh trials alone, and every other its one from the search."""
-    cases = {name: (probe.case, [probe.trial]) for name, probe in trial_budget.probes.items()}
-    cases |= {
-        finalist.probe.case.id: (finalist.probe.case, finalist.trials)
-        for finalist in finalists
-        if finalist.trials
-    }
-    journal = open_journal(path, trial_budget.bench.header([case for case, _ in cases.values()]))
-    for trial in (trial for _, trials in cases.values() for trial in trials):
-        journal.append(trial.as_recorded())
-    save_result(journal, path)

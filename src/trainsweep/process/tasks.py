@@ -1,0 +1,117 @@
+"""What a child process can be asked to do, each with the record that it answers with."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from trainsweep.plan.workloads import WorkloadFacts
+from trainsweep.result.readings import Readings
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Task(Generic[Answer]):
+    """Fields of tasks and answers are plain values, since they cross a pipe as JSON."""
+
+    answer: ClassVar[type]
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    machine: Mapping[str, Any]
+    torch: Mapping[str, Any]
+    uuids: Sequence[str]
+    """Of the usable cards, from the chosen one on."""
+    capability: int
+    other_accelerator: str | None
+
+
+@dataclass(frozen=True)
+class DescribeDevice(Task[DeviceFacts]):
+    answer = DeviceFacts
+
+
+@dataclass(frozen=True)
+class DescribeWorkload(Task[WorkloadFacts]):
+    answer = WorkloadFacts
+    arguments: Sequence[str] = ()
+    """The names under `args.` that the workload's function must take."""
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds_per_sample: float
+    weights: Sequence[float]
+    """How many times each segment between two marks counts."""
+    samples: float
+    """In the weighted segments."""
+    readings: Readings
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class TimeTrial(Task[Timed]):
+    answer = Timed
+    number: int
+    start: float
+    """Where in the epoch to begin, as a share of it."""
+    min_time: float
+    far_slower: float = math.inf
+    """Seconds for a sample, from which on it does not look for leaks."""
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class TryFit(Task[Done]):
+    """Show that the case survives full updates."""
+
+    answer = Done
+
+
+@dataclass(frozen=True)
+class Learned:
+    samples: int
+    scores: list[float]
+    wall_seconds: float | None
+    """None if the target was not reached."""
+
+    @property
+    def epochs(self) -> int | None:
+        return None if self.wall_seconds is None else len(self.scores)
+
+
+@dataclass(frozen=True)
+class Learn(Task[Learned]):
+    """Train from scratch until the validation score reaches the target."""
+
+    answer = Learned
+    target: float
+    max_epochs: int
+
+
+@dataclass(frozen=True)
+class Losses:
+    losses: list[float]
+    random: bool
+    """Whether the training drew random numbers."""
+
+
+@dataclass(frozen=True)
+class FirstLosses(Task[Losses]):
+    answer = Losses
+    steps: int
+
+
+@dataclass(frozen=True)
+class Train(Task[Done]):
+    """The real training of `trainsweep train`."""
+
+    answer = Done
+    epochs: int
+    folder: str

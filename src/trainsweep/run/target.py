@@ -1,0 +1,58 @@
+"""A target is what a run measures. Everything from the trial on is the same for every kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+from trainsweep.errors import InputError
+from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.cases import grids_for
+from trainsweep.plan.scenario import Scenario
+from trainsweep.plan.settings import Flat, Settings
+from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
+from trainsweep.process.jobs import Job
+from trainsweep.process.tasks import DescribeWorkload, Task
+
+
+class Target(Protocol):
+    @property
+    def facts(self) -> WorkloadFacts:
+        """Its baseline, its data and its code."""
+
+    def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
+        """Why it cannot run these settings here, or None if it can."""
+
+    def job(self, settings: Flat, task: Task[Any]) -> Job:
+        """The job that does the task with these settings."""
+
+
+@dataclass(frozen=True)
+class WorkloadTarget:
+    """A function that returns a `Workload`, trained by our own loop."""
+
+    facts: WorkloadFacts
+    template: Job
+
+    @classmethod
+    def describe(
+        cls, workload: WorkloadRef, scenario: Scenario, blank: Job, ask: Callable[[Job], Any]
+    ) -> Self:
+        """Build the workload once, through `ask`, and check that it suits the scenario."""
+        keys = [k for table in (scenario.baseline, *grids_for(scenario, workload)) for k in table]
+        task = DescribeWorkload(
+            [k.removeprefix(ARG_PREFIX) for k in keys if k.startswith(ARG_PREFIX)]
+        )
+        data = None if scenario.data is None else str(scenario.data.absolute())
+        job = replace(blank, task=task, workload=workload, data=data, settings=scenario.baseline)
+        facts: WorkloadFacts = ask(job)
+        if scenario.target is not None and not (facts.has_score and facts.has_epochs):
+            lacking = "steps_per_epoch" if facts.has_score else "validation data and a score"
+            raise InputError(f"{scenario.source}: target needs {workload.name} to have {lacking}.")
+        return cls(facts, job)
+
+    def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
+        return obstacle(settings, hardware)
+
+    def job(self, settings: Flat, task: Task[Any]) -> Job:
+        return replace(self.template, task=task, settings=settings)

@@ -1,0 +1,76 @@
+"""Running a command under watch: live lines while it runs, and its readings at the end."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainsweep.report import tensorboard
+from trainsweep.result.header import Document
+from trainsweep.result.readings import Readings
+from trainsweep.script.command import Command
+from trainsweep.script.log import Log
+from trainsweep.sensors.machine import usable_cores
+from trainsweep.sensors.processes import ProcessTree
+from trainsweep.textfile import printable
+
+POLL_SECONDS = 0.25
+
+
+def watch_command(command: Sequence[str], interval: float, logdir: Path | None) -> Document:
+    """Run the command to its end, print what held it back, and return all that was read."""
+    timeline: list[Readings] = []
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-")))
+        child, log = Command(folder), Log(folder)
+        curves = logdir and stack.enter_context(contextlib.closing(tensorboard.Curves(logdir)))
+        try:
+            tree = ProcessTree(child.start(command))
+        except OSError as error:
+            print(f"error: cannot run {printable(command[0])}: {error.strerror}.", file=sys.stderr)
+            sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        shown, own_seconds = 0, time.process_time()
+        for _ in child.running(POLL_SECONDS):
+            log.read(tree)
+            if log.polls[-1].time - log.polls[shown].time >= interval:
+                timeline.append(log.between(shown, len(log.polls) - 1))
+                shown = len(log.polls) - 1
+                with contextlib.suppress(OSError):  # a closed terminal must not orphan the command
+                    print(_live_line(timeline[-1]), file=sys.stderr, flush=True)
+                    if curves:
+                        curves.add(round(timeline[-1]["seconds"]), timeline[-1])
+        own_cores = (time.process_time() - own_seconds) / (time.monotonic() - log.polls[0].time)
+        document = log.summary()
+
+    from trainsweep.report.blocks import plain_text  # these take a while, and can wait till now
+    from trainsweep.report.watch import verdict, watch_blocks
+
+    used = [c.capability[0] for c in log.cards if c.capability and c.name in document["gpus"]]
+    document |= verdict(document, usable_cores(), min(used, default=None))
+    sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.cards)))}")
+    return document | {"exit_status": child.status, "watch_cores": own_cores, "timeline": timeline}
+
+
+def _live_line(readings: Readings) -> str:
+    memory = readings["gpu_memory_bytes"]
+    values = {**readings, "gibibytes": memory and memory / 2**30}
+    groups = (
+        {
+            "gpu_utilization": "GPU {:.0f}%",
+            "gibibytes": "{:.1f} GiB",
+            "gpu_temperature_celsius": "{}°C",
+            "gpu_power_watts": "{:.0f} W",
+            "gpu_processes": "{} on it",
+        },
+        {"cpu_cores": "CPU {:.1f} cores", "processes": "{} proc."},
+        {"batches_per_second": "{:,.1f} batches/s", "data_wait_share": "{:.0%} waiting"},
+    )
+    parts = (
+        ", ".join(
+            form.format(values[key]) for key, form in group.items() if values[key] is not None
+        )
+        for group in groups
+    )
+    return f"[watch {readings['seconds']:.0f} s] {' | '.join(filter(None, parts))}"
