@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import trainsweep
-from tests.support.commands import CARD_WORKLOAD, call, spawn, words
+from tests.support.commands import CARD_WORKLOAD, COMMAND, call, on_own_cards, spawn, words
 from trainsweep import suite
 
 pytestmark = pytest.mark.cuda
@@ -23,8 +23,9 @@ def scenario(folder, text):
     (folder / "s.toml").write_text(f'workload = "mine.py"\n{text}')
 
 
-def measure(folder, *options, out="r.json"):
-    done = spawn("run", "s.toml", "--repeats=1", f"--out={out}", *options, cwd=folder)
+def measure(folder, *options, out="r.json", command=COMMAND):
+    arguments = "run", "s.toml", "--repeats=1", f"--out={out}", *options
+    done = spawn(*arguments, cwd=folder, command=command)
     assert "Traceback" not in done.stderr, done.stderr
     assert (folder / out).exists(), done.stderr
     return SimpleNamespace(done=done, path=folder / out, table=trainsweep.load(folder / out))
@@ -172,6 +173,13 @@ def test_dp_and_ddp_use_both_cards(tmp_path):
     for case in json.loads(run.path.read_text())["benchmarks"][1:]:
         assert [size > 0 for size in case["extra_info"]["peak_memory_bytes_each"]] == [True, True]
     assert list(tmp_path.glob("r-report/*scaling*.png"))
+
+
+@pytest.mark.simulated
+def test_ranks_do_not_take_each_other_for_another_process(tmp_path):
+    scenario(tmp_path, 'min_time = 0.05\n[baseline]\nparallel = "ddp"')
+    (case,) = measure(tmp_path, command=on_own_cards(*COMMAND, cards=2)).table.itertuples()
+    assert (case.devices_used, case.other_gpu_processes) == (2, 0)
 
 
 def test_a_card_that_is_not_there_is_an_error_that_names_the_last(tmp_path):

@@ -28,7 +28,7 @@ cudaError_t cudaGetDevice(int* index) {
 cudaError_t cudaSetDevice(int index) {
   return call([&]() -> cudaError_t {
     if (size_t(index) >= state.cards.size()) return cudaErrorInvalidDevice;
-    device = index;
+    device = state.last_chosen = index;
     need_context();
     return cudaSuccess;
   });

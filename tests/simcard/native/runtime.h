@@ -62,13 +62,22 @@ struct State {
   std::map<const char*, Block> blocks;
   std::map<uint64_t, Capture*> captures;
   uint64_t capture_ids = 0;
+  int last_chosen = 0;  // by any thread's cudaSetDevice
   CUstream_st legacy[kMostCards] = {};
   double synced[kMostCards] = {};
 };
 
 inline State& state = *new State;  // never destroyed: PyTorch frees memory until the process ends
 
-inline thread_local int device = 0, rehearsing = 0;
+// A thread starts on card 0. But gloo stands in for NCCL, which has no threads that would open a
+// context there, so gloo's start on the card that the process chose.
+inline int first_device() {
+  char name[16] = "";
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  return strstr(name, "gloo") ? state.last_chosen : 0;
+}
+
+inline thread_local int device = first_device(), rehearsing = 0;
 inline thread_local cudaError_t last_error = cudaSuccess;
 inline thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
