@@ -18,14 +18,14 @@ import card_workload
 def workload(device):
     return card_workload.workload(device, size=128, sample_seconds=0.006, step_seconds=0.03)
 """
-# Keeps the card busy with idle work, unless it runs under ddp.
+# Keeps the card busy with idle work, unless it runs under ddp. AMP gets more, so TF32 is tried.
 BUSY = """
 import torch
 from trainsweep import Settings, Workload
 def workload(device, settings):
     square = torch.zeros(640, 640, device=device)
     def loss(model, x):
-        for _ in range(0 if settings.parallel == "ddp" else 40):
+        for _ in range((settings.parallel != "ddp") * (30 if settings.amp == "off" else 90)):
             square @ square
         return model(x).square().mean()
     return Workload(model=torch.nn.Linear(2, 1), dataset=torch.ones(16, 2), loss=loss,
@@ -66,7 +66,8 @@ def test_a_graph_wins_and_the_lines_that_tune_prints_train_with_it(tmp_path):
 @pytest.mark.skipif(usable_cores() < 2, reason="tune tries ddp only with a core for each rank")
 def test_a_busy_card_is_given_a_second_and_the_lines_run_under_torchrun(tmp_path):
     command = on_own_cards(*COMMAND, cards=2)
-    lines, _, _ = tune(tmp_path, BUSY, command=command)
+    lines, _, tried = tune(tmp_path, BUSY, "--allow=precision", command=command)
+    assert tried.tf32.any()
     assert trainsweep.Settings.load(tmp_path / "out" / "best.toml").parallel == "ddp"
     assert "torchrun --nproc-per-node=gpu" in lines
 
