@@ -7,7 +7,6 @@ import torch
 
 from tests.support.commands import spawn
 
-# It looks before the first reduction: on simulated cards gloo does those, in threads on card 0.
 SCRIPT = """
 import os, sys, torch
 from trainsweep import Settings, Trainer, Workload

@@ -79,7 +79,7 @@ def _wait(pid: int) -> int | None:
 
 
 def _cuda_has_started() -> bool:
-    """If so, a forked child could not use it."""
+    """Whether this process has started CUDA, which a forked child could then not use."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

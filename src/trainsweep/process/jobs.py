@@ -72,7 +72,7 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
 
     def to_text(self) -> str:
-        """One line, which only this release's own child processes read."""
+        """The job as one line of text, for this release's own child processes."""
         return base64.b64encode(pickle.dumps(self)).decode()
 
     @classmethod
@@ -94,7 +94,7 @@ class Channel:
     """A child's end of the pipe to the run."""
 
     def __init__(self, descriptor: int, *, leads: bool = True) -> None:
-        """Of the ranks that share a pipe, one `leads`: it alone marks the timing and reports it."""
+        """Ranks share one pipe. Only the one that `leads` marks the timing and reports it."""
         self.descriptor, self.leads = descriptor, leads
         self.last_progress = time.monotonic()
         self._next_beat = 0.0

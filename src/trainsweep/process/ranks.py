@@ -27,7 +27,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def launch(ranks: Ranks, command: Sequence[str]) -> None:
-    """Returns once every rank has ended well."""
+    """Run the command as each rank, under torchrun. Raises if any rank fails."""
     # torchrun would give each rank one thread, which is unfair to it against a single process.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks.each_node, 1)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -49,18 +49,18 @@ def launch(ranks: Ranks, command: Sequence[str]) -> None:
 
 
 def tie_to_launcher() -> None:
-    """Each rank has a process group of its own, so it would outlive a launcher that was killed."""
+    """Make this rank die with its launcher. In a process group of its own, it would not."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def wait_if_peer_failed(error: BaseException) -> None:
-    """A rank that only lost its peer waits to be ended, so that the peer's own error is seen."""
+    """Pause a rank that only lost its peer, so that the peer's own error is reported first."""
     if under_torchrun() and re.search(PEER_GONE, str(error)):
         time.sleep(10)
 
 
 def report_stalls(channel: Channel, rank: int) -> None:
-    """All ranks stop when one hangs. The one that is stuck in the user's code is the cause."""
+    """Report the user's line where this rank is stuck, since all ranks stop when one hangs."""
 
     def watch() -> None:
         told = None

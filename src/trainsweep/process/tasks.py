@@ -13,7 +13,7 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True)
 class Task(Generic[Answer]):
-    """Fields of tasks and answers are plain values, since they cross a pipe as JSON."""
+    """A request to a child. Its answer holds plain values, since it crosses a pipe as JSON."""
 
     answer: ClassVar[type]
 

@@ -32,7 +32,7 @@ def largest_batch(attempt: Callable[[int], Failure | None], limit: int) -> int |
 def accumulation_advice(
     attempt: Callable[[int, int], Failure | None], size: int, steps: int
 ) -> str:
-    """For a batch that ran out of memory: a smaller one that fits, at the same effective batch."""
+    """A sentence that names a smaller batch that fits, with the same effective batch."""
     smaller = size
     while smaller > 1:
         smaller = next(d for d in range(smaller // 2, 0, -1) if size % d == 0)

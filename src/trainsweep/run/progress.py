@@ -52,7 +52,7 @@ class SweepProgress:
             self._draw()
 
     def drop(self, cases: Iterable[str]) -> None:
-        """These get no more trials."""
+        """Stop expecting trials of these cases."""
         for case in cases:
             self._left[case] = 0
 
@@ -112,14 +112,14 @@ class EpochProgress:
         self._bar.console.print(Text(printable(text)))
 
     def result(self, line: str) -> None:
-        """To standard output, with the bar out of its way."""
+        """Print a line to standard output, with the bar out of its way."""
         _hide(self._bar)
         print(printable(line), flush=True)
         self._bar.start()
 
 
 def _bar(*columns: ProgressColumn) -> Progress:
-    """Drawn by hand, once a second: a thread that animates would take CPU from the training."""
+    """A progress bar that the caller redraws: an animating thread would take CPU from training."""
     console = Console(stderr=True, soft_wrap=True)
     return Progress(
         *columns,

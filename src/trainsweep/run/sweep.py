@@ -52,7 +52,7 @@ class Sweep:
         """The result, once it is on disk."""
 
     def run(self) -> None:
-        """However it ends, what has been measured is saved."""
+        """Measure the cases. However it ends, what has been measured is saved."""
         try:
             self._measure()
         except Edited as error:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def is_text(value: Any) -> bool:
-    """A column of strings, one for each sample. It counts as a single leaf."""
+    """Whether this is a column of strings, one for each sample. That counts as a single leaf."""
     return type(value) in (list, tuple) and bool(value) and all(isinstance(v, str) for v in value)
 
 
@@ -62,7 +62,7 @@ def to_device(batch: Any, device: torch.device, *, non_blocking: bool = False) -
 
 
 def channels_last(leaf: Any) -> Any:
-    """Only images, which have four dimensions, have such a layout."""
+    """A 4-D tensor in the channels-last layout. Anything else is returned as it is."""
     if isinstance(leaf, Tensor) and leaf.dim() == 4:
         return leaf.contiguous(memory_format=torch.channels_last)
     return leaf

@@ -15,7 +15,7 @@ class CudaCapture:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """Steps before a capture must run on a side stream."""
+        """Run the block on the side stream, as the steps before a capture must."""
         main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):

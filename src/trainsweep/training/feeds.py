@@ -51,7 +51,7 @@ class Source:
 
     @property
     def epoch_samples(self) -> int | None:
-        """None for a stream of unknown length."""
+        """The samples in one epoch, or None for a stream of unknown length."""
         size, steps = length(self.dataset), self.workload.steps_per_epoch
         sizes = [] if size is None else [self.order(size).samples]
         return min([*sizes, steps * self.batch_size] if steps else sizes, default=None)
@@ -98,7 +98,7 @@ class Feed:
         raise NotImplementedError
 
     def _deliver(self, batch: Any) -> Any:
-        """Kept out of `wait_seconds`: a copy to the card waits for the card, not for data."""
+        """Move a batch to the device. A copy waits for the card, so it is not in `wait_seconds`."""
         return batch
 
 

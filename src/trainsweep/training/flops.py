@@ -16,7 +16,7 @@ from trainsweep.training.workload import Workload, is_stream
 
 @dataclass(frozen=True)
 class Flops:
-    """For each sample, in matrix products, convolutions and attention. A multiply-add is two."""
+    """FLOPs for a sample, in matrix products, convolutions and attention. A multiply-add is two."""
 
     forward: float
     backward: float
@@ -31,14 +31,14 @@ def example_batch(workload: Workload, count: int, device: torch.device) -> tuple
 
 
 def example_samples(dataset: Any, count: int) -> list[Any]:
-    """Spread over the data set, where it allows that."""
+    """Up to `count` samples, spread over the data set unless it is a stream."""
     if is_stream(dataset):
         return list(islice(dataset, count))
     return [dataset[i] for i in range(0, len(dataset), max(len(dataset) // count, 1))[:count]]
 
 
 def count_flops(objective: Objective, batch: Any, samples: int) -> Flops:
-    """Runs one forward and backward pass, so it changes gradients and running statistics."""
+    """Count FLOPs in one forward and backward pass, which changes gradients and buffers."""
     aten = torch.ops.aten
     attention_on_cpu = {  # torch knows only the CUDA kernels
         aten._scaled_dot_product_flash_attention_for_cpu: _attention_forward,

@@ -202,7 +202,7 @@ def _slot_for(leaf: Any) -> Any:
 
 
 def _same_constant(field: Any, slot: Any) -> bool:
-    """Any other object might hold tensors, at addresses that the graph does not know."""
+    """Whether the field is the same plain value. Another object might hide tensors."""
     return isinstance(field, int | float | str | bytes | None) and bool(field == slot)
 
 
@@ -215,7 +215,7 @@ def _refuse_change(what: str) -> NoReturn:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """The same step has already run eagerly, so what fails now fails because of the graph."""
+    """Turn an error into `Unsupported`: the step has run eagerly, so the graph is the cause."""
     try:
         yield
     except (Unsupported, InputError, torch.OutOfMemoryError):

@@ -37,7 +37,7 @@ def options_of(optimizer: Optimizer) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def host_side_unchanged(learner: Learner) -> Iterator[None]:
-    """A replay runs no Python, so a step must change nothing on the host."""
+    """Refuse a step that changes numbers or generators on the host, as a replay cannot."""
     generators, before = generator_states(), _host_numbers(learner)
     yield
     if drawn := drawn_from(generators):

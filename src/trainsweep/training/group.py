@@ -37,7 +37,7 @@ class Group:
         return sum(self.gather(value)) / self.size
 
     def average(self, gradients: Sequence[Tensor]) -> None:
-        """In place, and in one reduction."""
+        """Average the gradients over the ranks, in place and in one reduction."""
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         distributed.all_reduce(flat.div_(self.size))
         for gradient, part in zip(
@@ -56,7 +56,7 @@ class Group:
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def weight(self, count: int) -> float:
-        """What makes the mean over ranks of their mean losses the batch's mean."""
+        """The factor for this rank's mean loss that makes the mean over ranks the batch's mean."""
         return 1.0 if count < 2 * self.size else len(self.shard(count)) * self.size / count
 
 

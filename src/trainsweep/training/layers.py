@@ -26,7 +26,7 @@ class Layer:
 
 
 class _OnOneBatch(nn.Module):
-    """torchinfo passes tensors, and a batch may be anything."""
+    """The loss of one fixed batch as a module, since torchinfo can pass only tensors."""
 
     def __init__(self, objective: Objective, batch: Any) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ from trainsweep.training.preparation import captures_update, make_optimizer, nee
 
 @contextlib.contextmanager
 def without_cudnn_search() -> Iterator[None]:
-    """For a batch size that comes too rarely to repay a search of several seconds."""
+    """Turn cuDNN's search off, for a batch size too rare to repay its several seconds."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         yield
@@ -28,7 +28,7 @@ def without_cudnn_search() -> Iterator[None]:
 
 
 class Learner:
-    """Apart from the first step's checks, what it does on the host never depends on the step.
+    """Runs forward, backward and update. After the first step, its host work never varies.
 
     That is what lets a CUDA graph record it once and replay it.
     """
@@ -64,7 +64,7 @@ class Learner:
             self._closure_batches = []
 
     def run(self, batch: Any, count: int, *, update: bool, correction: float = 1.0) -> Tensor:
-        """One batch of `count` samples and then, if asked, the update."""
+        """Train on one batch of `count` samples and then, if asked, update the weights."""
         if self.settings.transform_on == "device" and self.workload.batch_transform:
             batch = self.workload.batch_transform(batch)
         if self.settings.channels_last:
@@ -84,7 +84,7 @@ class Learner:
         return loss
 
     def update(self, correction: float = 1.0) -> None:
-        """`correction` turns the gradient of an update that fell short back into a mean."""
+        """Update the weights. `correction` scales a short update's gradient back to a mean."""
         if self._unreduced:  # the epoch ended before the update was full
             self._group.average([p.grad for p in self._parameters if p.grad is not None])
         if self._closure_batches is not None:
@@ -114,7 +114,7 @@ class Learner:
         return loss.detach()
 
     def _after_first_forward(self, loss: Tensor) -> None:
-        """The first pass runs uncompiled, so that its checks see the model itself."""
+        """Check the first loss, and only then compile, so that the checks see the model itself."""
         if not loss.requires_grad:
             raise InputError(
                 "loss does not depend on the model's parameters. Compute it from the model that"

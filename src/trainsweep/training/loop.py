@@ -94,7 +94,7 @@ class Loop:
         return [*notes, *self.feed.notes]
 
     def batches(self, plan: Pass) -> Iterator[Any]:
-        """One pass. At its end, batches that fell short of an update still make one."""
+        """Yield one pass's batches. At its end, those too few for a full update still make one."""
         empty = True
         for count, batch in self.feed.batches(plan):
             self._count, empty = count, False

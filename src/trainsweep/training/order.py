@@ -48,7 +48,7 @@ class Order:
 
     @property
     def samples(self) -> int:
-        """In one whole epoch."""
+        """The number of samples in one whole epoch."""
         return self.size - self.size % self.batch_size if self.drop_last else self.size
 
     @property

@@ -40,7 +40,7 @@ class Pacer:
         self._steps, self._last_time = 0, now
 
     def before_blocking_call(self) -> None:
-        """PyTorch is about to wait for the card by spinning, so sleep through that wait first."""
+        """Sleep until the card is idle, if asked to: PyTorch's next call would spin instead."""
         if self._sleep:
             self.wait()
 

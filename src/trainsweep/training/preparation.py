@@ -54,7 +54,7 @@ def hardware_of(device: torch.device) -> Hardware:
 
 
 def set_backends(settings: Settings) -> list[str]:
-    """Set the process-wide switches. Returns those that the user's own code had turned on in vain.
+    """Set the process-wide switches. Returns those turned off that the user's code had on.
 
     The old TF32 flag is written and the new one read. After a new-style write, old-style reads
     raise, and Inductor still makes some. Convolutions keep PyTorch's default, which allows TF32.
@@ -164,7 +164,7 @@ def _prepare_sgd(optimizer: torch.optim.SGD, settings: Settings) -> None:
 
 
 def captures_update(settings: Settings) -> bool:
-    """Loss scaling reads a value back to the host, except with a fused optimizer."""
+    """Whether the graph holds the update. Unless fused, loss scaling reads back to the host."""
     return settings.cuda_graph and (settings.amp != "fp16" or settings.fused_optimizer)
 
 

@@ -25,7 +25,7 @@ def drawn_from(before: dict[str, bytes]) -> list[str]:
 
 @contextlib.contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn inside leaves the training's own random numbers as they were."""
+    """Restore the random number generators after the block, whatever it drew."""
     numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -216,7 +216,7 @@ def _read(source: Source, indices: Sequence[int]) -> Iterator[Any]:
 
 
 def _probe(source: Source, size: int) -> list[Any]:
-    """A few samples, once it is known that the set is not random and that it fits."""
+    """Check that the data set is not random and fits on the device. Returns a few samples."""
     indices = np.linspace(0, size - 1, min(size, _PROBED_SAMPLES), dtype=int).tolist()
     before = generator_states()
     first = [digest(sample) for sample in _read(source, indices)]

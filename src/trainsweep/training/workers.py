@@ -114,7 +114,7 @@ def _home(value: Any) -> str:
 
 
 def _end_with_parent(_: int) -> None:
-    """torch's workers watch the process that forked them, and the fork server waits for them."""
+    """End this worker when the training process ends. torch would watch the fork server."""
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

@@ -67,7 +67,7 @@ class Clock:
         self._least_window = max(_WINDOW_DEPTHS * loop.feed.depth, self._stride)
 
     def time(self, epoch: int, start: float, min_time: float) -> Timing:
-        """The only waits for the device are before the first mark and before the last."""
+        """Time an epoch. It waits for the device only before the first mark and the last."""
         loop, plan = self._loop, Pass(epoch, start, skip_multiple=self._stride)
         loop.pacer.wait()
         loop.group.gather(None)  # all ranks start together
@@ -108,7 +108,7 @@ class Clock:
         return left > 0 and elapsed + left * pace > LONGEST_WHOLE_EPOCH_SECONDS
 
     def _since(self, *marks: Mark) -> list[float]:
-        """By the first rank's clock, so that all decide alike."""
+        """The seconds since each mark, by the first rank's clock so that all ranks decide alike."""
         now = time.perf_counter()
         return self._loop.group.gather([now - mark.seconds for mark in marks])[0]
 

@@ -26,7 +26,7 @@ def workload_job(
     device: str = "auto",
     seed: int = 0,
 ) -> Job:
-    """Its settings are those that `--settings` and `--set` lay over the workload's baseline."""
+    """The job for a task, with the settings that `--settings` and `--set` give."""
     workload = find_workload(name, Path(), "the workload")
     data = data and existing_data(data, "--data")
     chosen: dict[str, Any] = {}
@@ -45,7 +45,7 @@ def workload_job(
 
 
 def _is_for(workload: WorkloadRef, scenario: dict[str, Any], file: Path) -> bool:
-    """By name, since a scenario may have been copied away from its workload. Warns if not."""
+    """Whether the scenario names this workload, wherever its file lies. Warns if it does not."""
     listed = scenario.get("workload", [])
     texts = [str(text) for text in (listed if isinstance(listed, list) else [listed])]
     names = [WorkloadRef(*split_workload(text)).name for text in texts]

@@ -33,7 +33,7 @@ def memory_in_use(loop: Loop) -> dict[str, int]:
 def find_leaks(
     loop: Loop, channel: Channel, before: dict[str, int], timed_updates: int
 ) -> dict[str, float]:
-    """Bytes for each step, for "host" and "gpu". 0 where no steady growth shows."""
+    """The bytes leaked in each step, for "host" and "gpu". 0 where no steady growth shows."""
     now = memory_in_use(loop)
     suspects = {kind for kind in now if now[kind] - before[kind] >= _FLOOR_BYTES[kind]}
     levels, steps = [], 0

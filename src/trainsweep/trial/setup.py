@@ -56,7 +56,7 @@ def loop_for(job: Job) -> Loop:
 
 
 def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
-    """Short passes, each with the epoch's last batch, since that has a shape of its own."""
+    """Run short passes, each with the epoch's last batch, until set-up work is over."""
     settings = loop.settings
     slow = settings.compile or settings.cudnn_benchmark
     for number in range(_MOST_WARM_UP_PASSES):
@@ -83,7 +83,7 @@ def card_uuids(loop: Loop) -> list[str]:
 
 
 def save_weights(model: torch.nn.Module, path: Path) -> None:
-    """On the host and in the usual layout, so that they load anywhere."""
+    """Save the weights on the host and in the usual layout, so that they load anywhere."""
     weights = {
         name: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
         for name, value in model.state_dict().items()
@@ -93,7 +93,7 @@ def save_weights(model: torch.nn.Module, path: Path) -> None:
 
 
 def _limit_memory() -> None:
-    """So that too large a batch fails an allocation, and does not bring the machine down."""
+    """Cap this process's memory, so that too large a batch fails and spares the machine."""
     limit = psutil.Process().memory_info().data + int(0.8 * psutil.virtual_memory().available)
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or limit < soft:
@@ -113,7 +113,7 @@ def _obstacle(loop: Loop) -> str | None:
 
 
 def _stop_compile_workers() -> None:
-    """With a warm cache they are still importing torch, and would count as the case's CPU load."""
+    """End Inductor's workers, whose start-up would count as the case's CPU load."""
     from torch._inductor.async_compile import shutdown_compile_workers
 
     shutdown_compile_workers()

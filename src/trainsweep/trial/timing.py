@@ -45,7 +45,7 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     losses: deque[Tensor] = deque(maxlen=_FINAL_LOSSES)
 
     def observe(loss: Tensor) -> None:
-        """All that happens in the timed loop besides training. Neither waits for the device."""
+        """Keep the loss and report progress, which is all that the timed loop adds to training."""
         losses.append(loss)
         channel.beat()
 
@@ -120,7 +120,7 @@ def _memory_readings(loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved
         return [value for rank in loop.group.gather(own) for value in rank]
 
     def peak(card: int) -> int:
-        """A graph holds its own memory all the while, also when the short batch runs beside it."""
+        """The card's peak, with the memory that a graph keeps while the short batch runs."""
         timed = torch.cuda.max_memory_allocated(card) + idle_pool_bytes(card)
         return max(timed, warm_up_peaks[card])
 
@@ -155,7 +155,7 @@ def _applied(loop: Loop) -> Readings:
 
 
 def _flops_and_solo_step(loop: Loop) -> Readings:
-    """Passes of their own, without other ranks, so they come last: FLOPs, and each rank's pace."""
+    """Count FLOPs and time a step without the other ranks. It disturbs the model, so it is last."""
     source, objective = loop.source, loop.objective
     # A custom collate may pad by the batch's size, and a pace needs a real batch.
     whole = source.workload.collate or loop.group.size > 1
@@ -170,7 +170,7 @@ def _flops_and_solo_step(loop: Loop) -> Readings:
         counted = count_flops(objective, batch, samples)
         flops = counted.forward + counted.backward or None
         times = []
-        for _ in range(5 * (loop.group.size > 1)):
+        for _ in range(5 if loop.group.size > 1 else 0):
             began = time.perf_counter()
             objective(batch).backward()
             loop.pacer.wait()
@@ -195,7 +195,7 @@ def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None
 
 
 def _weights(model: nn.Module) -> Iterator[Tensor]:
-    """One at a time and on the host, where a copy costs the card nothing."""
+    """Yield each trained weight on the host, where the copy costs the card no memory."""
     for weight in model.parameters():
         if weight.requires_grad and not nn.parameter.is_lazy(weight):
             yield weight.detach().cpu()
