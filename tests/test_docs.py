@@ -12,6 +12,7 @@ from trainsweep import suite
 from trainsweep.cli.app import app
 from trainsweep.plan.scenario import read_scenario
 from trainsweep.plan.settings import AXES
+from trainsweep.result.readings import COLUMNS
 
 PAGES = [suite.ROOT / "README.md", *sorted((suite.ROOT / "docs").glob("*.md"))]
 
@@ -74,3 +75,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_each_setting_and_each_column_has_its_row_in_the_manual():
+    def first_cells(page):
+        rows = re.findall(r"^\| ([^|]*) \|", (suite.ROOT / "docs" / page).read_text(), re.M)
+        return set(re.findall(r"`(\w+)`", " ".join(rows)))
+
+    assert set(AXES) - first_cells("scenarios.md") == set()
+    assert set(COLUMNS) - first_cells("results.md") == set()
