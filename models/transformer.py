@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainsweep import Settings, Workload
-from trainsweep.data.text import load_text
-from trainsweep.plan.axes import checked, whole_number
+from trainsweep.inputs import load_text, positive_int
 
 HEAD_WIDTH = 64
 
@@ -65,7 +64,7 @@ def workload(
     context: int = 256,
 ) -> Workload:
     sizes = {"layers": layers, "heads": heads, "context": context}
-    sizes = {name: checked(whole_number(1), size, f"args.{name}") for name, size in sizes.items()}
+    sizes = {name: positive_int(size, f"args.{name}") for name, size in sizes.items()}
     train, validation = load_text(data, sizes["context"])
     return Workload(
         model=LanguageModel(**sizes),

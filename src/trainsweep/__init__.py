@@ -1,6 +1,6 @@
 """Benchmark PyTorch training across a grid of settings.
 
-The names in `__all__` are the public API. Submodules are private.
+The public API is `__all__`, here and in `trainsweep.inputs`. Other submodules are private.
 """
 
 from importlib import import_module

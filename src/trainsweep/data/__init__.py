@@ -1,1 +1,1 @@
-"""Readers of real data sets, and generated stand-ins for them."""
+"""Readers of real data sets, and generated stand-ins. Users reach them through `inputs`."""

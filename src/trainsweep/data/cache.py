@@ -12,7 +12,7 @@ from trainsweep.plan.scratch import SCRATCH_VARIABLE
 
 
 def cached(key: str, write: Callable[[Path], None]) -> Path:
-    """The folder that `write` filled, the first time that this run asked for `key`."""
+    """Return the folder for `key`. `write` fills it the first time that this run asks."""
     root = Path(os.environ.get(SCRATCH_VARIABLE) or _own_scratch().name)
     folder = root / f"data-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"
     if not folder.exists():
@@ -29,5 +29,5 @@ def cached(key: str, write: Callable[[Path], None]) -> Path:
 
 @functools.cache
 def _own_scratch() -> "tempfile.TemporaryDirectory[str]":
-    """Outside a run, the data lasts as long as this process."""
+    """Return a folder that lasts as long as this process, for use outside a run."""
     return tempfile.TemporaryDirectory(prefix="trainsweep-")

@@ -1,19 +1,13 @@
 """CIFAR-10 from whatever form the user has, or its stand-in."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from trainsweep.data import cifar_records as records
 from trainsweep.data.cache import cached
-from trainsweep.data.cifar_records import (
-    Records,
-    decode_images,
-    parse_binary,
-    parse_parquet,
-    parse_pickle,
-)
 from trainsweep.data.containers import ARCHIVE_ENDINGS, Read, open_container
 from trainsweep.data.folders import Labelled, image_layout
 from trainsweep.data.generated import generate_cifar
@@ -21,15 +15,15 @@ from trainsweep.data.images import Images, Splits
 from trainsweep.errors import InputError
 
 # The kind, the names of its training and test files, and their parser.
-_FORMATS: tuple[tuple[str, str, str, Callable[[bytes, str], Records]], ...] = (
-    ("cifar10-binary", r"data_batch_\d+\.bin", r"test_batch\.bin", parse_binary),
-    ("cifar10-python", r"data_batch_\d+", r"test_batch", parse_pickle),
-    ("cifar10-parquet", r"train.*\.parquet", r"test.*\.parquet", parse_parquet),
+_FORMATS = (
+    ("cifar10-binary", r"data_batch_\d+\.bin", r"test_batch\.bin", records.parse_binary),
+    ("cifar10-python", r"data_batch_\d+", r"test_batch", records.parse_pickle),
+    ("cifar10-parquet", r"train.*\.parquet", r"test.*\.parquet", records.parse_parquet),
 )
 
 
 def load_cifar(path: str | Path | None) -> Splits:
-    """The images at `path`, or generated ones if there is none. A run decodes them once."""
+    """Load the images at `path`, or generate some if it is None. A run decodes them once."""
 
     def write(folder: Path) -> None:
         splits = generate_cifar() if path is None else read_cifar(Path(path))
@@ -69,15 +63,16 @@ def read_cifar(path: Path) -> Splits:
             " (data_batch_1), binary batches (data_batch_1.bin), train-*.parquet, or images by"
             " class (train/CLASS/*.jpg)."
         )
-    test_images = _decode(layout.test, read, path) if layout.test else None
-    return Splits(_decode(layout.train, read, path), test_images)
+    training, held_out = layout
+    test_images = _decode(held_out, read, path) if held_out else None
+    return Splits(_decode(training, read, path), test_images)
 
 
-def _join(parts: Sequence[Records], kind: str) -> Images:
+def _join(parts: Sequence[records.Records], kind: str) -> Images:
     pixels = np.ascontiguousarray(np.concatenate([pixels for pixels, _ in parts]))
     return Images(pixels, np.concatenate([labels for _, labels in parts]), kind)
 
 
 def _decode(files: Labelled, read: Read, root: Path) -> Images:
-    pixels = decode_images((str(root / file), read(file)) for file, _ in files)
+    pixels = records.decode_images((str(root / file), read(file)) for file, _ in files)
     return Images(pixels, np.array([label for _, label in files], np.int64), "image-folder")

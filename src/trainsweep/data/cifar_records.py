@@ -14,10 +14,11 @@ from trainsweep.errors import InputError
 
 Records = tuple[NDArray[np.uint8], NDArray[np.int64]]
 _PIXEL_BYTES = 3 * SIDE * SIDE
+_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
 
 
 def parse_binary(raw: bytes, name: str) -> Records:
-    """Each record is a label byte, then the red, green and blue planes."""
+    """Parse a binary batch: each record is a label byte, then the red, green and blue planes."""
     if not raw or len(raw) % (_PIXEL_BYTES + 1):
         raise InputError(
             f"{name}: its {len(raw):,} bytes are not a whole number of CIFAR-10 records"
@@ -42,7 +43,7 @@ def parse_pickle(raw: bytes, name: str) -> Records:
 
 
 def parse_parquet(raw: bytes, name: str) -> Records:
-    """Hugging Face's layout: `img` holds each encoded image under `bytes`, beside `label`."""
+    """Parse Hugging Face's layout: `img` holds each image file under `bytes`, beside `label`."""
     try:
         import pyarrow as pa
         from pyarrow import parquet
@@ -80,7 +81,7 @@ def _records(rows: NDArray[np.uint8], labels: NDArray[Any], name: str) -> Record
     return rows.reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), labels.astype(np.int64)
 
 
-class _Inert:
+class _NumpyStub:
     """Stands in for a numpy object while unpickling, and only remembers what it was given."""
 
     state: Any = None
@@ -102,18 +103,13 @@ class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):
             return _latin1
-        if module.split(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        ):
-            return _Inert
+        if module.split(".")[0] == "numpy" and name in _NUMPY_NAMES:
+            return _NumpyStub
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
 
 
 def _array(value: Any) -> NDArray[Any]:
-    if not isinstance(value, _Inert):
+    if not isinstance(value, _NumpyStub):
         return np.asarray(value)
     if value.state is None:  # protocol 5
         raw, dtype, shape, order = value.args[:4]

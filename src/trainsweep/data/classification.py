@@ -1,4 +1,4 @@
-"""The loss and the score that the built-in image workloads share."""
+"""A loss and a score for images. Kept because copies of release 0.1.0's workloads import them."""
 
 from collections.abc import Iterable, Sequence
 

@@ -16,7 +16,7 @@ _MOST_UNPACKED_BYTES = 4 * 10**9
 
 
 def open_container(path: Path) -> tuple[list[PurePath], Read]:
-    """The files, sorted and relative to `path`, and a function that reads one."""
+    """Return the files, sorted and relative to `path`, and a function that reads one."""
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder.")
     if path.is_dir():
@@ -35,7 +35,7 @@ def read_bytes(file: Path) -> bytes:
 
 
 def list_files(folder: Path) -> list[PurePath]:
-    """Linked folders are followed, but not in circles."""
+    """List the visible files below `folder`. Links to folders are followed, except in a loop."""
     files: list[PurePath] = []
 
     def visit(here: Path, relative: PurePath, above: frozenset[Path]) -> None:
@@ -60,7 +60,7 @@ def _is_visible(file: PurePath) -> bool:
 
 
 def _unpack(path: Path) -> dict[PurePath, bytes]:
-    """Into memory: nothing is written, so no name in the archive can reach the disk."""
+    """Read an archive into memory. Nothing is written, so its paths cannot touch the disk."""
     members: dict[PurePath, bytes] = {}
     total = 0
 

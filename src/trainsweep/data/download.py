@@ -4,14 +4,12 @@ import hashlib
 import http.client
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from trainsweep.result.files import replacing
 
-T = TypeVar("T")
 _SILENCE_SECONDS = 30.0
 
 
@@ -43,53 +41,45 @@ class DownloadFailed(Exception):
 def fetch(
     download: Download, folder: Path, seconds: float, progress: Callable[[str, int], None]
 ) -> Path:
-    """Each source gets `seconds`. The file appears only once it is whole and checked."""
+    """Download into `folder`, giving each source `seconds`. Only a checked file appears there."""
     target = folder / download.name
-    if target.is_file():
-        with target.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == download.sha256:
-                return target
+    if target.is_file() and _sha256(target) == download.sha256:
+        return target
     problems = []
     for url in download.urls:
         try:
             with replacing(target) as draft, draft.open("wb") as file:
-                _copy(download, url, file.write, seconds, progress)
+                progress(url, 0)
+                for chunk in _chunks(url, download.size_bytes, seconds):
+                    file.write(chunk)
+                    progress(url, file.tell())
+                file.flush()
+                if _sha256(draft) != download.sha256:
+                    raise DownloadFailed("its checksum is wrong")
+            return target
         except DownloadFailed as problem:
             problems.append(f"{url}: {problem}.")
-        else:
-            return target
     raise DownloadFailed(f"no source delivered {download.name}. {' '.join(problems)}")
 
 
-def _copy(
-    download: Download,
-    url: str,
-    write: Callable[[bytes], object],
-    seconds: float,
-    progress: Callable[[str, int], None],
-) -> None:
-    deadline, digest, size = time.monotonic() + seconds, hashlib.sha256(), 0
-    progress(url, 0)
-    silence = min(seconds, _SILENCE_SECONDS)
-    with _from_network(lambda: urllib.request.urlopen(url, timeout=silence)) as response:
-        while chunk := _from_network(lambda: response.read1(2**20)):
-            size += len(chunk)
-            if size > download.size_bytes:
-                raise DownloadFailed("it sent more than the file holds")
-            if time.monotonic() > deadline:
-                raise DownloadFailed(f"it took over {seconds:g} s")
-            write(chunk)
-            digest.update(chunk)
-            progress(url, size)
-    if size < download.size_bytes:
-        raise DownloadFailed(f"it stopped after {size:,} of {download.size_bytes:,} bytes")
-    if digest.hexdigest() != download.sha256:
-        raise DownloadFailed("its checksum is wrong")
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _from_network(call: Callable[[], T]) -> T:
-    """Keeps a failing source apart from a failing disk, which no other source would mend."""
+def _chunks(url: str, size_bytes: int, seconds: float) -> Iterator[bytes]:
+    """Yield the body. Only network errors become `DownloadFailed`: a mirror cannot fix a disk."""
+    deadline, size = time.monotonic() + seconds, 0
     try:
-        return call()
+        with urllib.request.urlopen(url, timeout=min(seconds, _SILENCE_SECONDS)) as response:
+            while chunk := response.read1(2**20):
+                size += len(chunk)
+                if size > size_bytes:
+                    raise DownloadFailed("it sent more than the file holds")
+                if time.monotonic() > deadline:
+                    raise DownloadFailed(f"it took over {seconds:g} s")
+                yield chunk
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DownloadFailed(str(getattr(error, "reason", error))) from None
+    if size < size_bytes:
+        raise DownloadFailed(f"it stopped after {size:,} of {size_bytes:,} bytes")

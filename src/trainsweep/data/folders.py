@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO
 
@@ -16,14 +15,8 @@ _TEST_FOLDERS = ("test", "val", "valid", "validation")
 Labelled = list[tuple[PurePath, int]]
 
 
-@dataclass(frozen=True)
-class Layout:
-    train: Labelled
-    test: Labelled
-
-
-def image_layout(files: Sequence[PurePath], name: str) -> Layout | None:
-    """Understands `CLASS/*.jpg` and `train/CLASS/*.jpg`, also inside a wrapping folder."""
+def image_layout(files: Sequence[PurePath], name: str) -> tuple[Labelled, Labelled] | None:
+    """Label the training and test images: `CLASS/*.jpg` or `train/CLASS/*.jpg`, at any depth."""
     images = [f for f in files if f.suffix.lower() in _SUFFIXES and len(f.parts) > 1]
     if not images:
         return None
@@ -47,7 +40,7 @@ def image_layout(files: Sequence[PurePath], name: str) -> Layout | None:
     for file in test:
         if file.parts[depth] not in labels:
             raise InputError(f"{name}: {file.parent} is not a class of the training images.")
-    return Layout(
+    return (
         [(file, labels[file.parts[depth]]) for file in train],
         [(file, labels[file.parts[depth]]) for file in test],
     )

@@ -9,7 +9,7 @@ _PATTERN_LEVELS = 32  # of 256; the rest is noise, so learning takes more than a
 
 
 def generate_cifar(train: int = 50_000, test: int = 10_000) -> Splits:
-    """Each class is a faint pattern of 4 × 4 blocks under uniform noise. Always the same."""
+    """Generate the same images every time: a faint 4 × 4 pattern for each class, under noise."""
     rng = np.random.default_rng(0)
     blocks = rng.integers(0, _PATTERN_LEVELS, (_CLASSES, 4, 4, 3), dtype=np.uint8)
     patterns = blocks.repeat(SIDE // 4, axis=1).repeat(SIDE // 4, axis=2)

@@ -43,7 +43,7 @@ class PilImages(Dataset[tuple[Any, int]]):
     """Serves each sample as torchvision's CIFAR10 does, at the same cost: array, PIL, transform."""
 
     def __init__(self, images: Images, transform: Callable[[Image.Image], Any]) -> None:
-        self.trainsweep_source = images
+        self.source = images
         self.pixels, self.labels = images.pixels, images.labels.tolist()
         self.transform = transform
 
@@ -55,7 +55,7 @@ class PilImages(Dataset[tuple[Any, int]]):
 
 
 def as_bytes(images: Images) -> Dataset[tuple[torch.Tensor, ...]]:
-    """The same samples before any transform: uint8, channels first."""
+    """Return the samples before any transform: uint8, channels first."""
     # Copied, or batches would keep the channels-last strides, and so would the convolutions.
     pixels = torch.from_numpy(images.pixels).permute(0, 3, 1, 2).contiguous()
     return torch.utils.data.TensorDataset(pixels, torch.from_numpy(images.labels))

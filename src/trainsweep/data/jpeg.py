@@ -19,7 +19,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from trainsweep.data.folders import open_rgb, reading_image
 from trainsweep.errors import Unsupported
 
-_TELLING_FAILURES = 8  # if so many files all fail, the fault is the decoder's
+_FAILURES_TO_BLAME_DECODER = 8  # if this many files all fail, the files are not at fault
 _NO_DECODER = (
     "The CPU decoded the JPEG files, and the GPU only cropped and flipped them: this torchvision"
     " has no decoder. Install torchcodec."
@@ -38,24 +38,24 @@ class EncodedBatch:
     side: int
 
     def decode_on(self, device: torch.device, notes: set[str]) -> Tensor:
-        """`to`, as a loader's feed calls it: without first waiting for the card."""
+        """Like `to`, and notes a missing decoder. Feeds call it without waiting for the GPU."""
         if device.type == "cuda" and _decoder() is None:
             notes.add(_NO_DECODER)
         return self.to(device)
 
     def to(self, device: torch.device) -> Tensor:
-        """The images as bytes, shaped (count, 3, side, side)."""
+        """Decode, crop and flip on `device`. Returns uint8, shaped (count, 3, side, side)."""
         if device.type != "cuda":
             return self._images(device)
         # On a stream of its own, this overlaps with the step that the card is still running.
-        main, aside = torch.cuda.current_stream(device), _decoding_stream(device)
+        main, decoding = torch.cuda.current_stream(device), _decoding_stream(device)
         # The decoder writes on yet another stream, into memory that the last batch may still read.
         finished = torch.cuda.Event(blocking=True)
-        finished.record(aside)
+        finished.record(decoding)
         finished.synchronize()
-        with torch.cuda.stream(aside):
+        with torch.cuda.stream(decoding):
             images = self._images(device)
-        main.wait_stream(aside)
+        main.wait_stream(decoding)
         images.record_stream(main)
         return images
 
@@ -77,18 +77,18 @@ class EncodedBatch:
 
     def _decoded(self, device: torch.device) -> list[Tensor]:
         files = torch.split(self.data, self.sizes)
-        suited = [number for number, plain in enumerate(self.plain_jpeg) if plain]
-        suited = suited if _decoder() else []
+        jpegs = [number for number, plain in enumerate(self.plain_jpeg) if plain]
+        jpegs = jpegs if _decoder() else []
         decoded: dict[int, Tensor] = {}
         try:
-            decoded = dict(zip(suited, _decode([files[n] for n in suited], device), strict=True))
+            decoded = dict(zip(jpegs, _decode([files[n] for n in jpegs], device), strict=True))
         except RuntimeError as error:  # one bad file fails them all
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            for number in suited:
+            for number in jpegs:
                 with contextlib.suppress(RuntimeError):
                     decoded[number] = _decode([files[number]], device)[0]
-            if not decoded and len(suited) >= _TELLING_FAILURES:
+            if not decoded and len(jpegs) >= _FAILURES_TO_BLAME_DECODER:
                 raise Unsupported(f"JPEG files cannot be decoded on {device}: {error}") from error
         return [
             decoded[number]
@@ -99,7 +99,7 @@ class EncodedBatch:
 
 
 def collate_photos(samples: list[Any], side: int) -> Any:
-    """For `EncodedPhotos` this reads only headers, and draws the crops. Others collate as usual."""
+    """Collate `EncodedPhotos` undecoded, choosing each crop now. Others collate as usual."""
     if not isinstance(samples[0][0], bytes):
         return default_collate(samples)
     _, labels, names = zip(*samples, strict=True)
@@ -115,7 +115,7 @@ def collate_photos(samples: list[Any], side: int) -> Any:
 
 
 def _without_exif(file: bytes, image: Image.Image) -> bytes:
-    """TorchCodec would turn the image as its EXIF data says, and the baseline's PIL does not."""
+    """Strip EXIF data: TorchCodec would rotate the image by it, and the baseline's PIL does not."""
     for marker, content in getattr(image, "applist", ()):
         if marker == "APP1":
             file = file.replace(b"\xff\xe1" + (len(content) + 2).to_bytes(2) + content, b"", 1)
@@ -123,7 +123,7 @@ def _without_exif(file: bytes, image: Image.Image) -> bytes:
 
 
 def _decoder() -> Callable[..., Any] | None:
-    """torchvision's `decode_jpeg`, which is deprecated, or else its successor."""
+    """Find `decode_jpeg`: torchvision's, which is deprecated, or else TorchCodec's."""
     for module in ("torchvision.io", "torchcodec.decoders"):
         with (
             warnings.catch_warnings(action="ignore"),

@@ -18,7 +18,7 @@ from trainsweep.errors import InputError
 
 _GENERATED_FILES = 400
 _GENERATED_CLASSES = 10
-_GENERATED_REPEATS = 125  # 50,000 samples an epoch, so that its start weighs as in real training
+_GENERATED_REPEATS = 125  # 50,000 samples an epoch, so starting one costs a realistic share
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Photos:
     kind: str
 
     def fingerprint(self) -> str:
-        """Every name and label, and the contents of a few files."""
+        """Hash every name and label, and the contents of a few files."""
         digest = hashlib.sha256(json.dumps(self.files).encode())
         for name, _ in self.files[:: max(len(self.files) // 8, 1)]:
             digest.update(read_bytes(self.root / name))
@@ -40,19 +40,19 @@ class DecodedPhotos(Dataset[tuple[Any, int]]):
     """Decodes with PIL and transforms each sample, as torchvision's ImageFolder does."""
 
     def __init__(self, photos: Photos, transform: Callable[[Image.Image], Any]) -> None:
-        self.trainsweep_source, self._transform = photos, transform
+        self.source, self._transform = photos, transform
 
     def __len__(self) -> int:
-        return len(self.trainsweep_source.files)
+        return len(self.source.files)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        name, label = self.trainsweep_source.files[index]
-        file = self.trainsweep_source.root / name
+        name, label = self.source.files[index]
+        file = self.source.root / name
         return self._transform(open_rgb(file, file)), label
 
 
 class EncodedPhotos(Dataset[tuple[bytes, int, str]]):
-    """Each file as it is on disk, with its label and its path."""
+    """Serves each file undecoded, with its label and its path."""
 
     def __init__(self, photos: Photos) -> None:
         self._photos = photos
@@ -66,7 +66,7 @@ class EncodedPhotos(Dataset[tuple[bytes, int, str]]):
 
 
 def load_photos(path: str | Path | None) -> tuple[Photos, Photos | None]:
-    """The training and the validation files. A run lists or generates them once."""
+    """Return the training and the validation files. A run lists or generates them once."""
 
     def write(folder: Path) -> None:
         splits = _generate(folder) if path is None else _list(Path(path))
@@ -86,11 +86,11 @@ def _list(path: Path) -> list[list[tuple[str, int]]]:
         raise InputError(
             f"{path}: no images by class found. Expected CLASS/*.jpg, or train/CLASS/."
         )
-    return [[(str(file), label) for file, label in split] for split in (layout.train, layout.test)]
+    return [[(str(file), label) for file, label in split] for split in layout]
 
 
 def _generate(folder: Path) -> list[list[tuple[str, int]]]:
-    """About 500 × 375 pixels and 95 KB, as ImageNet's are. Each class has a tint of its own."""
+    """Write JPEG files like ImageNet's, about 500 × 375 pixels and 95 KB, tinted by class."""
     rng = np.random.default_rng(0)
     tints = rng.integers(0, 96, (_GENERATED_CLASSES, 3))
     files = []

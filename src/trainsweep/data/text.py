@@ -12,8 +12,6 @@ from torch.utils.data import Dataset
 from trainsweep.data.containers import read_bytes
 from trainsweep.errors import InputError
 
-_LEAST_WINDOWS = 4096
-
 
 @dataclass(frozen=True)
 class Text:
@@ -27,10 +25,10 @@ class Text:
 class Windows(Dataset[Tensor]):
     """Each sample is `context` bytes and the one after. In a short text the windows overlap."""
 
-    def __init__(self, text: Text, context: int, least: int = _LEAST_WINDOWS) -> None:
-        self.trainsweep_source = text
+    def __init__(self, text: Text, context: int, min_windows: int = 4096) -> None:
+        self.source = text
         tokens = torch.frombuffer(bytearray(text.content), dtype=torch.uint8)
-        stride = min(max((len(tokens) - context) // least, 1), context)
+        stride = min(max((len(tokens) - context) // min_windows, 1), context)
         self._windows = tokens.unfold(0, context + 1, stride)
 
     def __len__(self) -> int:
@@ -41,7 +39,7 @@ class Windows(Dataset[Tensor]):
 
 
 def load_text(path: str | Path | None, context: int) -> tuple[Windows, Windows]:
-    """The text for training, and its last tenth (at most 100 KB) for validation."""
+    """Return a training set, and a validation set of the text's last tenth (at most 100 KB)."""
     content, kind = (_generate(), "generated") if path is None else (read_bytes(Path(path)), "text")
     held_out = max(min(len(content) // 10, 100_000), context + 1)
     if len(content) < held_out + context + 1:
@@ -51,7 +49,7 @@ def load_text(path: str | Path | None, context: int) -> tuple[Windows, Windows]:
         )
     return (
         Windows(Text(content[:-held_out], kind), context),
-        Windows(Text(content[-held_out:], kind), context, least=1),
+        Windows(Text(content[-held_out:], kind), context, min_windows=1),
     )
 
 

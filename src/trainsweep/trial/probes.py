@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 import torchvision
 
+from trainsweep.data.images import PilImages
+from trainsweep.data.photos import DecodedPhotos
+from trainsweep.data.text import Windows
 from trainsweep.plan import sources
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.workloads import WorkloadFacts
@@ -82,8 +85,9 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
     def facts(**data: str | None) -> WorkloadFacts:
         return replace(known, data={**known.data, **data})
 
-    source = getattr(workload.dataset, "trainsweep_source", None)
-    if source is not None:
+    # By exact type: a subclass or a wrapper may serve other samples than its source holds.
+    if type(workload.dataset) in (PilImages, DecodedPhotos, Windows):
+        source = workload.dataset.source
         return facts(kind=source.kind, fingerprint=source.fingerprint())
     # If reading a sample crashes or hangs, that is for the trials to record, case by case.
     channel.send("fallback", **asdict(known))
