@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class Edited(InputError):
-    """What a run measures was changed while it ran."""
+    """The code or data being measured was edited during the run."""
 
 
 class NodeLeft(InputError):
@@ -29,7 +29,7 @@ class Diverged(Exception):
 
 
 def choices_hint(wrong: object, choices: Iterable[str]) -> str:
-    """The sentences that follow a wrong name: the valid ones, and the likeliest."""
+    """Return the text that follows a wrong name in an error: valid names, and the closest."""
     valid = list(choices)
     hint = f"Valid choices: {', '.join(valid)}."
     likely = get_close_matches(str(wrong).lower(), valid, n=1, cutoff=0.5)
@@ -37,13 +37,11 @@ def choices_hint(wrong: object, choices: Iterable[str]) -> str:
 
 
 class RankFailed(Exception):
-    """A rank of a distributed job ended without a word."""
+    """A rank of a distributed job ended without reporting an error."""
 
     def __init__(self, rank: int, code: int) -> None:
-        how = (
-            f"was ended by signal {-code} ({strsignal(-code)})"
-            if code < 0
-            else f"exited with status {code}"
-        )
-        super().__init__(f"Rank {rank} {how}.")
+        if code < 0:
+            super().__init__(f"Rank {rank} was ended by signal {-code} ({strsignal(-code)}).")
+        else:
+            super().__init__(f"Rank {rank} exited with status {code}.")
         self.code = code

@@ -34,7 +34,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def printable(text: object) -> str:
-    """One line of plain text: what could move a terminal's cursor is spelled out instead."""
+    """Return `text` as one line, with control characters escaped so a terminal ignores them."""
     line = str(text)
     if line.isprintable():
         return line

@@ -1,4 +1,4 @@
-"""What describes a setting, and the readers that take its values as people write them."""
+"""The description of a setting (`Axis`), and readers that parse and check its values."""
 
 import json
 import math
@@ -20,7 +20,7 @@ class Change(Enum):
     PRECISION = "Changes precision"
     LEARNING = "Changes what is learned"
     UNRANKED = "Not ranked"
-    """It is no real training, or not known to be one."""
+    """It is not real training, or is not known to be."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,21 @@ def argument(value: Any) -> bool | int | float | str:
     raise BadValue("but a workload's argument must be a finite number, a string, true or false.")
 
 
+NUMBERS: dict[str, Reader] = {
+    "repeats": whole_number(1),
+    "budget": number(above=0),
+    "seed": whole_number(0),
+    "min_time": number(above=0),
+    "timeout": number(above=0),
+    "setup_timeout": number(above=0),
+    "target": number(),
+    "max_epochs": whole_number(1),
+}
+"""The readers of the numbers at the top of a scenario file."""
+
+
 def checked(read: Reader, value: Any, where: str) -> Any:
-    """The value as `read` understands it, or an error that starts with `where`."""
+    """Return `read(value)`, or raise an `InputError` that starts with `where`."""
     try:
         return read(value)
     except BadValue as problem:

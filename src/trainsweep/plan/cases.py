@@ -25,7 +25,7 @@ class Case:
     workload: WorkloadRef
     settings: Settings
     cell: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """The values that its grid laid over the baseline. Empty for the baseline itself."""
+    """The values that its grid set on top of the baseline. Empty for the baseline itself."""
 
     @cached_property
     def id(self) -> str:
@@ -38,7 +38,7 @@ def case_id(workload: str, settings: Mapping[str, Any]) -> str:
 
 
 def spell(key: str, value: Any) -> str:
-    """One setting as ids and tables write it: `pin_memory`, `amp=bf16`, `args.width=2`."""
+    """Format one setting for ids and tables: `pin_memory`, `amp=bf16`, `args.width=2`."""
     if value is True and key in DEFAULTS:
         return key
     # A string is quoted where it could be taken for a number, a boolean or the id's punctuation.
@@ -47,7 +47,7 @@ def spell(key: str, value: Any) -> str:
 
 
 def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings or grid values for a result file: an absolute path becomes its name and a hash."""
+    """Replace each absolute path by its name and a hash, so that a result can be shared."""
 
     def scrub(value: Any) -> Any:
         if isinstance(value, list):
@@ -70,7 +70,7 @@ def check_size(scenario: Scenario) -> None:
 
 
 def expand(scenario: Scenario, facts: Mapping[str, WorkloadFacts]) -> list[Case]:
-    """Each workload's baseline, then its grids in order. Cases that mean the same appear once."""
+    """List the cases: each workload's baseline, then its grids. Equivalent cases appear once."""
     check_size(scenario)
     cases: dict[str, Case] = {}
     for workload in scenario.workloads:
@@ -86,7 +86,7 @@ def expand(scenario: Scenario, facts: Mapping[str, WorkloadFacts]) -> list[Case]
 
 
 def grids_for(scenario: Scenario, workload: WorkloadRef) -> list[dict[str, list[Any]]]:
-    """A grid with a `workload` key is for those workloads alone."""
+    """Return the grids that apply to `workload`: those that name it, or name no workload."""
     return [
         {key: values for key, values in grid.items() if key != "workload"}
         for grid in scenario.grids

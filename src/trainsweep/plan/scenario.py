@@ -6,21 +6,11 @@ from typing import Any
 
 from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.axes import Reader, checked, number, whole_number
+from trainsweep.plan.axes import NUMBERS, checked
 from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
 from trainsweep.plan.thresholds import read_gate
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 
-NUMBERS: dict[str, Reader] = {
-    "repeats": whole_number(1),
-    "budget": number(above=0),
-    "seed": whole_number(0),
-    "min_time": number(above=0),
-    "timeout": number(above=0),
-    "setup_timeout": number(above=0),
-    "target": number(),
-    "max_epochs": whole_number(1),
-}
 _KEYS = ("workload", *NUMBERS, "data", "baseline", "grid", "gate")
 
 
@@ -46,7 +36,7 @@ class Scenario:
 
 
 def find_scenario(text: str, default: str) -> Scenario:
-    """A shipped scenario, a TOML file, or a workload, which gets the `default` scenario's grids."""
+    """Load a shipped scenario or a TOML file. A workload gets the `default` scenario's grids."""
     shipped = suite.scenarios()
     if text in shipped:
         return replace(read_scenario(shipped[text]), source=f"scenario {text}")
@@ -58,10 +48,8 @@ def find_scenario(text: str, default: str) -> Scenario:
         )
     if Path(text).suffix or Path(text).is_file():
         return read_scenario(Path(text))
-    hint = choices_hint(
-        text, [*dict.fromkeys([*shipped, *suite.workloads()]), "FILE.toml", "FILE.py"]
-    )
-    raise InputError(f'"{text}" is not a scenario or a workload. {hint}')
+    choices = [*(shipped | suite.workloads()), "FILE.toml", "FILE.py"]
+    raise InputError(f'"{text}" is not a scenario or a workload. {choices_hint(text, choices)}')
 
 
 def read_scenario(path: Path) -> Scenario:
@@ -113,20 +101,16 @@ def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:
 
 def _read_grids(value: Any, path: Path, workloads: tuple[WorkloadRef, ...]) -> tuple[Grid, ...]:
     tables = value if isinstance(value, list) else [value]
-    places = [
-        f"{path}: grid[{i}]" if len(tables) > 1 else f"{path}: grid" for i in range(len(tables))
-    ]
     grids = []
-    for table, where in zip(tables, places, strict=True):
+    for index, table in enumerate(tables):
+        where = f"{path}: grid[{index}]" if len(tables) > 1 else f"{path}: grid"
         settings = flatten(table, where)
         only = settings.pop("workload", None)
         grids.append(read_grid(settings, f"{where}."))
         if only is not None:
             chosen = _read_workloads(only, path)
-            if stranger := next((ref for ref in chosen if ref not in workloads), None):
-                raise InputError(
-                    f"{where}.workload: {stranger.name} is not in the scenario's list."
-                )
+            if extra := [ref.name for ref in chosen if ref not in workloads]:
+                raise InputError(f"{where}.workload: {extra[0]} is not in the scenario's list.")
             grids[-1]["workload"] = [ref.name for ref in chosen]
     return tuple(grids)
 
@@ -138,7 +122,7 @@ def existing_data(path: Path, where: str) -> Path:
 
 
 def with_overrides(scenario: Scenario, overrides: Grid) -> Scenario:
-    """`--set` replaces its keys in every grid, or forms the only grid."""
+    """Apply `--set`: its keys replace those of every grid, or form the only grid."""
     if not overrides:
         return scenario
     return replace(scenario, grids=tuple(grid | overrides for grid in scenario.grids or ({},)))

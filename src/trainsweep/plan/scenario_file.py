@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.axes import ARG_PREFIX, Reader, argument, checked
+from trainsweep.plan.axes import ARG_PREFIX, NUMBERS, Reader, argument, checked
 from trainsweep.plan.settings import AXES
 from trainsweep.textfile import read_text
 
@@ -26,7 +26,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def flatten(table: Any, where: str) -> dict[str, Any]:
-    """A table of settings, with TOML's nested `args` spelled as `args.NAME`."""
+    """Return a table of settings with TOML's nested `args` flattened to `args.NAME` keys."""
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table of settings.")
     flat: dict[str, Any] = {}
@@ -39,16 +39,7 @@ def flatten(table: Any, where: str) -> dict[str, Any]:
 def reader_for(key: str, where: str) -> Reader:
     if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
         return argument
-    if key in (
-        "repeats",
-        "budget",
-        "seed",
-        "data",
-        "min_time",
-        "timeout",
-        "setup_timeout",
-        "target",
-    ):
+    if key in NUMBERS or key == "data":
         raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
     if key not in AXES:
         raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")
@@ -81,7 +72,7 @@ def read_grid(table: dict[str, Any], prefix: str) -> Grid:
 
 
 def read_overrides(options: Iterable[str]) -> Grid:
-    """The grid that `--set KEY=V1,V2` options spell."""
+    """Parse `--set KEY=V1,V2` options into a grid."""
     table: dict[str, Any] = {}
     for option in options:
         key, equals, text = (part.strip() for part in option.partition("="))
@@ -97,7 +88,7 @@ def read_overrides(options: Iterable[str]) -> Grid:
 
 
 def _literal(text: str) -> Any:
-    """A TOML value, or else the text itself: on a command line, words need no quotes."""
+    """Parse a TOML value, or return the text as it is: words on a command line need no quotes."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):

@@ -6,6 +6,6 @@ SCRATCH_VARIABLE = "TRAINSWEEP_SCRATCH"
 
 
 def cache_variables(scratch: Path, case_number: int) -> dict[str, str]:
-    """Each case compiles into a cache of its own, so its first trial is always cold."""
+    """Return variables that give a case its own compile cache, so its first trial starts cold."""
     folder = scratch / f"compiled-{case_number}"
     return {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}

@@ -28,7 +28,7 @@ def _axis(default: Any, read: Reader, changes: Change, help: str, **rules: Any) 
 
 
 def _switch(changes: Change, help: str, *, cuda: bool = False, since: int = 0, **rules: Any) -> Any:
-    """A setting that is off by default. On, it may need `cuda`, and a card `since` a capability."""
+    """Declare an on/off setting. If on, it may need `cuda`, or compute capability `since`."""
     needs = {"needs_cuda": (True,) if cuda else (), "needs_capability": {True: since}}
     return _axis(False, flag, changes, help, **needs, **rules)
 
@@ -104,8 +104,8 @@ class Settings:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
-        """The `[baseline]` table of a scenario file, over the defaults."""
-        from trainsweep.plan.scenario_file import read_baseline, read_toml  # which imports this
+        """Read the `[baseline]` table of a scenario file. Other settings keep their defaults."""
+        from trainsweep.plan.scenario_file import read_baseline, read_toml  # a circular import
 
         return from_flat(read_baseline(read_toml(Path(path)), str(path)))
 
@@ -115,7 +115,7 @@ DEFAULTS = {key: getattr(Settings, key) for key in AXES}
 
 
 def to_flat(settings: Settings) -> dict[str, Any]:
-    """Every axis by name, then `args.NAME` for each argument."""
+    """Return a dict of every setting by name, then `args.NAME` for each argument."""
     axes = {key: getattr(settings, key) for key in AXES}
     return axes | {ARG_PREFIX + name: value for name, value in settings.args.items()}
 
@@ -126,7 +126,7 @@ def from_flat(values: Flat) -> Settings:
 
 
 def effective(settings: Settings) -> Settings:
-    """The same training, with each setting that has no effect reset to its default."""
+    """Return `settings` with each one that has no effect reset to its default."""
     return from_flat(without_idle(to_flat(settings)))
 
 

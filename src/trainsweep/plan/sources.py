@@ -1,4 +1,4 @@
-"""The user's files, by content. Each trial imports them anew, so an edit would mix trainings."""
+"""Hashes of the user's source files. Each trial imports them again, so edits must be caught."""
 
 import ast
 import contextlib
@@ -12,7 +12,7 @@ from types import ModuleType
 
 
 def loaded_files() -> set[str]:
-    """Of the modules that this process has imported."""
+    """Return the files of the modules that this process has imported."""
     modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
     names = (vars(module).get("__file__") for module in modules)
     return {name for name in names if isinstance(name, str) and Path(name).is_absolute()}
@@ -21,7 +21,7 @@ def loaded_files() -> set[str]:
 def with_imports(
     files: Iterable[str], roots: Sequence[str], wanted: Callable[[str], bool]
 ) -> set[str]:
-    """Adds what their import statements name, since one inside a function may not have run yet."""
+    """Return `files` and all that they import, even inside functions that have not run yet."""
     found, pending = set(), list(files)
     while pending:
         if (file := pending.pop()) not in found:
@@ -50,7 +50,7 @@ def _named_files(file: Path, roots: Sequence[str]) -> Iterator[Path]:
 
 
 def hash_files(names: Iterable[str]) -> dict[str, str]:
-    """Those that cannot be read are left out."""
+    """Return each file's SHA-256. Files that cannot be read are left out."""
     hashes = {}
     for name in names:
         with contextlib.suppress(OSError):
@@ -59,10 +59,10 @@ def hash_files(names: Iterable[str]) -> dict[str, str]:
 
 
 def fingerprint(hashes: Mapping[str, str]) -> str:
-    """The same wherever the files lie."""
+    """Combine the files' hashes into one that does not depend on their paths."""
     return hashlib.sha256(b"".join(sorted(map(bytes.fromhex, hashes.values())))).hexdigest()[:16]
 
 
 def edited_files(hashes: Mapping[str, str]) -> list[str]:
-    """One that is gone does not count: a library may generate a module for one process."""
+    """Name the changed files. Deleted ones are ignored: libraries generate temporary modules."""
     return [Path(name).name for name, now in hash_files(hashes).items() if now != hashes[name]]

@@ -31,7 +31,7 @@ def obstacle(settings: Settings, hardware: Hardware) -> str | None:
 
 
 def replica_count(settings: Settings, hardware: Hardware) -> int:
-    """With one GPU, "all" means two replicas on it, which shows DataParallel's overhead."""
+    """Count the model's replicas. On one GPU, "all" is two, to show DataParallel's overhead."""
     if settings.parallel == "none":
         return 1
     if settings.parallel == "ddp" and settings.devices == "all":

@@ -1,8 +1,8 @@
 """The gate's thresholds: a scenario's `[gate]` table, and patterns that name cases."""
 
-import functools
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from trainsweep.errors import InputError, choices_hint
@@ -12,7 +12,7 @@ DEFAULT_THRESHOLDS = {"threshold": 0.05, "memory_threshold": 0.05, "cpu_threshol
 
 
 def percentage(value: Any) -> float:
-    """As a share. A bare 0.05 could mean 5% or 0.05%, so below 1 the sign is required."""
+    """Parse "5%" as 0.05. Below 1 the % sign is required: a bare 0.05 could mean 5% or 0.05%."""
     found = re.fullmatch(r"\s*(\d+(?:[.,]\d+)?)\s*(%?)\s*", str(value))
     number = float(found[1].replace(",", ".")) if found else 0
     if not found or number <= 0 or (number < 1 and not found[2]):
@@ -21,7 +21,7 @@ def percentage(value: Any) -> float:
 
 
 def read_gate(table: Any, where: str) -> dict[str, Any]:
-    """Checked, and spelled as it was: results store it, and it is read again from them."""
+    """Check a `[gate]` table and return it unchanged: results store it, to be parsed again."""
     if not isinstance(table, dict) or not isinstance(table.get("cases", {}), dict):
         raise InputError(f'{where} must be a table, with any [gate.cases."PATTERN"] tables in it.')
     _check({key: value for key, value in table.items() if key != "cases"}, where)
@@ -41,7 +41,7 @@ def _check(table: Any, where: str) -> None:
 
 
 def thresholds_for(case: str, table: Mapping[str, Any], speed: float | None) -> dict[str, float]:
-    """The last wins: the defaults, `[gate]`, `--threshold`, each matching `[gate.cases]` table."""
+    """Return a case's thresholds. Later wins: defaults, `[gate]`, `--threshold`, `[gate.cases]`."""
 
     def shares(layer: Mapping[str, Any]) -> dict[str, float]:
         return {key: percentage(layer[key]) for key in DEFAULT_THRESHOLDS if key in layer}
@@ -54,10 +54,5 @@ def thresholds_for(case: str, table: Mapping[str, Any], speed: float | None) -> 
 
 
 def matches(pattern: str, case: str) -> bool:
-    """The whole id, where `*` stands for any text. Brackets are part of ids, and so are literal."""
-    return _compiled(pattern).fullmatch(case) is not None
-
-
-@functools.cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
+    """Whether the whole case id matches. Only `*` is a wildcard, since ids contain brackets."""
+    return fnmatchcase(case, pattern.replace("[", "[[]").replace("?", "[?]"))

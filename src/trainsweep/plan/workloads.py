@@ -41,7 +41,7 @@ class WorkloadFacts:
     files: Mapping[str, str] = field(default_factory=dict)
     """The hash of each, by its path."""
     supplied: Sequence[str] = ()
-    """Which of `data`, `settings` and `device` its function names."""
+    """Which of `data`, `settings` and `device` its function takes as parameters."""
 
 
 def names_workload(text: str) -> bool:
@@ -49,7 +49,7 @@ def names_workload(text: str) -> bool:
 
 
 def split_workload(text: str) -> tuple[str, str]:
-    """The file or built-in name, and the function."""
+    """Split `file.py:function` into the file (or built-in name) and the function's name."""
     if text.endswith(".py") or ".py:" not in text:
         return text, DEFAULT_FUNCTION
     name, _, function = text.rpartition(":")

@@ -29,16 +29,14 @@ def build_result(journal: Journal) -> Document:
         if good and bad is None:
             measured.append(_benchmark(case, good))
             continue
-        others.append(
-            {
-                "name": case.name,
-                "params": case.params,
-                "status": bad.status if bad else "not_run",
-                "reason": bad.reason if bad else "The run ended before this case.",
-                "trials": [trial.seconds_per_sample for trial in good],
-                "extra_info": _readings([bad] if bad else []),
-            }
-        )
+        outcome = {
+            "status": bad.status if bad else "not_run",
+            "reason": bad.reason if bad else "The run ended before this case.",
+            "trials": [trial.seconds_per_sample for trial in good],
+            "extra_info": _readings([bad] if bad else []),
+        }
+        others.append({"name": case.name, "params": case.params, **outcome})
+    partial = partial and not journal.finished
     plan = [{"name": case.name, "cell": case.cell} for case in planned]
     return {
         "machine_info": machine_info(header["machine"]),
@@ -46,12 +44,7 @@ def build_result(journal: Journal) -> Document:
         "benchmarks": measured,
         "datetime": started,
         "version": pytest_benchmark.__version__,
-        "trainsweep": {
-            **header,
-            "partial": partial and not journal.finished,
-            "plan": plan,
-            "not_ok": others,
-        },
+        "trainsweep": {**header, "partial": partial, "plan": plan, "not_ok": others},
     }
 
 
@@ -86,7 +79,7 @@ def _benchmark(case: PlannedCase, trials: Sequence[Trial]) -> Document:
 
 
 def _readings(trials: Sequence[Trial]) -> Readings:
-    """Each reading over the trials. Numbers that varied are also listed under `per_trial`."""
+    """Combine each reading over the trials. Numbers that varied are also under `per_trial`."""
     by_speed = sorted(trials, key=lambda trial: trial.seconds_per_sample or 0)
     by_speed = by_speed[len(trials) // 2 :] + by_speed[: len(trials) // 2]
     combined, per_trial = {}, {}

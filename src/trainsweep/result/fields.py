@@ -9,7 +9,7 @@ class Malformed(Exception):
 
 
 def get(parent: Any, key: str, kind: type, default: Any = None) -> Any:
-    """A field of the given type. With a default, it may be absent or null."""
+    """Return `parent[key]`, checked to be a `kind`. With a default, it may be absent or null."""
     if not isinstance(parent, dict):
         raise Malformed(f'where "{key}" belongs, there is no object')
     value = parent.get(key)

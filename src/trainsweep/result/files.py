@@ -14,7 +14,7 @@ from trainsweep.errors import InputError
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON that any parser reads: NaN and the infinities become null."""
+    """Serialise to JSON that any parser reads: NaN and the infinities become null."""
     return json.dumps(_finite(value), allow_nan=False, indent=indent)
 
 
@@ -55,7 +55,7 @@ def cannot_write(path: Path, error: OSError) -> InputError:
 
 
 def require_writable(path: Path) -> None:
-    """So that a wrong path shows before the work, and not after it."""
+    """Raise unless `path` can be written, so that a wrong path shows before the work starts."""
     if path.is_dir():
         raise InputError(f"{path}: it is a folder. Name a file.")
     try:

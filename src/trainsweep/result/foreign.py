@@ -41,7 +41,7 @@ def parse_foreign(document: dict[str, Any], file: str) -> Result:
 
 
 def _case(entry: dict[str, Any], name: str) -> CaseResult:
-    """The stored statistics are used as they are: some files keep only a part of their rounds."""
+    """Read one benchmark from its stored statistics, since some files omit part of the rounds."""
     params = {
         f"params.{key}": value if isinstance(value, int | float | str | None) else json.dumps(value)
         for key, value in get(entry, "params", dict, {}).items()

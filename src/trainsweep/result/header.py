@@ -34,7 +34,7 @@ class Shard:
     index: int
     count: int
     cases: Sequence[PlannedCase]
-    """Those of all the shards."""
+    """The cases of all the shards together."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class RunHeader:
 
     @classmethod
     def from_document(cls, document: Document) -> Self:
-        """From a journal's first line, or from a result's `trainsweep` key."""
+        """Read a header from a journal's first line, or from a result's `trainsweep` key."""
 
         def cases(parent: Document) -> list[PlannedCase]:
             return [PlannedCase(c["name"], c["params"], c["cell"]) for c in parent.get("cases", ())]
@@ -71,12 +71,12 @@ class RunHeader:
 
     @property
     def machine_kind(self) -> dict[str, Any]:
-        """Equal for like nodes, whose memory may differ by a few pages and GPU by its number."""
+        """The machine without its memory size and GPU index, which vary among identical nodes."""
         return {k: v for k, v in self.machine.items() if k not in ("memory_bytes", "device")}
 
 
 def differences(first: RunHeader, second: RunHeader) -> dict[str, str]:
-    """What keeps two runs' trials from being those of one run: each part's name, and its words.
+    """Return the differences that forbid joining two runs, as {part's name: description}.
 
     A caller leaves out the parts that it allows, such as `shard` or `machine.cpu`.
     """
@@ -101,12 +101,12 @@ def differences(first: RunHeader, second: RunHeader) -> dict[str, str]:
 
     ours, theirs = parts(first), parts(second)
     found = {k: words for k, (words, _) in (theirs | ours).items() if ours.get(k) != theirs.get(k)}
-    if "version" in found:  # which explains the rest
+    if "version" in found:  # another release explains any other difference
         return {"version": f"{found['version']} ({first.version} and {second.version})"}
     return {k: v for k, v in found.items() if k != "cases" or not {"scenario", "code"} & set(found)}
 
 
 def differences_across_machines(first: RunHeader, second: RunHeader, *allowed: str) -> str:
-    """`differences` in words, for runs that may be on any machines. Empty if there is none."""
+    """Describe the `differences` other than the machine and `allowed`. Empty if there are none."""
     found = differences(first, second).items()
     return " and ".join(v for k, v in found if k not in allowed and not k.startswith("machine."))

@@ -26,7 +26,7 @@ class Trial:
     readings: Readings = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     wall_seconds: float = 0.0
-    """What it took from the run's budget."""
+    """The time that it took from the run's budget."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Journal:
 
     @classmethod
     def parse(cls, path: Path, text: str) -> "Journal":
-        """Read a journal. A last line that was cut short is the trial in flight, and is dropped."""
+        """Read a journal. A last line that a crash cut short is dropped."""
         try:
             first, *entries = (json.loads(line) for line in text.split("\n")[:-1])
             journal = cls(path, RunHeader.from_document(first))
@@ -61,12 +61,12 @@ class Journal:
         return journal
 
     def append(self, trial: Trial) -> None:
-        """Record a trial. Results have no status "invalid": there, a wrong workload has failed."""
+        """Record a trial. "invalid" (a faulty workload) is stored as "failed": results lack it."""
         self.trials.append(replace(trial, status="failed") if trial.status == "invalid" else trial)
         self._write(asdict(self.trials[-1]), "a")
 
     def plan(self, case: PlannedCase) -> None:
-        """Add a case to the run. One that it has already starts afresh, without its trials."""
+        """Add a case to the run. If the run already has it, its earlier trials are dropped."""
         self._plan(case)
         self._write({"planned": asdict(case)}, "a")
 

@@ -22,12 +22,12 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def kind_of(header: RunHeader) -> str:
-    """A key that is equal for trials that may share a result."""
+    """Return a key for the kind of machine and the data. Only equal keys share a result."""
     return strict_json([header.machine_kind, header.data])
 
 
 def path_for(path: Path, header: RunHeader) -> Path:
-    """Where one kind's result goes, if there are several kinds."""
+    """Return the file beside `path` for one kind of machine, when a run had several kinds."""
     machine = header.machine
     name = re.sub(r"\W+", "-", str(machine.get("gpu") or machine.get("cpu")).lower()).strip("-")
     tag = hashlib.sha256(kind_of(header).encode()).hexdigest()[:8]
@@ -35,7 +35,7 @@ def path_for(path: Path, header: RunHeader) -> Path:
 
 
 def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
-    """A lone result goes to `path`, and several each to a file beside it."""
+    """Write a single result to `path`, or several to files beside it. Returns the paths."""
     headers = [RunHeader.from_document(document["trainsweep"]) for document in documents]
     paths = [path_for(path, header) if len(headers) > 1 else path for header in headers]
     for target, document in zip(paths, documents, strict=True):
@@ -44,7 +44,7 @@ def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
 
 
 def merge(shards: Mapping[str, Document]) -> list[Document]:
-    """One result for each kind of machine. `shards` is by file name."""
+    """Join shards, keyed by file name, into one result for each kind of machine."""
     headers = {name: _header(name, document) for name, document in shards.items()}
     (first_name, first), *_ = headers.items()
     holders, groups = dict[int, str](), defaultdict(list)
@@ -74,20 +74,14 @@ def _joined(shards: Sequence[Document]) -> Document:
     planned = ours.pop("shard")["cases"]
     measured = {entry["name"]: entry for shard in shards for entry in shard["benchmarks"]}
     others = {entry["name"]: entry for shard in shards for entry in shard["trainsweep"]["not_ok"]}
-    elsewhere = {
-        "status": "not_run",
-        "reason": ELSEWHERE,
-        "trials": [],
-        "extra_info": {},
-    }
+    elsewhere = {"status": "not_run", "reason": ELSEWHERE, "trials": [], "extra_info": {}}
     ours["not_ok"] = [
         others.get(case["name"]) or {"name": case["name"], "params": case["params"], **elsewhere}
         for case in planned
         if case["name"] not in measured
     ]
     ours["plan"] = [{"name": case["name"], "cell": case["cell"]} for case in planned]
-    ours["partial"] = len(measured) + len(others) < len(planned) or any(
-        s["trainsweep"]["partial"] for s in shards
-    )
+    incomplete = len(measured) + len(others) < len(planned)
+    ours["partial"] = incomplete or any(shard["trainsweep"]["partial"] for shard in shards)
     benchmarks = [measured[case["name"]] for case in planned if case["name"] in measured]
     return {**first, "benchmarks": benchmarks, "trainsweep": ours}

@@ -1,4 +1,4 @@
-"""Results get shared, so what they quote from errors must not identify the machine."""
+"""Removes paths and host names from error text, because results get shared."""
 
 import platform
 import re

@@ -26,18 +26,14 @@ def read_results(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
 
 
 def result_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """A folder stands for the JSON files in it and below it."""
+    """Return the paths, with each folder replaced by the JSON files in it and below it."""
     files = []
     for path in map(Path, paths):
         if not path.is_dir():
             files.append(path)
             continue
-        found = (
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() == ".json" and ".json.slurm" not in str(file)
-        )
-        inside = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+        found = (file for file in path.rglob("[!.]*") if file.suffix.lower() == ".json")
+        inside = sorted(file for file in found if file.is_file() and ".json.slurm" not in str(file))
         if not inside:
             raise InputError(f"{path}: this folder holds no .json file.")
         files += inside

@@ -12,14 +12,14 @@ Combine = Callable[[Sequence[Any]], Any]
 
 
 def _known(combine: Combine) -> Combine:
-    """`combine`, over the values that were read. None if none was."""
+    """Wrap `combine` to skip None values, and to return None if there are no others."""
     return lambda values: (
         combine(known) if (known := [v for v in values if v is not None]) else None
     )
 
 
 def _median_or_never(values: Sequence[float | None]) -> float | None:
-    """None stands for a seed that never got there. A median of the others would flatter."""
+    """Take the median, counting None (target never reached) as infinite, so as not to flatter."""
     middle = statistics.median(math.inf if value is None else value for value in values)
     return middle if middle < math.inf else None
 
@@ -34,7 +34,7 @@ _least_of_each = _known(lambda lists: [min(each) for each in zip(*lists, strict=
 class Reading:
     unit: str
     over_trials: Combine | None
-    """None for a value that is no single number: then the median trial's stands."""
+    """How trials combine. None, for a value that is not one number, keeps the median trial's."""
     over_files: Combine | None = None
     """How files' own figures combine. By default, all their trials combine as one run's would."""
     column: bool = True
@@ -83,7 +83,7 @@ READINGS = {
     "timed_samples": Reading("samples", _median, column=False),
     "sensor_cores": Reading("cores", _median, column=False),
     "throttling": Reading("reasons", _union, _union, column=False),
-    # A device that lags does so every time.
+    # The least of each device's times, since a slow device is slow in every trial.
     "solo_step_seconds_each": Reading("s", _least_of_each, _least_of_each, column=False),
     "gpu_utilization_each": _detail("%"),
     "peak_memory_bytes_each": _detail("B"),
@@ -103,7 +103,7 @@ def require_listed(names: Iterable[str]) -> None:
 
 
 def reading_for(name: str, values: Sequence[Any]) -> Reading:
-    """The table's entry. A reading from a later release is a median, if it is a number."""
+    """Look up a reading. An unknown one, from a later release, combines by median if numeric."""
     return READINGS.get(name) or (Reading("", _median) if are_numbers(values) else _detail(""))
 
 
@@ -112,6 +112,6 @@ def are_numbers(values: Sequence[Any]) -> bool:
 
 
 def rates(readings: Mapping[str, Any], seconds_per_sample: float) -> Readings:
-    """The readings that follow from the case's time."""
+    """Compute FLOPs and tokens per second from the case's time."""
     amounts = {unit: readings.get(f"{unit}_per_sample") for unit in ("flops", "tokens")}
     return {f"{u}_per_second": n / seconds_per_sample if n else None for u, n in amounts.items()}

@@ -20,9 +20,9 @@ class CaseResult:
     status: str = "ok"
     reason: str | None = None
     seconds: float | None = None
-    """The median, for each sample."""
+    """The median time for one sample."""
     trials: tuple[float, ...] = ()
-    """One time for each process. Rounds in other people's files share one, and count as one."""
+    """One time for each process. A foreign file's rounds share a process, so count as one."""
     readings: Mapping[str, Any] = field(default_factory=dict)
     cell: Mapping[str, Any] = field(default_factory=dict)
 
@@ -65,9 +65,9 @@ class Result:
     """Written by pytest-benchmark for some other project."""
     partial: bool = False
     pooled: int = 1
-    """How many files it stands for."""
+    """How many files were pooled into it."""
     column: str | None = None
-    """What tells it from others with its label, where results stand side by side."""
+    """A heading that tells it from other results with the same label."""
     scenario: Mapping[str, Any] = field(default_factory=dict)
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     code: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A result's way to its file: a journal beside it while it is measured, then one rename."""
+"""Saving a result: a journal beside its file during the run, then one atomic write."""
 
 import glob
 import re
@@ -23,7 +23,7 @@ def default_path(scenario: str, label: str) -> Path:
 
 
 def lock(path: Path, busy: str) -> IO[bytes]:
-    """Held until it is closed or this process ends, however it ends."""
+    """Lock `path` until the returned file closes or this process ends. Raises `busy` if taken."""
     import fcntl  # not on Windows, where results are only read
 
     file = path.open("ab")
@@ -38,7 +38,7 @@ def lock(path: Path, busy: str) -> IO[bytes]:
 
 
 def set_aside(path: Path) -> None:
-    """So that an earlier result never passes for this run's. It goes once this run is whole."""
+    """Rename an old result, so it cannot pass for this run's. `drop_earlier` deletes it later."""
     try:
         if path.exists():
             path.replace(path.with_name(path.name + _EARLIER))
@@ -51,7 +51,7 @@ def drop_earlier(path: Path) -> None:
 
 
 def open_journal(path: Path, header: RunHeader) -> Journal:
-    """Also shows, before any trial, that the result can be written."""
+    """Create and lock a run's journal. Fails before any trial if the result cannot be written."""
     require_writable(path)
     busy = f"{path}: another run is writing it. Give this one its own --out."
     for other in _journals_of(path):
@@ -63,7 +63,7 @@ def open_journal(path: Path, header: RunHeader) -> Journal:
 
 
 def resume_journal(path: Path | None, header: RunHeader) -> tuple[Journal, Path] | None:
-    """The unfinished run for `path` or, without one, the scenario's latest in results/."""
+    """Reopen the unfinished run for `path` or, without one, the scenario's latest in results/."""
     files = _journals_of(path) if path else Path("results").glob(f"*{SUFFIX}")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         text = read_text(file, limit_mb=200)
@@ -86,7 +86,7 @@ def resume_journal(path: Path | None, header: RunHeader) -> tuple[Journal, Path]
 
 
 def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> Document | None:
-    """None if no trial has ended. A `resumable` run that is partial keeps its journal."""
+    """Write and return the result, if any. A partial run keeps its journal if `resumable`."""
     document = build_result(journal) if journal.trials or journal.finished else None
     try:
         if document:

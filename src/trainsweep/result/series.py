@@ -15,7 +15,7 @@ from trainsweep.result.records import Result
 from trainsweep.textfile import read_text
 
 _GAPS = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
-# A number as each convention writes it, and what turns that into Python's.
+# For each decimal mark: the pattern of a number, and the translation that `float` can read.
 _CONVENTIONS: dict[str, tuple[str, dict[int, str | None]]] = {
     ".": (r"([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?", {ord(","): None}),
     ",": (r"([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][-+]?\d+)?", {ord("."): None, ord(","): "."}),
@@ -41,7 +41,7 @@ class Series:
 
 
 def series_of(results: Sequence[Result]) -> list[Series]:
-    """In the order that the runs were made. Each kind of machine has series of its own."""
+    """Return each case's series, in the order of the runs, apart for each kind of machine."""
     points: dict[tuple[str, str, str], list[Point]] = defaultdict(list)
     for index, result in enumerate(sorted(results, key=_when)):
         parts = (result.machine.get(key) for key in ("gpu", "cpu", "usable_cores"))
@@ -69,7 +69,7 @@ def _when(result: Result) -> datetime:
 
 
 def read_csv_series(path: Path) -> list[Series]:
-    """Oldest first, with a `value` column and, optionally, `commit` and `case`."""
+    """Read a CSV history: oldest first, with a `value` column and maybe `commit` and `case`."""
     lines = io.StringIO(read_text(path, limit_mb=200)).readlines()
     try:
         start, delimiter, header = _find_header(lines, path)
@@ -79,27 +79,19 @@ def read_csv_series(path: Path) -> list[Series]:
             cells, line = [cell.strip() for cell in cells], start + 1 + reader.line_num
             if any(cells[len(header) :]):
                 raise InputError(f"{path}: line {line} has more cells than the header.")
-            if (
-                any(cells)
-                and [c.lower() for c in cells][: len(header)] != header
-                and not cells[0].startswith("#")
-            ):
+            repeats_header = [cell.lower() for cell in cells[: len(header)]] == header
+            if any(cells) and not repeats_header and not cells[0].startswith("#"):
                 rows.append((line, dict(zip(header, cells, strict=False))))
     except csv.Error as error:
         raise InputError(f"{path}: it is not CSV: {error}.") from None
-    cells_ = {
-        line: row.get("value", "")
-        for line, row in rows
-        if row.get("value", "").lower() not in _GAPS
-    }
-    if not cells_:
+    texts = {line: row["value"] for line, row in rows if row.get("value", "").lower() not in _GAPS}
+    if not texts:
         raise InputError(f"{path}: its value column is empty.")
     dates = [row.get("date", "") for _, row in rows]
-    if all(re.match(r"\d{4}-\d\d-\d\d", date) for date in dates) and dates == sorted(
-        dates, reverse=True
-    ) != sorted(dates):
+    descending = dates == sorted(dates, reverse=True) != sorted(dates)
+    if descending and all(re.match(r"\d{4}-\d\d-\d\d", date) for date in dates):
         raise InputError(f"{path}: its dates run from newest to oldest. Put the oldest first.")
-    values = _numbers(cells_, delimiter, path)
+    values = _numbers(texts, delimiter, path)
     points: dict[str, list[Point]] = defaultdict(list)
     counts: dict[str, int] = defaultdict(int)
     for line, row in rows:
@@ -111,9 +103,9 @@ def read_csv_series(path: Path) -> list[Series]:
 
 
 def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """Title lines may stand above it. In a lone column, commas are part of the numbers."""
+    """Return the header's line number, delimiter and names. Title lines may come before it."""
     for number, line in enumerate(lines[:50]):
-        for delimiter in "\t;,|":
+        for delimiter in "\t;,|":  # tab first: in a lone column, commas belong to the numbers
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
             if header.count("value") > 1:
@@ -124,7 +116,7 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
 
 
 def _numbers(cells: dict[int, str], delimiter: str, path: Path) -> dict[int, float]:
-    """The whole column shares one convention. If both fit and disagree, nothing is guessed."""
+    """Parse a column with one decimal mark, point or comma. Raises if the choice is ambiguous."""
     texts = {line: re.sub(r"^\+|[\s'’]", "", cell) for line, cell in cells.items()}  # noqa: RUF001
     readings = {
         mark: {
@@ -135,9 +127,8 @@ def _numbers(cells: dict[int, str], delimiter: str, path: Path) -> dict[int, flo
         for mark, (pattern, table) in _CONVENTIONS.items()
     }
     whole = [found for found in readings.values() if len(found) == len(texts)]
-    best = (
-        readings[","] if len(whole) == 2 and delimiter == ";" else max(readings.values(), key=len)
-    )
+    decimal_comma = len(whole) == 2 and delimiter == ";"
+    best = readings[","] if decimal_comma else max(readings.values(), key=len)
     for line, cell in cells.items():
         if not 0 < best.get(line, 0) < math.inf:
             raise InputError(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
-from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.axes import ARG_PREFIX, NUMBERS
 from trainsweep.plan.cases import Case, expand, make_case, shareable
-from trainsweep.plan.scenario import NUMBERS, Scenario
+from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.scenario_file import read_overrides
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import to_flat

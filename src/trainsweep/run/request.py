@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainsweep.plan.axes import checked
+from trainsweep.plan.axes import NUMBERS, checked
 from trainsweep.plan.cases import check_size
-from trainsweep.plan.scenario import NUMBERS, Scenario, existing_data, find_scenario, with_overrides
+from trainsweep.plan.scenario import Scenario, existing_data, find_scenario, with_overrides
 from trainsweep.plan.scenario_file import read_overrides
 from trainsweep.process.jobs import Ranks
 

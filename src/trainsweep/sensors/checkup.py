@@ -10,6 +10,7 @@ from trainsweep.sensors.gpu import Driver, read_driver
 from trainsweep.sensors.machine import describe_host
 
 _LEAST_SHARED_BYTES = 2**30
+_VERSIONS = {"torch": "torch", "torchvision": "torchvision", "cuda": "CUDA", "cudnn": "cuDNN"}
 _INSTALL = "Install the build for your CUDA version from https://pytorch.org/get-started/locally/"
 
 
@@ -36,20 +37,13 @@ def gpu_findings(
     if "error" in torch:
         yield CheckResult("torch", f"It does not import: {torch['error']}", f"{_INSTALL}.")
     else:
-        versions = {
-            "torch": "torch",
-            "torchvision": "torchvision",
-            "cuda": "CUDA",
-            "cudnn": "cuDNN",
-        }
-        found = [f"{name} {torch[key]}" for key, name in versions.items() if torch.get(key)]
+        found = [f"{name} {torch[key]}" for key, name in _VERSIONS.items() if torch.get(key)]
         yield CheckResult("Versions", ", ".join([*found, f"driver {driver.version or 'none'}"]))
         if "torchvision_error" in torch:
-            problem = f"It does not import: {torch['torchvision_error']}"
-            yield CheckResult(
-                "torchvision", problem, "Install torch and torchvision in one command."
-            )
-        yield _cuda(torch, driver, visible)
+            remedy = "Install torch and torchvision in one command."
+            text = f"It does not import: {torch['torchvision_error']}"
+            yield CheckResult("torchvision", text, remedy)
+        yield CheckResult("CUDA", *_cuda_state(torch, driver, visible))
     cards = torch.get("cards", [])
     if cards and min(card["capability"][0] for card in cards) < 8:
         yield CheckResult("bf16", "This card only emulates it.", 'Use amp = "fp16".')
@@ -65,60 +59,49 @@ def gpu_findings(
     for card in driver.visible_cards(visible):
         if card.processes:
             text = f"{card.processes} other process(es) use {card.name}."
-            yield CheckResult(
-                "Other users", text, "Stop them, or pick a card with CUDA_VISIBLE_DEVICES."
-            )
+            remedy = "Stop them, or pick a card with CUDA_VISIBLE_DEVICES."
+            yield CheckResult("Other users", text, remedy)
         elif card.processes == 0:
             yield CheckResult("Other users", f"None seen on {card.name}.")
         if card.throttling:
             text = f"{card.name}: {', '.join(card.throttling)}."
-            yield CheckResult(
-                "Throttling", text, "Check its cooling and power limit: nvidia-smi -q."
-            )
+            remedy = "Check its cooling and power limit: nvidia-smi -q."
+            yield CheckResult("Throttling", text, remedy)
         elif card.throttling is not None:
             yield CheckResult("Throttling", f"None on {card.name} now.")
 
 
-def _cuda(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> CheckResult:
+def _cuda_state(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> tuple[str, ...]:
+    """Return whether CUDA works, in words, followed by the remedy if it does not."""
     cards, build = torch["cards"], torch["cuda"]
     known = [(c["name"], c["capability"]) for c in cards] or [
         (card.name, card.capability) for card in driver.cards if card.capability
     ]
     unsupported = [(n, c) for n, c in known if build and not _supports(torch["architectures"], c)]
     if cards and not unsupported:
-        return CheckResult("CUDA", f"Available: {', '.join(card['name'] for card in cards)}.")
+        return (f"Available: {', '.join(card['name'] for card in cards)}.",)
     if not build:
-        return CheckResult("CUDA", "Not available: this torch is built without it.", f"{_INSTALL}.")
+        return "Not available: this torch is built without it.", f"{_INSTALL}."
     if not cards and not driver.cards:
-        remedy = (
-            "If this machine has an NVIDIA card, install its driver. In Docker, pass --gpus all."
-        )
-        return CheckResult(
-            "CUDA", "Not available: there is no NVIDIA driver, or it sees no card.", remedy
-        )
+        fix = "If this machine has an NVIDIA card, install its driver. In Docker, pass --gpus all."
+        return "Not available: there is no NVIDIA driver, or it sees no card.", fix
     if not cards and not driver.visible_cards(visible):
         text = f'Not available: CUDA_VISIBLE_DEVICES="{visible}" hides every card.'
-        return CheckResult("CUDA", text, "Unset that variable, or name a card that exists.")
+        return text, "Unset that variable, or name a card that exists."
     # Within one major version, an older driver runs a newer build.
     if not cards and driver.cuda_major and driver.cuda_major < int(build.split(".")[0]):
         text = f"Not available: driver {driver.version} is too old for a CUDA {build} build."
-        return CheckResult(
-            "CUDA", text, f"Update it, or install torch for CUDA {driver.cuda_major}."
-        )
+        return text, f"Update it, or install torch for CUDA {driver.cuda_major}."
     if unsupported:
         name, (major, minor) = unsupported[0]
         built = " ".join(torch["architectures"])
-        return CheckResult(
-            "CUDA", f"{name} is sm_{major}{minor}, and this build is for {built}.", f"{_INSTALL}."
-        )
+        return f"{name} is sm_{major}{minor}, and this build is for {built}.", f"{_INSTALL}."
     cause = torch["complaint"] or "torch gives no cause"
-    return CheckResult(
-        "CUDA", f"Not available: {cause}", "Check nvidia-smi. After a driver update, reboot."
-    )
+    return f"Not available: {cause}", "Check nvidia-smi. After a driver update, reboot."
 
 
 def _supports(architectures: Sequence[str], capability: Sequence[int]) -> bool:
-    """Machine code runs on later cards of its generation, and PTX (compute_) on all later ones."""
+    """Whether the build runs on a card: sm_ code within its generation, PTX on any later card."""
     for name in architectures:
         kind, _, digits = name.partition("_")
         built = divmod(int("".join(filter(str.isdecimal, digits)) or 0), 10)
@@ -132,9 +115,8 @@ def host_findings(host: Mapping[str, Any], shared_bytes: int | None) -> Iterator
     if cores and usable < cores:
         cause = f"a container's quota of {quota:g}" if quota and quota <= usable else "CPU affinity"
         text = f"Only {usable} of {cores} are usable, because of {cause}."
-        yield CheckResult(
-            "Cores", text, f"Size num_workers and OMP_NUM_THREADS for {usable}, not {cores}."
-        )
+        remedy = f"Size num_workers and OMP_NUM_THREADS for {usable}, not {cores}."
+        yield CheckResult("Cores", text, remedy)
     else:
         yield CheckResult("Cores", f"All {usable} are usable.")
     if shared_bytes is not None:

@@ -47,31 +47,20 @@ class Driver:
     error: str | None = None
 
     def visible_cards(self, visible: str | None) -> list[Card]:
-        """By CUDA_VISIBLE_DEVICES. Its indexes are CUDA's, which are NVML's only for like cards."""
+        """Return the cards that `visible` (CUDA_VISIBLE_DEVICES) selects, or all if unsure."""
         names = [name.strip() for name in (visible or "").split(",") if name.strip()]
-        unlike = len({card.name for card in self.cards}) > 1
-        if visible is None or any(
-            n.startswith("MIG-") or (unlike and n.isdecimal()) for n in names
-        ):
+        mixed = len({card.name for card in self.cards}) > 1  # then CUDA's order is not NVML's
+        if visible is None or any(n.startswith("MIG-") or (mixed and n.isdecimal()) for n in names):
             return list(self.cards)
-        return [
-            card
-            for index, card in enumerate(self.cards)
-            if any(
-                name == str(index)
-                or (name.startswith("GPU-") and f"GPU-{card.uuid}".startswith(name))
-                for name in names
-            )
-        ]
+        uuids = tuple(name.removeprefix("GPU-") for name in names if name.startswith("GPU-"))
+        return [c for i, c in enumerate(self.cards) if str(i) in names or c.uuid.startswith(uuids)]
 
 
 def read_driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        version, cuda = (
-            str(pynvml.nvmlSystemGetDriverVersion()),
-            pynvml.nvmlSystemGetCudaDriverVersion(),
-        )
+        version = str(pynvml.nvmlSystemGetDriverVersion())
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return Driver(error=str(error))
@@ -88,7 +77,7 @@ def read_driver() -> Driver:
 
 
 class Gpu:
-    """Found by UUID: NVML's index is not CUDA's, and ignores CUDA_VISIBLE_DEVICES."""
+    """One GPU, found by UUID: NVML's index is not CUDA's, and ignores CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, uuid: str) -> None:
         self.missing: dict[str, str] = {}
@@ -119,19 +108,14 @@ class Gpu:
         return self._ask("capability", pynvml.nvmlDeviceGetCudaComputeCapability)
 
     def energy_joules(self) -> float | None:
-        """A running total. It takes milliseconds to read, so it stays out of the polling."""
-        return self._ask(
-            "energy", lambda h: float(pynvml.nvmlDeviceGetTotalEnergyConsumption(h) / 1000)
-        )
+        """Read the running total of energy. This takes milliseconds, so polls leave it out."""
+        millijoules = self._ask("energy", pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else millijoules / 1000
 
     def processes(self) -> list[tuple[int, int | None]] | None:
         """Each compute process and its memory. In a container the ids may be the host's."""
-        return self._ask(
-            "processes",
-            lambda h: [
-                (p.pid, p.usedGpuMemory) for p in pynvml.nvmlDeviceGetComputeRunningProcesses(h)
-            ],
-        )
+        found = self._ask("processes", pynvml.nvmlDeviceGetComputeRunningProcesses)
+        return None if found is None else [(p.pid, p.usedGpuMemory) for p in found]
 
     def sm_activity(self) -> float | None:
         """The percentage of multiprocessors busy since the last call. Hopper and later."""
@@ -139,9 +123,8 @@ class Gpu:
 
     def close(self) -> None:
         while self._activity_samples:
-            self._ask(
-                "sm_activity", lambda _: pynvml.nvmlGpmSampleFree(self._activity_samples.pop())
-            )
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlGpmSampleFree(self._activity_samples.pop())
 
     def _ask(self, name: str, query: Callable[[Any], T]) -> T | None:
         if self._handle is None:
@@ -185,7 +168,7 @@ def _throttling(handle: Any) -> tuple[str, ...]:
 
 
 def _new_or_old(names: tuple[str, str], *arguments: Any) -> Any:
-    """Old drivers and bindings lack the new name, and the old one is due for removal."""
+    """Call an NVML function by its new name, or on old drivers by its deprecated one."""
     try:
         return getattr(pynvml, names[0])(*arguments)
     except (AttributeError, pynvml.NVMLError_FunctionNotFound):

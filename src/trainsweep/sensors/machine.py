@@ -36,7 +36,7 @@ def usable_cores() -> int:
 def cpu_quota(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> float | None:
-    """A container's limit in cores, which neither the core count nor the affinity mask shows."""
+    """Return a container's CPU limit in cores, which the core count and affinity do not show."""
     folders = {root, root / "cpu"}
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -59,18 +59,15 @@ def out_of_memory_kills() -> int:
 
 
 def describe_commit(folder: Path) -> dict[str, Any]:
-    """The commit checked out around `folder`. Its project and branch are left out as private."""
+    """Describe the commit checked out at `folder`. Project and branch are left out as private."""
     commit, _, time = (git(folder, "log", "-1", "--format=%H %cI") or "").strip().partition(" ")
     changes = git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
-    return {
-        "id": commit or None,
-        "time": time or None,
-        "dirty": None if changes is None else bool(changes),
-    }
+    dirty = None if changes is None else bool(changes)
+    return {"id": commit or None, "time": time or None, "dirty": dirty}
 
 
 def git(folder: Path, *arguments: str, environment: dict[str, str] | None = None) -> str | None:
-    """What git prints, or None if it fails or is not installed."""
+    """Run git and return its output, or None if it fails or is not installed."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],

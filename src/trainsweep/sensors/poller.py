@@ -18,7 +18,7 @@ class Poll:
     time: float
     """On the monotonic clock."""
     cpu_seconds: float
-    """All that the tree has used so far."""
+    """The CPU time that the process tree has used so far."""
     processes: int
     gpus: list[GpuSample]
 
@@ -36,7 +36,7 @@ class Poller:
         return self.polls[-1]
 
     def between(self, began: float, ended: float) -> list[Poll]:
-        """The polls that describe a period wholly inside that time."""
+        """Return the polls whose whole sampling period lies between the two times."""
         return [poll for poll in self.polls if began + POLL_SECONDS < poll.time <= ended]
 
     @contextlib.contextmanager

@@ -8,7 +8,7 @@ import psutil
 
 
 class ProcessTree:
-    """Follows a tree cheaply: each reading inspects only the processes that are new."""
+    """Tracks a process and its descendants cheaply: each reading looks up only new pids."""
 
     def __init__(self, root: int) -> None:
         self._members: dict[int, psutil.Process] = {}
@@ -23,7 +23,7 @@ class ProcessTree:
         return len(self._members)
 
     def cpu_seconds(self) -> float:
-        """All that the tree has used. A process that has ended counts through its parent."""
+        """Return the tree's total CPU time. A process that has ended counts through its parent."""
         self._refresh()
         total = 0.0
         for pid, process in list(self._members.items()):
@@ -52,6 +52,6 @@ class ProcessTree:
 
 
 def _own_seconds() -> float:
-    """In microseconds, where /proc has ticks of 10 ms: a host that sleeps uses only a few."""
+    """Return this process's CPU time from rusage: /proc's 10 ms ticks are too coarse when idle."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)

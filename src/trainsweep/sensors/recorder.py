@@ -1,4 +1,4 @@
-"""Watches a timed window from outside its process, so that the training never pays for it."""
+"""Reads sensors during a timed window, from another process so that training is not slowed."""
 
 import bisect
 import itertools
@@ -20,11 +20,11 @@ class _Mark:
     own_cpu_seconds: float
     energy_joules: float | None
     sm_activity: float | None
-    """Since the mark before."""
+    """The mean since the previous mark."""
 
 
 class Recorder:
-    """Marks cut the window into segments. Each has a weight: how often an epoch holds its like."""
+    """Records sensors over a window, which calls to `mark` divide into segments."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self.poller = Poller(uuids)
@@ -43,7 +43,10 @@ class Recorder:
         self._others.append(self._process_count(ours=1))
 
     def readings(self, weights: Sequence[float], samples: float) -> dict[str, Any]:
-        """`samples` is the number that the weighted segments train on."""
+        """Return the readings, with each segment weighted by how often an epoch has one like it.
+
+        `samples` is the number of samples that the weighted segments train on.
+        """
         marks, times = self._marks, [mark.time for mark in self._marks]
         segments = list(zip(weights, marks[:-1], marks[1:], strict=True))
         polls = self.poller.between(times[0], times[-1])
@@ -99,7 +102,7 @@ def _energy(weight: float, start: _Mark, end: _Mark) -> float | None:
 
 
 def _total(values: Iterable[float | None]) -> float | None:
-    """None if any part is missing: a sum over some of the cards would pass for all of them."""
+    """Sum the values, or return None if any is missing: a partial sum would look complete."""
     parts = list(values)
     known = [part for part in parts if part is not None]
     return sum(known) if known and len(known) == len(parts) else None
