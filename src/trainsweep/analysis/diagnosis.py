@@ -41,9 +41,8 @@ def diagnose(
     if not on_gpu:
         return Diagnosis(None if wait_share is None else "input" if starved else "device", waiting)
     if utilization is None:
-        return Diagnosis(
-            "input" if starved else None, f"GPU utilisation was not read, and {waiting}"
-        )
+        evidence = f"GPU utilisation was not read, and {waiting}"
+        return Diagnosis("input" if starved else None, evidence)
     evidence = f"the GPU is {math.floor(utilization)}% busy, and {waiting}"
     if utilization >= BUSY_PERCENT:
         return Diagnosis("device", evidence)
@@ -65,13 +64,18 @@ def diagnose_case(case: CaseResult, machine: Mapping[str, Any]) -> Diagnosis | N
     )
 
 
+def bottleneck_of(case: CaseResult, machine: Mapping[str, Any]) -> str | None:
+    diagnosis = diagnose_case(case, machine)
+    return diagnosis.bottleneck if diagnosis else None
+
+
 def remedy(
     bottleneck: str | None,
     settings: Mapping[str, Any],
     machine: Mapping[str, Any],
     refused: Sequence[Set[tuple[str, Any]]] = (),
 ) -> str:
-    """The first of the usual next steps that would not be skipped on this machine.
+    """Suggest the first of the usual next steps that this machine would not skip.
 
     Each of `refused` holds settings with which this workload was already seen to be skipped.
     """
@@ -105,10 +109,8 @@ def _steps(
         yield words, {"data_on": "device", "transform_on": "device"}
         yield more, {}
     elif bottleneck == "host" and not hardware.gpus:
-        yield (
-            "a profiler on the step, which sleeps or waits for something other than its loader",
-            {},
-        )
+        why = "which sleeps or waits for something other than its loader"
+        yield f"a profiler on the step, {why}", {}
     elif bottleneck == "host":
         if settings["parallel"] == "dp":
             why = "DataParallel copies the model in every step"
@@ -146,23 +148,19 @@ def _refused(ranking: Ranking) -> list[Set[tuple[str, Any]]]:
 
 
 def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> str:
-    """Cites the measured case that gains the most for each setting changed, if there is one."""
+    """Suggest the measured case that gains most per changed setting, or else a rule of thumb."""
     training = training_of(case)
     alike = ranking.by_training[training][:_RIVALS] if training else []
-    gains = [
-        (peer, speedup(peer.trials, case.trials)) for peer in alike if peer.trials and case.trials
-    ]
+    gains = [(c, speedup(c.trials, case.trials)) for c in alike if c.trials and case.trials]
     gains = [(peer, ratio) for peer, ratio in gains if _is_gain(ratio)]
     if not gains:
-        diagnosis = diagnose_case(case, machine)
-        bottleneck = diagnosis.bottleneck if diagnosis else None
-        step = remedy(bottleneck, case.settings, machine, _refused(ranking))
+        step = remedy(bottleneck_of(case, machine), case.settings, machine, _refused(ranking))
         return f"Try {step} (a rule of thumb)."
     nearest, ratio = max(
         gains,
         key=lambda g: math.log(g[1].value) / max(len(changed(g[0].settings, case.settings)), 1),
     )
-    unsure = ", from one trial" * (ratio.p_value is None)
+    unsure = ", from one trial" if ratio.p_value is None else ""
     words = differences(nearest.settings, case.settings)
     text = f"Try {words}: measured {times(ratio.value)} as fast{unsure}."
     most = gains[0][1].value

@@ -24,7 +24,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Slice:
-    """Cases that differ in two things alone."""
+    """The cells of a heat map: cases that differ in two settings alone."""
 
     names: tuple[str, str]
     cells: dict[tuple[Any, Any], CaseResult]
@@ -32,7 +32,7 @@ class Slice:
 
 
 def best_row(ranking: Ranking) -> Row | None:
-    """The fastest sure gain that learns the same or, for want of one, with another batch."""
+    """The fastest significant gain that learns the same or, failing that, with another batch."""
     for kinds in ((Change.SPEED, Change.PRECISION), (Change.LEARNING,)):
         leaders = [rows[0] for kind in kinds if (rows := ranking.leaders(kind))]
         if leaders:
@@ -65,7 +65,7 @@ def ladder(ranking: Ranking, top: Row) -> list[Step]:
 
 
 def axis_effects(ranking: Ranking) -> dict[str, list[Ratio]]:
-    """For each value of each axis: every case with it, against its twin with the baseline's."""
+    """Each setting's speed-ups, from pairs of cases that differ in that setting alone."""
     baseline = ranking.baseline_settings
     measured = {_key(row.case.settings): row.case for row in ranking.rows if row.case.trials}
     effects = defaultdict(list)
@@ -133,13 +133,12 @@ def _slice(
         return None
 
     def merit(cells: dict[tuple[Any, Any], CaseResult]) -> tuple[int, int]:
-        """The fullest and, of those, the nearest to the baseline."""
+        """Prefers the table with the most cases, then the one nearest to the baseline."""
         ran = [case for case in cells.values() if case.status != "skipped"]
         return len(ran), -min(len(changed(c.settings, ranking.baseline_settings)) for c in ran)
 
     cells = max(usable, key=merit)
     some = next(iter(cells.values())).settings
-    held = differences(
-        {**some, **{a: ranking.baseline_settings[a] for a in axes}}, ranking.baseline_settings
-    )
+    baseline = ranking.baseline_settings
+    held = differences({**some, **{axis: baseline[axis] for axis in axes}}, baseline)
     return Slice(("effective batch" if by_effective_batch else axes[0], axes[1]), cells, held)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 
 from trainsweep.analysis.pairing import Pair, moved_baselines, pair_cases, require_comparable
 from trainsweep.analysis.pooling import TITLES, distinct_runs, facts, pool
 from trainsweep.analysis.ranking import differences
-from trainsweep.analysis.statistics import median
 from trainsweep.analysis.verdict import SUITE_ALPHA, Judgement, alpha_at, by_threshold, judge
 from trainsweep.errors import InputError
 from trainsweep.plan.thresholds import matches, read_gate, thresholds_for
@@ -41,10 +41,9 @@ class CaseVerdict:
 
     @property
     def id(self) -> str:
-        twice = (
-            self.before and self.after and self.before.cell != self.after.cell and self.after.cell
-        )
-        case = self.after if twice else self.before or self.after
+        before, after = self.before, self.after
+        moved = before and after and after.cell and before.cell != after.cell
+        case = after if moved else before or after
         assert case is not None
         return case.id
 
@@ -127,7 +126,7 @@ def _values(case: CaseResult, name: str) -> list[float]:
 def _judge(
     before: list[float], after: list[float], threshold: float, alpha: float, exact: bool
 ) -> Judgement:
-    """With one value a side, only an `exact` reading can be judged, and only by its threshold."""
+    """Judge one reading. With one value a side, an `exact` one is held to its threshold alone."""
     if len(before) + len(after) > 2:
         return judge(before, after, threshold, alpha)
     change = after[0] / before[0] - 1

@@ -13,7 +13,7 @@ from trainsweep.analysis.statistics import speedup
 from trainsweep.result.series import Point, Series
 
 LEAST_RUNS = 3
-"""A level must last this long."""
+"""The runs that a new level must last to count as a step."""
 _WINDOW = 30
 _ALPHA = 0.001
 _LEAST_DRIFT_RUNS = 8
@@ -46,15 +46,11 @@ def analyse(series: Series, threshold: float) -> History:
     noise = max(float(np.median(np.abs(np.diff(raw)))) / 0.954, 1e-4)
     logs = _without_spikes(raw, noise)
     least = math.log1p(threshold)
-    search = ruptures.KernelCPD(kernel="linear", min_size=LEAST_RUNS).fit(
-        (logs - logs.mean()) / noise
-    )
+    scaled = (logs - logs.mean()) / noise
+    search = ruptures.KernelCPD(kernel="linear", min_size=LEAST_RUNS).fit(scaled)
     ends = [0, *search.predict(pen=3 * math.log(len(logs)))]
-    cuts = [
-        b
-        for a, b, c in zip(ends, ends[1:], ends[2:], strict=False)
-        if _is_step(logs, a, b, c, least)
-    ]
+    spans = zip(ends, ends[1:], ends[2:], strict=False)
+    cuts = [b for a, b, c in spans if _is_step(logs, a, b, c, least)]
     ends = [0, *map(int, cuts), len(logs)]
     steps = [
         Shift(points[b - 1], points[b], math.expm1(_height(logs, a, b, c)))
@@ -65,13 +61,12 @@ def analyse(series: Series, threshold: float) -> History:
         for a, b in itertools.pairwise(ends)
         if abs(rise := _rise(logs[a:b])) >= least
     ]
-    return History(
-        series, steps, drifts, [p for p, odd in zip(points, logs != raw, strict=True) if odd]
-    )
+    outliers = list(itertools.compress(points, logs != raw))
+    return History(series, steps, drifts, outliers)
 
 
 def _without_spikes(logs: Logs, noise: float) -> Logs:
-    """A value far outside both its neighbours becomes the nearer of them."""
+    """Replace each value that lies far outside both its neighbours with the nearer of them."""
     padded = np.pad(logs, 1, mode="reflect")
     between = np.median([padded[:-2], logs, padded[2:]], axis=0)
     return np.where(np.abs(logs - between) > 4 * noise, between, logs)
@@ -87,7 +82,7 @@ def _height(logs: Logs, start: int, cut: int, end: int) -> float:
 
 
 def _is_step(logs: Logs, start: int, cut: int, end: int, least: float) -> bool:
-    """Large enough, beyond chance at the best of all places, and a better fit than a slope."""
+    """Whether a cut is large, significant among all possible cuts, and fits better than a slope."""
     before, after = _sides(logs, start, cut, end)
     p_value = speedup(np.exp(before).tolist(), np.exp(after).tolist()).p_value
     both = np.concatenate([before, after])
@@ -99,7 +94,7 @@ def _is_step(logs: Logs, start: int, cut: int, end: int, least: float) -> bool:
 
 
 def _rise(logs: Logs) -> float:
-    """From the first run to the last, along a trend that is beyond chance. Otherwise 0."""
+    """The change along the linear trend from the first run to the last, or 0 if not significant."""
     if len(logs) < _LEAST_DRIFT_RUNS or np.ptp(logs) == 0:
         return 0.0
     trend = stats.linregress(np.arange(len(logs)), logs)

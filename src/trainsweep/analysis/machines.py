@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.diagnosis import bottleneck_of
 from trainsweep.analysis.pooling import differing_facts
 from trainsweep.analysis.ranking import (
     Training,
@@ -20,7 +20,7 @@ from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import checked, number
 from trainsweep.result.records import CaseResult, Result
 
-_OTHER_TERMS = 2
+_OTHER_TRAININGS = 2
 _WIDE_GAP = math.log(1.15)
 
 
@@ -30,7 +30,7 @@ class BestCase:
     case: CaseResult
     words: str
     ratio: Ratio
-    """Against the fastest best_case."""
+    """Its speed relative to the fastest machine's best case."""
     caveats: list[str]
     """Why that ratio may not be the machines' doing."""
 
@@ -51,7 +51,7 @@ class MachineComparison:
 
 
 def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
-    """At the baseline's terms, then at the fastest other terms that every machine has."""
+    """Compare at the baseline's precision and batch, then at the fastest others that all share."""
     best: dict[str, dict[Training, dict[int, CaseResult]]] = defaultdict(lambda: defaultdict(dict))
     usual: dict[str, Training] = {}
     for index, machine in enumerate(machines):
@@ -64,14 +64,12 @@ def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
                 if machine.baseline_of(case) is case:
                     usual.setdefault(title, training)
     found = []
-    for title, by_terms in best.items():
-        most = max(map(len, by_terms.values()))
-        shared = [
-            t for t, cases in by_terms.items() if len(cases) == most and t != usual.get(title)
-        ]
-        shared.sort(key=lambda t: min(case.seconds or 0 for case in by_terms[t].values()))
-        for training in [*([usual[title]] if title in usual else []), *shared[:_OTHER_TERMS]]:
-            found.append(_compare(title, training, by_terms[training], machines))
+    for title, by_training in best.items():
+        most = max(map(len, by_training.values()))
+        shared = [t for t in by_training if len(by_training[t]) == most and t != usual.get(title)]
+        shared.sort(key=lambda t: min(case.seconds or 0 for case in by_training[t].values()))
+        for training in [*([usual[title]] if title in usual else []), *shared[:_OTHER_TRAININGS]]:
+            found.append(_compare(title, training, by_training[training], machines))
     return found
 
 
@@ -116,7 +114,7 @@ def _unlike(first: Result, second: Result, case: CaseResult) -> list[str]:
 
 
 def host_gaps(machines: Sequence[Result]) -> list[str]:
-    """Where a machine's baseline differs from the first one's, and not because of its GPU."""
+    """Sentences on each baseline that differs from the first machine's because of the host."""
     with_gpu = [machine for machine in machines if machine.machine.get("gpu")]
     if not with_gpu:
         return []
@@ -135,25 +133,18 @@ def host_gaps(machines: Sequence[Result]) -> list[str]:
 def _host_gap(
     title: str, first: Result, other: Result, pairs: Sequence[tuple[CaseResult, CaseResult]]
 ) -> str | None:
-    def limit(case: CaseResult, machine: Result) -> str | None:
-        diagnosis = diagnose_case(case, machine.machine)
-        return diagnosis.bottleneck if diagnosis else None
-
     baseline = next((pair for pair in pairs if first.baseline_of(pair[0]) is pair[0]), None)
     if baseline is None or "data" in _unlike(first, other, baseline[0]):
         return None
     gap = speedup(baseline[1].trials, baseline[0].trials)
     slower, machine = (baseline[1], other) if gap.value < 1 else (baseline[0], first)
-    if (
-        not gap.differs
-        or abs(math.log(gap.value)) < _WIDE_GAP
-        or limit(slower, machine) not in ("input", "host")
-    ):
+    wide = gap.differs and abs(math.log(gap.value)) >= _WIDE_GAP
+    if not wide or bottleneck_of(slower, machine.machine) not in ("input", "host"):
         return None
-    opening = (
-        f"{other.name} runs {title}'s baseline at {gap.value:.0%} of the speed of {first.name}"
-    )
-    busy = [p for p in pairs if limit(p[0], first) == limit(p[1], other) == "device"]
+    speed = f"{gap.value:.0%} of the speed of {first.name}"
+    opening = f"{other.name} runs {title}'s baseline at {speed}"
+    busy = [p for p in pairs if bottleneck_of(p[0], first.machine) == "device"]
+    busy = [p for p in busy if bottleneck_of(p[1], other.machine) == "device"]
     busy = [p for p in busy if training_of(p[0]) == training_of(baseline[0])] or busy
     if busy:
         tuned = min(busy, key=lambda pair: pair[0].seconds or 0)
@@ -171,7 +162,7 @@ def _host_gap(
 
 
 def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str, float]:
-    """`LABEL=PER_HOUR`, by label."""
+    """Parse `--price LABEL=PER_HOUR` options into a price for each label."""
     prices: dict[str, Any] = {}
     labels = list(dict.fromkeys(machine.label for machine in machines))
     for option in options:

@@ -1,4 +1,4 @@
-"""Which of the candidate's cases answers to which of the baseline's, and whether any may."""
+"""Pairing the baseline's cases with the candidate's, and checking that they can be compared."""
 
 from collections.abc import Collection, Sequence
 
@@ -22,9 +22,8 @@ FIELDS = {
 def require_comparable(results: Sequence[Result], allowed: Collection[str]) -> None:
     for name in allowed:
         if name not in FIELDS:
-            raise InputError(
-                f"--allow {name}: there is no such field. {choices_hint(name, FIELDS)}"
-            )
+            hint = choices_hint(name, FIELDS)
+            raise InputError(f"--allow {name}: there is no such field. {hint}")
     seen: dict[str, tuple[str | None, Result]] = {}
     problems: dict[str, str] = {}
     for result in results:
@@ -54,7 +53,7 @@ def _field_of(key: str) -> str | None:
 
 
 def pair_cases(baseline: Result, candidate: Result) -> list[Pair]:
-    """By id or, where only a workload's own baseline has changed, by place in the scenario."""
+    """Pair cases by id or, where only a workload's own baseline changed, by place in the grid."""
     moved = moved_baselines(baseline, candidate)
     old, new = ({case.id: case for case in side.cases} for side in (baseline, candidate))
     places = {_place(case): case for case in candidate.cases if case.workload in moved}
@@ -64,10 +63,10 @@ def pair_cases(baseline: Result, candidate: Result) -> list[Pair]:
         if case.workload in moved:
             # Its cell may now mean the same as an earlier one, which then ran in its place.
             settings = without_idle({**candidate.baselines[case.workload], **case.cell})
-            same = (c for c in candidate.cases if c.workload == case.workload)
-            twin = places.get(_place(case)) or next(
-                (c for c in same if c.settings == settings), None
+            same = (
+                c for c in new.values() if (c.workload, c.settings) == (case.workload, settings)
             )
+            twin = places.get(_place(case)) or next(same, None)
         pairs.append((case, twin))
     paired = {twin.id for _, twin in pairs if twin}
     return pairs + [(old.get(name), case) for name, case in new.items() if name not in paired]
@@ -84,7 +83,7 @@ def moved_baselines(baseline: Result, candidate: Result) -> list[str]:
 
 
 def _differ(first: Flat, second: Flat) -> bool:
-    """A setting from a later release that only one side has is taken to be at its default."""
+    """Whether two baselines differ. A setting that only one release knows is no difference."""
     arguments = {key for key in (*first, *second) if key.startswith(ARG_PREFIX)}
     return any(first.get(k) != second.get(k) for k in arguments | (first.keys() & second.keys()))
 

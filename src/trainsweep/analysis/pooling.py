@@ -1,12 +1,13 @@
-"""Files as columns: which may be pooled into one, and what differs between the others."""
+"""Pooling result files that measured the same thing, and naming what differs between others."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
+from statistics import median
 from typing import Any
 
-from trainsweep.analysis.statistics import median, speedup
+from trainsweep.analysis.statistics import speedup
 from trainsweep.result.readings import are_numbers, rates, reading_for
 from trainsweep.result.records import CaseResult, Result
 
@@ -35,9 +36,8 @@ def facts(result: Result) -> dict[str, str | None]:
     machine = {**result.machine, "gpu_count": len(cards) if isinstance(cards, list) else None}
     found = {key: None if machine.get(key) is None else str(machine[key]) for key in _MACHINE_FACTS}
     commit = result.commit.get("id")
-    found["commit"] = (
-        f"{str(commit)[:10]}{'+changes' * bool(result.commit.get('dirty'))}" if commit else None
-    )
+    dirty = "+changes" if result.commit.get("dirty") else ""
+    found["commit"] = f"{str(commit)[:10]}{dirty}" if commit else None
     for workload, data in result.data.items():
         found[f"data of {workload}"] = ", ".join(
             str(data[key]) for key in ("kind", "size", "fingerprint") if data.get(key) is not None
@@ -46,7 +46,7 @@ def facts(result: Result) -> dict[str, str | None]:
 
 
 def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
-    """A workload that only some files have is no difference in data."""
+    """The facts that differ, with each result's value. A fact that a result lacks is ignored."""
     each = [facts(result) for result in results]
     return {
         key: [found.get(key) for found in each]
@@ -56,12 +56,11 @@ def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
 
 
 def distinct_runs(results: Sequence[Result]) -> list[Result]:
-    """A file that is given twice, or copied, is evidence once."""
+    """Drop repeats of a run, so that a file given twice, or copied, counts once."""
     seen: dict[Any, Result] = {}
     for result in results:
-        seen.setdefault(
-            (result.datetime, *((c.id, c.trials) for c in result.cases), result.label), result
-        )
+        trials = tuple((case.id, case.trials) for case in result.cases)
+        seen.setdefault((result.datetime, result.label, trials), result)
     return list(seen.values())
 
 
@@ -86,7 +85,7 @@ def columns(results: Sequence[Result]) -> list[Result]:
 
 
 def pool(results: Sequence[Result]) -> Result:
-    """The trials of all the files, as if one run had made them."""
+    """Combine the trials of several files into one result, as if one run had made them."""
     if len(results) == 1:
         return results[0]
     versions = defaultdict(list)
@@ -123,11 +122,10 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
             per_trial[name] = good[0].each(name) if name.endswith("_to_target") else each
     readings |= rates(readings, median(trials))
     drift = (speedup(case.trials, good[0].trials) for case in good[1:])
-    disagree = any(ratio.differs and not 0.9 < ratio.value < 1.1 for ratio in drift)
-    readings |= {
-        "per_trial": per_trial,
-        "notes": [*dict.fromkeys(n for c in good for n in c.notes), *[_DISAGREE] * disagree],
-    }
+    notes = list(dict.fromkeys(note for case in good for note in case.notes))
+    if any(ratio.differs and not 0.9 < ratio.value < 1.1 for ratio in drift):
+        notes.append(_DISAGREE)
+    readings |= {"per_trial": per_trial, "notes": notes}
     return replace(good[0], trials=trials, seconds=median(trials), readings=readings)
 
 
@@ -142,23 +140,16 @@ def _named(results: list[Result]) -> list[Result]:
         name = result.label
         if len(by_label[name]) > 1:
             key = telling[name]
-            name += (
-                f" ({TITLES[key]} {facts(result)[key]})"
-                if key
-                else f" ({PurePath(result.file).stem})"
-            )
+            detail = f"{TITLES[key]} {facts(result)[key]}" if key else PurePath(result.file).stem
+            name += f" ({detail})"
         names[name] += 1
         named.append(replace(result, column=name if names[name] == 1 else f"{name} {names[name]}"))
     return named
 
 
 def _telling_fact(group: Sequence[Result]) -> str | None:
-    differences: Mapping[str, list[str | None]] = differing_facts(group)
-    return next(
-        (
-            k
-            for k, values in differences.items()
-            if k in TITLES and len(set(values) - {None}) == len(group)
-        ),
-        None,
-    )
+    """The first fact whose value tells all of these results apart."""
+    for key, values in differing_facts(group).items():
+        if key in TITLES and len(set(values) - {None}) == len(group):
+            return key
+    return None

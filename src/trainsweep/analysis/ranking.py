@@ -32,13 +32,13 @@ class Row:
     speedup: Ratio | None
     """None without a measured baseline."""
     differs: bool
-    """From the baseline, by more than the noise."""
+    """Whether it differs from the baseline by more than the noise."""
     is_baseline: bool
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """One workload with one set of arguments."""
+    """The ranked cases of one workload with one set of arguments."""
 
     title: str
     baseline_settings: Mapping[str, Any]
@@ -56,7 +56,7 @@ class Ranking:
 
     @cached_property
     def numbered(self) -> list[Row]:
-        """In the order of the table, whose numbers plots and notes refer to."""
+        """The rows in the order of the table, whose numbers plots and notes refer to."""
         return [row for change in Change for row in self.section(change)]
 
     @cached_property
@@ -159,18 +159,14 @@ def title_of(case: CaseResult) -> str:
 
 
 def training_of(case: CaseResult) -> Training | None:
-    """None for a ceiling, for DataParallel's overhead on one card, and in other people's files."""
+    """A case's precision and effective batch. None for a case that is not real training."""
     settings = case.settings
     if case.workload is None or settings["reuse_batch"] or case.readings.get("overhead_only"):
         return None
-    size, steps = (
-        case.number("batch_size_used") or settings["batch_size"],
-        settings["accumulation_steps"],
-    )
+    size = case.number("batch_size_used") or settings["batch_size"]
+    steps = settings["accumulation_steps"]
     known = not isinstance(size, str) and isinstance(steps, int)
     others = [k for k in axes_that_change(Change.PRECISION) if settings[k] != DEFAULTS[k]]
     words = [spell(key, settings[key]).upper() for key in others if key != "amp"]
-    precision = " with ".join(
-        ["fp32" if settings["amp"] == "off" else str(settings["amp"]), *words]
-    )
-    return Training(precision, int(size * steps) if known else None)
+    amp = "fp32" if settings["amp"] == "off" else str(settings["amp"])
+    return Training(" with ".join([amp, *words]), int(size * steps) if known else None)

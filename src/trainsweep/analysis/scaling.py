@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
-from trainsweep.analysis.ranking import Ranking, differences
-from trainsweep.analysis.statistics import Ratio, median, speedup
+from trainsweep.analysis.ranking import Ranking, differences, training_of
+from trainsweep.analysis.statistics import Ratio, speedup
 from trainsweep.result.records import CaseResult
 
 _UNEVEN = 1.15
@@ -19,20 +20,14 @@ class Curve:
 
 
 def curves(ranking: Ranking) -> list[Curve]:
-    """With a fixed global batch, and with a fixed batch for each device."""
+    """The speed-up curves over devices, at a fixed global batch and a fixed batch per device."""
     groups: dict[tuple[str, str, str], dict[int, CaseResult]] = defaultdict(dict)
     single = {}
+    ignored = {key: ranking.baseline_settings[key] for key in ("batch_size", "parallel", "devices")}
     for case in (row.case for row in ranking.rows if row.case.trials):
         devices, size = int(case.number("devices_used") or 1), case.settings["batch_size"]
-        if (
-            not isinstance(size, int)
-            or case.readings.get("overhead_only")
-            or case.settings["reuse_batch"]
-        ):
+        if not isinstance(size, int) or training_of(case) is None:
             continue
-        ignored = {
-            key: ranking.baseline_settings[key] for key in ("batch_size", "parallel", "devices")
-        }
         rest = differences({**case.settings, **ignored}, ranking.baseline_settings)
         for batch in (f"global batch {size}", f"batch {size / devices:g} for each device"):
             if case.settings["parallel"] == "none":
@@ -50,24 +45,20 @@ def curves(ranking: Ranking) -> list[Curve]:
 
 def each_device(case: CaseResult, reading: str) -> list[float]:
     values: Any = case.readings.get(f"{reading}_each")
-    known = isinstance(values, list | tuple) and all(
-        type(value) in (int, float) for value in values
-    )
+    known = isinstance(values, list | tuple) and all(type(v) in (int, float) for v in values)
     return list(values) if known and len(values) > 1 else []
 
 
 def imbalance(case: CaseResult) -> list[str]:
     sentences = []
-    for reading, words in (
-        ("solo_step_seconds", "lags: alone, its fastest step takes"),
-        ("peak_memory_bytes", "holds"),
+    for reading, verb, what in (
+        ("solo_step_seconds", "lags: alone, its fastest step takes", "longer"),
+        ("peak_memory_bytes", "holds", "more memory"),
     ):
         if values := each_device(case, reading):
             worst = values.index(max(values))
             others = median(values[:worst] + values[worst + 1 :])
             if values[worst] > _UNEVEN * others > 0:
-                what = "longer" if reading == "solo_step_seconds" else "more memory"
-                sentences.append(
-                    f"Device {worst} {words} {values[worst] / others - 1:.0%} {what} than the rest."
-                )
+                excess = values[worst] / others - 1
+                sentences.append(f"Device {worst} {verb} {excess:.0%} {what} than the rest.")
     return sentences

@@ -7,14 +7,14 @@ MOST_REPEATS = 200  # a shared runner with 15% of noise needs about 50 to show 2
 
 
 def next_pair(gate: Gate) -> CaseVerdict | None:
-    """Of the unclear cases, one that looks like a regression, or else the least measured."""
+    """Choose the unclear case to measure next: a likely regression, or else the least measured."""
 
-    def trials(finding: CaseVerdict) -> int:
-        return len(finding.before.trials) if finding.before else 0
+    def trials(case: CaseVerdict) -> int:
+        return len(case.before.trials) if case.before else 0
 
-    def urgency(finding: CaseVerdict) -> tuple[bool, int, float]:
-        worst = max(j.change / j.threshold for j in finding.readings.values())
-        return worst > 1, -trials(finding), worst
+    def urgency(case: CaseVerdict) -> tuple[bool, int, float]:
+        worst = max(j.change / j.threshold for j in case.readings.values())
+        return worst > 1, -trials(case), worst
 
     unclear = (f for f in gate.findings if f.verdict == "unclear" and trials(f) < MOST_REPEATS)
     return max(unclear, key=urgency, default=None)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from scipy import special
 
@@ -18,7 +19,7 @@ class Ratio:
     low: float | None = None
     high: float | None = None
     p_value: float | None = None
-    """None, as the interval is, where there are too few trials to know the noise."""
+    """None, like `low` and `high`, where there are too few trials to know the noise."""
 
     @property
     def differs(self) -> bool:
@@ -27,11 +28,6 @@ class Ratio:
 
 def times(ratio: float) -> str:
     return f"{ratio:,.{2 if ratio < 10 else 1}f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
-
-
-def median(values: Sequence[float]) -> float:
-    ordered = sorted(values)
-    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 
 
 def rate_interval(seconds: Sequence[float]) -> tuple[float, float] | None:

@@ -46,33 +46,22 @@ def long_table(
     results: Sequence[Result], prices: Mapping[str, float]
 ) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns, and rows that each have every column."""
-    extra = {key for result in results for case in result.cases for key in case.settings} - set(
-        AXES
-    )
-    fixed = (
-        *_OUTCOME,
-        *_SPEED,
-        *COLUMNS,
-        *(["cost_per_million_samples"] if prices else []),
-        *_REMARKS,
-    )
-    columns = [*_NAMES, *AXES, *sorted(extra - {*_NAMES, *fixed}), *fixed]
+    keys = {key for result in results for case in result.cases for key in case.settings}
+    cost = ["cost_per_million_samples"] if prices else []
+    fixed = (*_OUTCOME, *_SPEED, *COLUMNS, *cost, *_REMARKS)
+    columns = [*_NAMES, *AXES, *sorted(keys - {*_NAMES, *AXES, *fixed}), *fixed]
     blank = dict.fromkeys(columns)
-    return columns, [
-        blank | _row(result, case, prices) for result in results for case in result.cases
-    ]
+    rows = [blank | _row(result, case, prices) for result in results for case in result.cases]
+    return columns, rows
 
 
 def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[str, Any]:
     baseline = result.baseline_of(case)
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
     reference = baseline.seconds if baseline else None
-    against = baseline and baseline is not case and reference and case.seconds
-    ratio = (
-        speedup(case.trials, baseline.trials)
-        if baseline and against and case.trials and baseline.trials
-        else None
-    )
+    ratio = None
+    if baseline and baseline is not case and reference and case.seconds:
+        ratio = speedup(case.trials, baseline.trials) if case.trials and baseline.trials else None
     diagnosis = diagnose_case(case, result.machine)
     throttling = case.readings.get("throttling")
     cost = cost_per_million(case, prices.get(result.label))

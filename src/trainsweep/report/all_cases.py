@@ -29,9 +29,7 @@ def all_cases(
             table.append((_cells(machine, case, row, prices), " ".join(filter(None, remarks))))
     columns = list(dict.fromkeys(name for cells, _ in table for name in cells))
     missing = numbers.MISSING, None
-    return columns, [
-        ([cells.get(name, missing) for name in columns], text) for cells, text in table
-    ]
+    return columns, [([cells.get(c, missing) for c in columns], text) for cells, text in table]
 
 
 def _cells(

@@ -1,6 +1,7 @@
 """The three sentences that open a report: what to use, why, and what more there is."""
 
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.machines import (
@@ -10,7 +11,6 @@ from trainsweep.analysis.machines import (
     host_gaps,
 )
 from trainsweep.analysis.ranking import Ranking, rank
-from trainsweep.analysis.statistics import median
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.result.records import Result
@@ -45,7 +45,7 @@ def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]
         lead = f"reaches {speed}, from too few trials to tell it from"
     else:
         lead = f"reaches {speed}, which is within the noise of"
-    but = f", but {' and '.join(second.caveats)}" * bool(second.caveats)
+    but = f", but {' and '.join(second.caveats)}" if second.caveats else ""
     leaders = {c.workload: c.best_cases[0].machine for c in reversed(found)}
     elsewhere = [f"{m.name} leads for {w}" for w, m in leaders.items() if m is not fastest.machine]
     opening = f"For {comparison.title}, {fastest.machine.name} {lead} {second.machine.name}{but}"
@@ -59,9 +59,9 @@ def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]
 
 def _cheapest(comparison: MachineComparison, prices: Mapping[str, float]) -> str | None:
     costs = sorted(
-        (cost, best_case.machine.name)
-        for best_case in comparison.best_cases
-        if (cost := cost_per_million(best_case.case, prices.get(best_case.machine.label)))
+        (cost, best.machine.name)
+        for best in comparison.best_cases
+        if (cost := cost_per_million(best.case, prices.get(best.machine.label)))
     )
     if len(costs) < 2:
         return None
@@ -76,9 +76,8 @@ def _settings(machine: Result, ranking: Ranking) -> str:
     where = f"On {machine.name}"
     if leaders := ranking.leaders(Change.SPEED):
         best, tied = leaders[0], len(leaders) - 1
-        ties = f" ({tied} other {'case is' if tied == 1 else 'cases are'} within its noise)" * bool(
-            tied
-        )
+        cases = "case is" if tied == 1 else "cases are"
+        ties = f" ({tied} other {cases} within its noise)" if tied else ""
         return (
             f"{where}, {ranking.title} trains {numbers.gain(best)} as fast as its baseline, at the"
             f" same precision and batch, with {best.words}{ties}."
@@ -138,7 +137,7 @@ def _foreign(files: Sequence[Result]) -> list[str]:
     else:
         middle = "None of them has a timing."
     return [
-        f"This report covers {count:,} benchmark{'s' * (count != 1)} from pytest-benchmark.",
+        f"This report covers {count:,} benchmark{'' if count == 1 else 's'} from pytest-benchmark.",
         middle,
         "A file's rounds share one process, so they cannot show whether a difference is noise.",
     ]

@@ -1,9 +1,10 @@
-"""What a command prints, apart from how: the same blocks serve the terminal and Markdown."""
+"""Blocks of output (headings, lists, tables), rendered for the terminal or as Markdown."""
 
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from rich import cells as rich_cells
 from rich.console import Console
@@ -39,7 +40,7 @@ class Table:
     rows: Sequence[Row]
     """A string on its own starts a section."""
     text_columns: Sequence[int] = (0,)
-    """These are set left and wrap. The others hold numbers."""
+    """The columns that are left-aligned and wrap. The others hold numbers."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,8 @@ def markdown(blocks: Sequence[Block]) -> str:
         if isinstance(block, Table):
             parts.append(_markdown_table(block) + "\n\n")
         elif isinstance(block, Item):
-            parts.append(
-                f"- {_escape(block.text)}\n" + ("" if isinstance(following, Item) else "\n")
-            )
+            end = "\n" if isinstance(following, Item) else "\n\n"
+            parts.append(f"- {_escape(block.text)}{end}")
         elif isinstance(block, Code):
             parts.append("".join(f"    {printable(line)}\n" for line in block.lines) + "\n")
         elif isinstance(block, Heading):
@@ -92,7 +92,7 @@ def cell_len(text: str) -> int:
 
 
 def wrap(text: str, width: int) -> list[str]:
-    """Breaks after spaces and after the commas of an id, and inside a word only if it must."""
+    """Wrap text after spaces and the commas of a case id, and inside a word only if need be."""
     text = printable(text)
     if cell_len(text) <= width:
         return [text]
@@ -132,7 +132,7 @@ def _lines(blocks: Sequence[Block], width: int) -> list[tuple[str, bool]]:
 
 
 def _table_lines(table: Table, width: int) -> list[tuple[str, bool]]:
-    """Laid out by hand: rich needs seconds for a table of a thousand rows."""
+    """Lay out a table as (line, is bold). By hand, as rich takes seconds for a thousand rows."""
     body = [[_parts(cell) for cell in row] for row in table.rows if not isinstance(row, str)]
     widths = [
         max(
@@ -158,10 +158,9 @@ def _table_lines(table: Table, width: int) -> list[tuple[str, bool]]:
             for cell, size in zip(row, widths, strict=True)
         ]
         lines = []
-        for line in range(max(map(len, cells))):
+        for texts in zip_longest(*cells, fillvalue=""):
             padded = []
-            for number, (cell, size) in enumerate(zip(cells, widths, strict=True)):
-                text = cell[line] if line < len(cell) else ""
+            for number, (text, size) in enumerate(zip(texts, widths, strict=True)):
                 padding = " " * (size - cell_len(text))
                 padded.append(text + padding if number in table.text_columns else padding + text)
             lines.append(_GAP.join(padded).rstrip())
@@ -198,7 +197,7 @@ def _markdown_table(table: Table) -> str:
 
 
 def _escape(text: str) -> str:
-    """An underscore inside a word starts no emphasis, and is left readable."""
+    """Escape text for Markdown. An underscore inside a word starts no emphasis, so it stays."""
     text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(
         r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?= |#)|@|:(?=//)", r"\\\g<0>", text

@@ -51,16 +51,10 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
             *([Item(numbers.COST_LEGEND)] if prices else []),
         ]
     if differing := differing_facts(machines):
-        changes: list[Row] = [
-            [
-                machine.name,
-                tuple(
-                    f"{TITLES.get(key, key)}: {values[n] or numbers.MISSING}"
-                    for key, values in differing.items()
-                ),
-            ]
-            for n, machine in enumerate(machines)
-        ]
+        changes: list[Row] = []
+        for n, machine in enumerate(machines):
+            has = (f"{TITLES.get(k, k)}: {v[n] or numbers.MISSING}" for k, v in differing.items())
+            changes.append([machine.name, tuple(has)])
         blocks += [Heading("What differs"), Table(("Machine", "Has"), changes, (0, 1))]
     baselines: dict[str, Mapping[str, object]] = {}
     for machine in machines:
@@ -76,28 +70,28 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
 
 def _caveats(found: Sequence[MachineComparison]) -> list[str]:
     return [
-        f"Take care with {comparison.best_cases[0].machine.name} against {best_case.machine.name}"
-        f" for {comparison.title}: {'; '.join(best_case.caveats)}."
+        f"Take care with {comparison.best_cases[0].machine.name} against {best.machine.name}"
+        f" for {comparison.title}: {'; '.join(best.caveats)}."
         for comparison in found
-        for best_case in comparison.best_cases
-        if best_case.caveats
+        for best in comparison.best_cases
+        if best.caveats
     ]
 
 
 def _comparison_rows(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Row]:
     rows: list[Row] = [comparison.title]
-    for best_case in comparison.best_cases:
-        case, machine = best_case.case, best_case.machine
+    for best in comparison.best_cases:
+        case, machine = best.case, best.machine
         diagnosis = diagnose_case(case, machine.machine)
-        first = best_case is comparison.best_cases[0]
+        first = best is comparison.best_cases[0]
         cost = cost_per_million(case, prices.get(machine.label))
         rows.append(
             [
                 machine.name,
-                best_case.words,
+                best.words,
                 numbers.rate(case.rate),
                 numbers.margin(case),
-                "" if first else _ratio(best_case.ratio, best_case.ratio.differs),
+                "" if first else _ratio(best.ratio, best.ratio.differs),
                 numbers.limit(diagnosis),
                 *([numbers.cost(cost)] if prices else []),
             ]
@@ -117,9 +111,8 @@ def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
                 baseline = baselines.setdefault(title, baseline_settings(machine, case))
                 words = case.id if foreign else differences(case.settings, baseline) or "baseline"
                 sections[title][case.id] = words
-    columns = [
-        _column(machine, first, stacked=narrow and len(machines) > 2) for machine in machines
-    ]
+    stacked = narrow and len(machines) > 2
+    columns = [_column(machine, first, stacked=stacked) for machine in machines]
     unit = "Median time" if foreign else "Samples per second"
     against = f", and speed against {first.name}" if len(machines) > 1 else ""
     blocks: list[Block] = [Heading(f"{unit}{against}")]
@@ -129,13 +122,10 @@ def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
         rows: list[Row] = []
         for title, cases in sections.items():
             if title:
-                rows.append(
-                    f"{title} (baseline: {differences(baselines[title]) or 'the defaults'})"
-                )
-            rows += [
-                [words, *(columns[n].get(name, "-") for n in shown)]
-                for name, words in cases.items()
-            ]
+                baseline_words = differences(baselines[title]) or "the defaults"
+                rows.append(f"{title} (baseline: {baseline_words})")
+            for name, words in cases.items():
+                rows.append([words, *(columns[n].get(name, "-") for n in shown)])
         blocks.append(Table(["Case", *(machines[n].name for n in shown)], rows))
     signs = {sign for column in columns for cell in column.values() for sign in "".join(cell)}
     if any(len(column) < sum(map(len, sections.values())) for column in columns):
@@ -150,9 +140,7 @@ def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
 
 
 def _column(machine: Result, first: Result, *, stacked: bool) -> dict[str, Cell]:
-    references = (
-        {} if machine is first else {c.id: c for c in first.cases if c.seconds and c.trials}
-    )
+    references = {c.id: c for c in first.cases if c.seconds and c.trials and machine is not first}
     ratios = {
         case.id: speedup(case.trials, references[case.id].trials)
         for case in machine.cases
@@ -164,7 +152,7 @@ def _column(machine: Result, first: Result, *, stacked: bool) -> dict[str, Cell]
         value = _value(case)
         if case.id in ratios:
             unlike = any(case.number(name) != references[case.id].number(name) for name in _USED)
-            ratio = _ratio(ratios[case.id], differs[case.id]) + "*" * unlike
+            ratio = _ratio(ratios[case.id], differs[case.id]) + ("*" if unlike else "")
             cells[case.id] = (value, ratio) if stacked else f"{value}  {ratio:<18}"
         else:
             cells[case.id] = value if stacked or machine is first else f"{value}  {'':<18}"

@@ -1,4 +1,4 @@
-"""The long table as CSV and JSON."""
+"""Rows as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -22,5 +22,5 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str):
         # The apostrophe makes a spreadsheet show the text, and not run it as a formula.
         risky = value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)
-        return ("'" * risky + value).replace("\r", "\n")
+        return (f"'{value}" if risky else value).replace("\r", "\n")
     return value

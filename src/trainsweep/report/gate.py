@@ -1,8 +1,8 @@
-"""The gate's findings: for people, as JSON, and as JUnit XML."""
+"""The gate's verdicts: for people, as JSON, and as JUnit XML."""
 
 from dataclasses import asdict
 from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trainsweep.analysis.gate import FAILING, CaseVerdict, Gate
 from trainsweep.analysis.verdict import MOST_REPEATS, Judgement
@@ -27,66 +27,55 @@ _ORDER = (
     "not measured",
 )
 _LARGE_IMPROVEMENT = -0.10
+CSV_COLUMNS = ("case", "verdict", "change", "low", "high", "explanation")
 
 
 def gate_blocks(gate: Gate, *, strict: bool) -> list[Block]:
-    findings = sorted(gate.findings, key=lambda finding: _ORDER.index(finding.verdict))
+    findings = sorted(gate.findings, key=lambda judged: _ORDER.index(judged.verdict))
     rows: list[Row] = []
-    for finding in findings:
+    for judged in findings:
         # Time always shows; the other readings only where they have something to say.
-        shown = {
-            n: j for n, j in finding.readings.items() if n == "seconds" or j.verdict != "unchanged"
-        }
-        cells = [(_NAMES[n], _percent(j.change), _interval(j), j.verdict) for n, j in shown.items()]
-        rows.append(
-            [finding.id, *(zip(*cells, strict=True) if cells else ("", "", "", finding.verdict))]
-        )
-    blocks: list[Block] = [
-        Table(("Case", "Reading", "Change", "Interval", "Verdict"), rows, (0, 1, 4))
-    ]
+        cells = [
+            (_NAMES[name], _percent(j.change), _interval(j), j.verdict)
+            for name, j in judged.readings.items()
+            if name == "seconds" or j.verdict != "unchanged"
+        ]
+        lines = zip(*cells, strict=True) if cells else ("", "", "", judged.verdict)
+        rows.append([judged.id, *lines])
+    titles = "Case", "Reading", "Change", "Interval", "Verdict"
+    blocks: list[Block] = [Table(titles, rows, (0, 1, 4))]
     blocks += [Item(f"{f.id}: {text}") for f in findings if (text := explanation(f, gate.unit))]
     blocks += map(Item, gate.notes)
-    times = [finding.readings.get("seconds") for finding in findings]
-    if (
-        any(j and j.verdict == "improved" and j.change < _LARGE_IMPROVEMENT for j in times)
-        and gate.stored
-    ):
-        blocks.append(
-            Item("A case is much faster. Record a new baseline, or the gain could be lost unseen.")
-        )
+    times = [judged.readings.get("seconds") for judged in findings]
+    faster = any(j and j.verdict == "improved" and j.change < _LARGE_IMPROVEMENT for j in times)
+    if faster and gate.stored:
+        hint = "Record a new baseline, or the gain could be lost unseen."
+        blocks.append(Item(f"A case is much faster. {hint}"))
     return [*blocks, Heading(last_line(gate, strict=strict))]
 
 
 def last_line(gate: Gate, *, strict: bool) -> str:
     outcome = {0: "Passed", 1: "Failed", 3: "Could not tell"}[gate.exit_status(strict=strict)]
-    counts = {verdict: gate.count(verdict) for verdict in _ORDER}
-    parts = [
-        f"{n} {verdict}"
-        for verdict, n in counts.items()
-        if n or verdict in ("regressed", "unclear")
-    ]
+    parts = [f"{n} {v}" for v in _ORDER if (n := gate.count(v)) or v in ("regressed", "unclear")]
     return f"{outcome}: {', '.join(parts)}."
 
 
-def explanation(finding: CaseVerdict, unit: str) -> str:
-    before, after = finding.before, finding.after
-    if not finding.readings or before is None or after is None:
+def explanation(judged: CaseVerdict, unit: str) -> str:
+    before, after = judged.before, judged.after
+    if not judged.readings or before is None or after is None:
         if before and before.reason:
             return f"In the baseline, it was {before.status.replace('_', ' ')}. {before.reason}"
         if after is None:
-            return (
-                "It was measured before, and is not in the candidate."
-                if before and before.seconds
-                else ""
-            )
+            measured = before and before.seconds
+            return "It was measured before, and is not in the candidate." if measured else ""
         return f"It is now {after.status.replace('_', ' ')}. {after.reason}" if after.reason else ""
     parts = [f"It is now {after.id}."] if after.id != before.id else []
-    for name, judgement in finding.readings.items():
+    for name, judgement in judged.readings.items():
         if judgement.verdict == "unclear":
             parts.append(_unclear(_NAMES[name], judgement, unit))
-    if finding.verdict == "regressed" and (moved := _moved(before, after)):
+    if judged.verdict == "regressed" and (moved := _moved(before, after)):
         parts.append(f"With it, {', and '.join(moved)}.")
-    if finding.verdict == "regressed":
+    if judged.verdict == "regressed":
         parts += [note for note in after.notes if note not in before.notes]
     for name, words in (("batch_size_used", "batch size"), ("devices_used", "number of devices")):
         if before.number(name) != after.number(name):
@@ -94,7 +83,7 @@ def explanation(finding: CaseVerdict, unit: str) -> str:
     parts += [
         f"Its {words} was not read this time."
         for name, words in _NAMES.items()
-        if before.number(name) and name not in finding.readings
+        if before.number(name) and name not in judged.readings
     ]
     return " ".join(parts)
 
@@ -103,17 +92,14 @@ def _unclear(name: str, judgement: Judgement, unit: str) -> str:
     units = "repeats" if unit == "trial" else "files a side"
     if judgement.detectable is None:
         return f"One {unit} cannot show the noise in {name}: use 8 {units}."
-    count = (
-        f"about {judgement.repeats_needed}"
-        if judgement.repeats_needed
-        else f"over {MOST_REPEATS:,}"
-    )
+    needed = judgement.repeats_needed
+    count = f"about {needed}" if needed else f"over {MOST_REPEATS:,}"
     shown = _percent(judgement.detectable)
     return f"The data could have shown {shown} in {name}; {count} {units} would settle it."
 
 
 def _moved(before: CaseResult, after: CaseResult) -> list[str]:
-    """The readings that changed enough to be part of the story."""
+    """Phrases for the readings that changed enough to help explain a regression."""
     moved = []
     for name, words, spell, least in (
         ("data_wait_share", "waiting for data", "{:.0%}".format, 0.05),
@@ -125,9 +111,8 @@ def _moved(before: CaseResult, after: CaseResult) -> list[str]:
     ):
         old, new = before.number(name), after.number(name)
         if old is not None and new is not None and abs(new - old) >= max(least, 0.05 * old):
-            moved.append(
-                f"{words} {'rose' if new > old else 'fell'} from {spell(old)} to {spell(new)}"
-            )
+            verb = "rose" if new > old else "fell"
+            moved.append(f"{words} {verb} from {spell(old)} to {spell(new)}")
     return moved
 
 
@@ -147,19 +132,18 @@ def gate_document(gate: Gate, *, strict: bool) -> dict[str, Any]:
         "summary": last_line(gate, strict=strict),
         "unit": gate.unit,
         "notes": gate.notes,
-        "cases": [
-            {
-                "case": finding.id,
-                "verdict": finding.verdict,
-                **{
-                    k: getattr(finding.readings.get("seconds"), k, None)
-                    for k in ("change", "low", "high")
-                },
-                "explanation": explanation(finding, gate.unit) or None,
-                "readings": {name: asdict(j) for name, j in finding.readings.items()},
-            }
-            for finding in gate.findings
-        ],
+        "cases": [_case_entry(judged, gate.unit) for judged in gate.findings],
+    }
+
+
+def _case_entry(judged: CaseVerdict, unit: str) -> dict[str, Any]:
+    time = judged.readings.get("seconds")
+    return {
+        "case": judged.id,
+        "verdict": judged.verdict,
+        **{key: getattr(time, key, None) for key in ("change", "low", "high")},
+        "explanation": explanation(judged, unit) or None,
+        "readings": {name: asdict(j) for name, j in judged.readings.items()},
     }
 
 
@@ -168,23 +152,19 @@ def junit(gate: Gate, *, strict: bool) -> str:
     passing = ("improved", "unchanged")
     counts = {"tests": len(gate.findings), "failures": gate.count(*failing), "errors": 0}
     counts["skipped"] = len(gate.findings) - gate.count(*failing, *passing)
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
+    root = Element("testsuites")
+    suite = SubElement(
         root, "testsuite", {k: str(n) for k, n in counts.items()}, name="trainsweep gate"
     )
-    for finding in gate.findings:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname="trainsweep.gate", name=printable(finding.id)
-        )
-        if finding.verdict not in passing:
+    for judged in gate.findings:
+        case = SubElement(suite, "testcase", classname="trainsweep.gate", name=printable(judged.id))
+        if judged.verdict not in passing:
             changes = [
                 f"{_NAMES[n]} {_percent(j.change)} ({_interval(j)})"
-                for n, j in finding.readings.items()
+                for n, j in judged.readings.items()
             ]
-            message = printable(", ".join([finding.verdict, *changes]))
-            detail = ElementTree.SubElement(
-                case, "failure" if finding.verdict in failing else "skipped", message=message
-            )
-            detail.text = printable(explanation(finding, gate.unit))
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+            message = printable(", ".join([judged.verdict, *changes]))
+            tag = "failure" if judged.verdict in failing else "skipped"
+            SubElement(case, tag, message=message).text = printable(explanation(judged, gate.unit))
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'

@@ -1,11 +1,11 @@
 """Steps and drift, for people and as rows."""
 
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from trainsweep.analysis.history import LEAST_RUNS, History, Shift
 from trainsweep.analysis.pooling import TITLES, differing_facts
-from trainsweep.analysis.statistics import median
 from trainsweep.report.blocks import Block, Item, Row, Table
 from trainsweep.result.series import Series
 
@@ -19,23 +19,25 @@ def series_name(series: Series) -> str:
 
 def step_rows(histories: Sequence[History]) -> list[dict[str, Any]]:
     return [
-        dict(
-            zip(
-                STEP_COLUMNS,
-                (
-                    history.series.case,
-                    step.after.index,
-                    step.change,
-                    history.series.quantity,
-                    step.before.commit,
-                    step.after.commit,
-                    history.series.machine,
-                ),
-                strict=True,
-            )
-        )
+        {
+            "case": history.series.case,
+            "index": step.after.index,
+            "change": step.change,
+            "quantity": history.series.quantity,
+            "commit_before": step.before.commit,
+            "commit_after": step.after.commit,
+            "machine": history.series.machine,
+        }
         for history in histories
         for step in history.steps
+    ]
+
+
+def drift_lines(histories: Sequence[History]) -> list[str]:
+    return [
+        f"drift: {h.series.case}: {d.change:+.1%} from run {d.before.index} to {d.after.index}"
+        for h in histories
+        for d in h.drifts
     ]
 
 
@@ -53,9 +55,8 @@ def history_blocks(histories: Sequence[History], threshold: float) -> list[Block
             if others := _also_changed(step):
                 remarks.append(Item(f"At run {step.after.index}, {others} changed too."))
         warnings += [Item(f"{name}: {text}") for text in _latest(history, last_runs, threshold)]
-        rows += [
-            _row(name, "drift", f"{d.before.index} to {d.after.index}", d) for d in history.drifts
-        ]
+        for drift in history.drifts:
+            rows.append(_row(name, "drift", f"{drift.before.index} to {drift.after.index}", drift))
     blocks: list[Block] = []
     if rows:
         quantities = " or ".join({QUANTITIES[h.series.quantity].lower(): 0 for h in histories})
@@ -77,7 +78,7 @@ def history_blocks(histories: Sequence[History], threshold: float) -> list[Block
 
 
 def _latest(history: History, last_runs: dict[str | None, int], threshold: float) -> list[str]:
-    """What is too recent to be a step, and would otherwise pass in silence."""
+    """Warnings about the last runs, which are too recent to count as a step."""
     points, found = history.series.points, []
     if points[-1].index < last_runs.get(history.series.machine, 0):
         found.append(f"it was last measured in run {points[-1].index}.")

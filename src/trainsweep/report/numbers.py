@@ -48,7 +48,7 @@ def duration(seconds: float | None) -> str:
 
 
 def percent(value: float | None) -> str:
-    """Rounded down, so that a figure under a threshold never reads as the threshold."""
+    """A whole percentage, rounded down so that a figure under a threshold never reads as it."""
     return MISSING if value is None else f"{math.floor(value + 1e-9)}%"
 
 
@@ -59,11 +59,11 @@ def cost(value: float | None) -> str:
 def limit(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None:
         return MISSING
-    return (diagnosis.bottleneck or MISSING) + "!" * diagnosis.idle_gpu
+    return (diagnosis.bottleneck or MISSING) + ("!" if diagnosis.idle_gpu else "")
 
 
 def margin_percent(case: CaseResult) -> float | None:
-    """The 95% interval, as its longer arm."""
+    """The longer side of the rate's 95% interval, in percent of the rate."""
     interval, value = rate_interval(case.trials), case.rate
     if interval is None or value is None:
         return None
@@ -88,6 +88,5 @@ def gain(row: Row) -> str:
 
 def memory_bytes(result: Result, case: CaseResult) -> float | None:
     """On a GPU, the peak that PyTorch allocated. On a CPU, the training process's peak."""
-    return case.number(
-        "peak_memory_bytes" if result.machine.get("gpu") else "peak_host_memory_bytes"
-    )
+    on_gpu = result.machine.get("gpu")
+    return case.number("peak_memory_bytes" if on_gpu else "peak_host_memory_bytes")

@@ -79,19 +79,14 @@ def _sections(
         if blocks := summary_blocks(machines, prices):
             yield Section("Machines", blocks), plots
     if foreign:
-        yield (
-            Section("Benchmarks", list(map(describe_machine, foreign))),
-            dots.benchmark_plots(foreign),
-        )
+        section = Section("Benchmarks", list(map(describe_machine, foreign)))
+        yield section, dots.benchmark_plots(foreign)
     plotted = 0
     for machine in machines:
         for ranking in rank(machine):
             title = f"{ranking.title} on {machine.name}"
-            blocks = [
-                describe_machine(machine),
-                *ranking_blocks(machine, ranking, prices.get(machine.label)),
-            ]
-            blocks += legend_blocks(machine, [ranking])
+            ranked = ranking_blocks(machine, ranking, prices.get(machine.label))
+            blocks = [describe_machine(machine), *ranked, *legend_blocks(machine, [ranking])]
             # A bar on its own shows nothing, unless it is all that there is.
             worth = len(ranking.rows) > 1 or (bool(ranking.rows) and not plotted)
             plotted += worth

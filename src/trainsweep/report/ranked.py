@@ -17,7 +17,7 @@ from trainsweep.result.records import Result
 
 _NAMES = ("#", "Change from the baseline")
 _MOST_DIAGNOSED = 12
-_PRICE = {
+_CHANGE_TITLES = {
     Change.SPEED: "Same training",
     Change.PRECISION: "With other precision",
     Change.LEARNING: "With another batch (check that it still learns as well)",
@@ -131,22 +131,20 @@ def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
     if ranking.baseline is None:
         return ["No speed-up is given: the baseline was not measured."] if ranking.rows else []
     sentences = []
-    for change, price in _PRICE.items():
+    for change, kind in _CHANGE_TITLES.items():
         rivals = [row for row in ranking.section(change) if not row.is_baseline]
         if not any(row.speedup and row.speedup.p_value is not None for row in rivals):
             continue
         leaders = ranking.leaders(change)
         if not leaders:
-            sentences.append(f"{price}: nothing beats the baseline by more than the noise.")
+            sentences.append(f"{kind}: nothing beats the baseline by more than the noise.")
             continue
         best = f"{names[leaders[0].case.id]} is {numbers.gain(leaders[0])} as fast as the baseline"
         tied = _listed([names[row.case.id] for row in leaders[1:]])
-        ending = (
-            f". No single winner: it is within the noise of {tied}"
-            if tied
-            else ", and the fastest of its kind"
-        )
-        sentences.append(f"{price}: {best}{ending}.")
+        ending = ", and the fastest of its kind"
+        if tied:
+            ending = f". No single winner: it is within the noise of {tied}"
+        sentences.append(f"{kind}: {best}{ending}.")
     return sentences
 
 
@@ -162,10 +160,8 @@ def _diagnoses(result: Result, ranking: Ranking, names: dict[str, str], most: in
             text += f" {advice(row.case, ranking, result.machine)}"
         elif row.case.number("gpu_utilization") is not None:
             activity = row.case.number("sm_activity")
-            share = (
-                "" if activity is None else f": {activity:.0f}% of its multiprocessors are active"
-            )
-            text += f" Busy is not saturated{share}."
+            share = f": {activity or 0:.0f}% of its multiprocessors are active"
+            text += f" Busy is not saturated{'' if activity is None else share}."
         parts.append(Item(text))
     idle = [
         row
@@ -176,10 +172,8 @@ def _diagnoses(result: Result, ranking: Ranking, names: dict[str, str], most: in
     parts += _grouped(
         (advice(row.case, ranking, result.machine), names[row.case.id]) for row in idle[:most]
     )
-    if len(idle) > most:
-        parts.append(
-            Item(f"The report's table of all cases has advice for {len(idle) - most} more.")
-        )
+    if (more := len(idle) - most) > 0:
+        parts.append(Item(f"The report's table of all cases has advice for {more} more."))
     return parts
 
 

@@ -37,23 +37,19 @@ def verdict(
     return {"bottleneck": found.bottleneck, "evidence": found.evidence, "advice": advice}
 
 
-def watch_blocks(document: Mapping[str, Any], idle_cards: bool) -> list[Block]:
+def watch_blocks(document: Mapping[str, Any], has_gpu: bool) -> list[Block]:
     busy = document["gpu_utilization"]
     if busy is not None:
         side = "under" if busy < BUSY_PERCENT else "at least"
         rule = f"The GPU was {numbers.percent(busy)} busy, which is {side} {BUSY_PERCENT}%."
         rule += " It waits for something." if busy < BUSY_PERCENT else " Busy is not saturated."
-    elif idle_cards and not document["used_gpu"]:
+    elif has_gpu and not document["used_gpu"]:
         rule = "This machine has a GPU, and the command did not use it."
     else:
         rule = "No GPU was read."
     cores = numbers.fixed(document["cpu_cores"], "{:.2f} cores")
-    blocks: list[Block] = [
-        Heading(
-            f"trainsweep watch: {document['training_seconds']:.1f} s at work, CPU load {cores}"
-        ),
-        Item(rule),
-    ]
+    title = f"trainsweep watch: {document['training_seconds']:.1f} s at work, CPU load {cores}"
+    blocks: list[Block] = [Heading(title), Item(rule)]
     for loader in document["loaders"][:10]:
         settings = ", ".join(spell(k, v) for k, v in loader["settings"].items() if v is not None)
         blocks.append(
@@ -67,8 +63,6 @@ def watch_blocks(document: Mapping[str, Any], idle_cards: bool) -> list[Block]:
         blocks.append(Item("No PyTorch DataLoader was seen."))
     name, evidence = document["bottleneck"], document["evidence"]
     blocks.append(Item(f"Bottleneck: {name or 'unknown'}. It {LIMITS[name]}: {evidence}."))
-    if document["advice"]:
-        blocks.append(
-            Item(f"Try first: {document['advice']}. `trainsweep tune` measures it for you.")
-        )
+    if advice := document["advice"]:
+        blocks.append(Item(f"Try first: {advice}. `trainsweep tune` measures it for you."))
     return blocks

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import median
 
-from trainsweep.analysis.statistics import median, speedup
+from trainsweep.analysis.statistics import speedup
 from trainsweep.plan.cases import Case
 from trainsweep.result.journal import Trial
 

@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from trainsweep.analysis.ranking import changed, differences
-from trainsweep.analysis.statistics import median, times
+from trainsweep.analysis.statistics import times
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
@@ -26,31 +27,21 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
         ceiling = numbers.rate(1 / search.ceiling.cost)
         start += f" If data cost nothing, those settings would reach {ceiling}."
     if winner is None:
-        title = (
-            "Nothing beats the baseline"
-            + ", of what there was time to try" * bool(search.trials.dropped)
-            + "."
-        )
+        caveat = ", of what there was time to try" if search.trials.dropped else ""
+        title = f"Nothing beats the baseline{caveat}."
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
             title = "Nothing keeps within the limits, not even the baseline."
         return [Heading(title), start, *map(Item, notes)]
     changes = changed(winner.probe.settings, baseline.settings)
     if "batch_size" in changes and search.target is None:
         notes.append("The workload has no score, so the batch size was chosen by throughput alone.")
+    rows = [_row(spell(key, value), search.without.get(key)) for key, value in changes.items()]
+    rows.append(_row("all of them", (_typical(tuning.baseline), _typical(winner))))
     blocks: list[Block] = [
         Heading(f"Full gain: {_gain(winner, tuning)}"),
         start,
         f"With {differences(winner.probe.settings, baseline.settings)}: {_speed(winner)}.",
-        Table(
-            ("Change", "Gain", "CPU cores", "Set-up", "Epochs to repay"),
-            [
-                *(
-                    _row(spell(key, value), search.without.get(key))
-                    for key, value in changes.items()
-                ),
-                _row("all of them", (_typical(tuning.baseline), _typical(winner))),
-            ],
-        ),
+        Table(("Change", "Gain", "CPU cores", "Set-up", "Epochs to repay"), rows),
         Item("A change's row compares one trial with it and one without. Gains do not multiply."),
         *map(Item, notes),
         Heading("To use it"),
@@ -58,15 +49,10 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     ]
     if tuning.flags is None:
         return [*blocks, Heading("From flags alone: no gain was confirmed.")]
-    flags = tuning.flags.probe.settings
-    lines = flag_lines(
-        changed(flags, baseline.settings), on_gpu=bool(search.trials.plan.hardware.gpus)
-    )
-    return [
-        *blocks,
-        Heading(f"From flags alone, in your own script: {_gain(tuning.flags, tuning)}"),
-        Code(lines),
-    ]
+    flags = changed(tuning.flags.probe.settings, baseline.settings)
+    title = f"From flags alone, in your own script: {_gain(tuning.flags, tuning)}"
+    on_gpu = bool(search.trials.plan.hardware.gpus)
+    return [*blocks, Heading(title), Code(flag_lines(flags, on_gpu=on_gpu))]
 
 
 def _typical(finalist: Finalist) -> Probe:
@@ -88,10 +74,9 @@ def _speed(finalist: Finalist) -> str:
 def _gain(finalist: Finalist, tuning: Tuning) -> str:
     gain = finalist.gain(tuning.baseline)
     assert gain is not None
-    scored = tuning.search.target is not None and "batch_size" in finalist.probe.changes
-    what = (
-        f"as quick to the baseline's score of {tuning.search.target:.4g}" if scored else "as fast"
-    )
+    what, target = "as fast", tuning.search.target
+    if target is not None and "batch_size" in finalist.probe.changes:
+        what = f"as quick to the baseline's score of {target:.4g}"
     interval = f"95%: {times(gain.low or 0)} to {times(gain.high or 0)}"
     return f"{times(gain.value)} {what} ({interval}; {len(finalist.costs)} fresh trials)"
 
@@ -105,11 +90,5 @@ def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
     setup = with_it.setup_seconds - without.setup_seconds
     saved = (without.cost - with_it.cost) * (with_it.trial.readings.get("epoch_samples") or 0)
     repay = "0" if setup <= 0 else f"{setup / saved:.2g}" if saved > 0 else numbers.MISSING
-    gain = without.cost / with_it.cost
-    return [
-        name,
-        times(gain),
-        f"{without.cores:.2f} to {with_it.cores:.2f}",
-        f"{setup:+z.1f} s",
-        repay,
-    ]
+    cores = f"{without.cores:.2f} to {with_it.cores:.2f}"
+    return [name, times(without.cost / with_it.cost), cores, f"{setup:+z.1f} s", repay]

@@ -9,7 +9,7 @@ from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
-from trainsweep.report.plots.figure import BLUE, COLOURS, GREY, SERIES, Bar, Plot, bar_chart
+from trainsweep.report.plots.figure import COLOURS, GREY, SERIES, Bar, Plot, bar_chart
 from trainsweep.result.records import CaseResult, Result
 
 _RATE = "Samples per second"
@@ -53,29 +53,29 @@ def ladder_plot(ranking: Ranking, title: str) -> Plot | None:
         if step.gain and step.gain.differs:
             remark = f"{numbers.times(step.gain.value)} the step before"
         bars.append(_bar(step.words, step.row.case, remark, COLOURS[step.row.change]))
-    return Plot(
-        "ladder",
-        bar_chart(f"From the baseline to the best case: {title}", bars, _RATE, _LEGEND),
-        "Each bar adds to the one above. Changes share a bar where none between was measured.",
-    )
+    figure = bar_chart(f"From the baseline to the best case: {title}", bars, _RATE, _LEGEND)
+    caption = "Each bar adds to the one above. Changes share a bar where none between was measured."
+    return Plot("ladder", figure, caption)
 
 
-def machines_plot(compare_machines: Sequence[MachineComparison]) -> Plot:
-    """The compare_machines of one workload."""
+def machines_plot(comparisons: Sequence[MachineComparison]) -> Plot:
+    """Bars for each machine's baseline and best cases, from one workload's comparisons."""
     bars, legend, cases = [], {GREY: "Baseline"}, []
-    machines = {id(e.machine): e for comparison in compare_machines for e in comparison.best_cases}
-    for best_case in machines.values():
-        if (baseline := best_case.machine.baseline_of(best_case.case)) and baseline.seconds:
-            bars.append(_bar(best_case.machine.name, baseline, "baseline", GREY))
+    machines = {
+        id(best.machine): best for comparison in comparisons for best in comparison.best_cases
+    }
+    for best in machines.values():
+        if (baseline := best.machine.baseline_of(best.case)) and baseline.seconds:
+            bars.append(_bar(best.machine.name, baseline, "baseline", GREY))
             cases.append(baseline)
-    for comparison, colour in zip(compare_machines, SERIES, strict=False):
+    for comparison, colour in zip(comparisons, SERIES, strict=False):
         legend[colour] = f"Best at {comparison.training}"
         remark = f"best, {comparison.training}"
-        bars += [_bar(e.machine.name, e.case, remark, colour) for e in comparison.best_cases]
-        cases += [best_case.case for best_case in comparison.best_cases]
-    figure = bar_chart(
-        f"Machines side by side: {compare_machines[0].workload}", bars, _RATE, legend
-    )
+        bars += [
+            _bar(best.machine.name, best.case, remark, colour) for best in comparison.best_cases
+        ]
+        cases += [best.case for best in comparison.best_cases]
+    figure = bar_chart(f"Machines side by side: {comparisons[0].workload}", bars, _RATE, legend)
     return Plot("machines", figure, f"Each machine's baseline and best cases. {_intervals(cases)}")
 
 
@@ -89,20 +89,11 @@ def learning_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
         seconds = row.case.number("seconds_to_target")
         text = "not reached" if seconds is None else numbers.duration(seconds)
         spread = (min(reached), max(reached)) if reached else None
-        bars.append(
-            Bar(
-                row.words,
-                seconds,
-                spread,
-                f"{text} ({len(reached)} of {len(seeds)} seeds)",
-                COLOURS.get(row.change, BLUE),
-            )
-        )
+        text += f" ({len(reached)} of {len(seeds)} seeds)"
+        bars.append(Bar(row.words, seconds, spread, text, COLOURS[row.change]))
     if not bars:
         return None
     heading = f"Time to a score of {machine.scenario.get('target')}: {title}"
-    return Plot(
-        "time-to-target",
-        bar_chart(heading, bars, "Seconds of training (shorter is better)", _LEGEND),
-        "The median over seeds. Lines span the seeds that reached the target.",
-    )
+    figure = bar_chart(heading, bars, "Seconds of training (shorter is better)", _LEGEND)
+    caption = "The median over seeds. Lines span the seeds that reached the target."
+    return Plot("time-to-target", figure, caption)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import median
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -9,7 +10,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from trainsweep.analysis.effects import axis_effects
 from trainsweep.analysis.ranking import Ranking
-from trainsweep.analysis.statistics import Ratio, median
+from trainsweep.analysis.statistics import Ratio
 from trainsweep.report import numbers
 from trainsweep.report.plots.figure import BLUE, MARKERS, SERIES, Plot, arms, fitted, row_chart
 from trainsweep.result.records import Result
@@ -34,29 +35,20 @@ def effects_plot(ranking: Ranking, title: str) -> Plot | None:
             share = place / (count - 1) if count > 1 else 0.5
             ratio = ordered[round(share * (len(ordered) - 1))]
             error = arms(ratio.value, (ratio.low, ratio.high)) if ratio.low and ratio.high else None
-            axes.errorbar(
-                ratio.value,
-                centre + (share - 0.5) * min(0.4 * count, 1.1),
-                xerr=error,
-                fmt="o",
-                ms=4,
-                lw=0.8,
-                color=BLUE,
-            )
-            values += [
-                max(ratio.low or ratio.value, ratio.value / 1.5),
-                min(ratio.high or ratio.value, ratio.value * 1.5),
-            ]
+            y = centre + (share - 0.5) * min(0.4 * count, 1.1)
+            axes.errorbar(ratio.value, y, xerr=error, fmt="o", ms=4, lw=0.8, color=BLUE)
+            values.append(max(ratio.low or ratio.value, ratio.value / 1.5))
+            values.append(min(ratio.high or ratio.value, ratio.value * 1.5))
     axes.axvline(1, color="black", lw=0.8)
     _log_axis(axes, values, lambda value: f"{value:g}×")
     axes.set_xlabel("Speed, against the same case with the baseline's value (logarithmic)")
-    cut = f" Shown: the {_MOST_ROWS} largest of {len(every)} effects." * (len(effects) < len(every))
-    return Plot(
-        "effects",
-        figure,
+    caption = (
         "Each dot is a pair of cases that differ in that setting alone, with its 95% interval."
-        f" Up to {_MOST_DOTS} pairs are drawn, from the lowest to the highest.{cut}",
+        f" Up to {_MOST_DOTS} pairs are drawn, from the lowest to the highest."
     )
+    if len(effects) < len(every):
+        caption += f" Shown: the {_MOST_ROWS} largest of {len(every)} effects."
+    return Plot("effects", figure, caption)
 
 
 def _summary(ratios: Sequence[Ratio]) -> str:
@@ -75,10 +67,9 @@ def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
     plots = []
     for start in range(0, min(len(names), most * _MOST_ROWS), _MOST_ROWS):
         part = names[start : start + _MOST_ROWS]
-        title = (
-            f"Benchmarks {start + 1} to {start + len(part)} of {len(names)}"
-            + f", in the first {len(shown)} files" * (len(shown) < len(files))
-        )
+        title = f"Benchmarks {start + 1} to {start + len(part)} of {len(names)}"
+        if len(shown) < len(files):
+            title += f", in the first {len(shown)} files"
         figure, axes, centres = row_chart(title, part, [])
         values = []
         for centre, name in zip(centres, part, strict=True):
@@ -86,29 +77,20 @@ def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
             for place, number in enumerate(holders):
                 case = times[number][name]
                 seconds, quartiles = case.seconds or 0, case.readings.get("quartiles")
-                offset = 1.2 * ((place + 0.5) / len(holders) - 0.5)
+                y = centre + 1.2 * ((place + 0.5) / len(holders) - 0.5)
                 error = arms(seconds, quartiles) if quartiles else None
-                axes.errorbar(
-                    seconds,
-                    centre + offset,
-                    xerr=error,
-                    fmt=MARKERS[number],
-                    ms=4,
-                    lw=1,
-                    color=SERIES[number],
-                )
+                marker, colour = MARKERS[number], SERIES[number]
+                axes.errorbar(seconds, y, xerr=error, fmt=marker, ms=4, lw=1, color=colour)
                 values += [seconds, *(quartiles or ())]
         _log_axis(axes, values, numbers.duration)
         axes.set_xlabel("Median time (logarithmic; shorter is better)")
         handles = [
-            Line2D([], [], ls="", marker=m, color=c)
-            for m, c, _ in zip(MARKERS, SERIES, shown, strict=False)
+            Line2D([], [], ls="", marker=MARKERS[n], color=SERIES[n]) for n in range(len(shown))
         ]
         labels = [f" {fitted(file.name, 40, 3)}" for file in shown]  # a leading _ would hide one
         figure.legend(handles, labels, loc="outside lower center", ncols=2)
-        figure.set_figheight(
-            figure.get_figheight() + 0.12 * sum(label.count("\n") + 1 for label in labels)
-        )
+        lines = sum(label.count("\n") + 1 for label in labels)
+        figure.set_figheight(figure.get_figheight() + 0.12 * lines)
         plots.append(Plot("benchmarks", figure, "Lines span the middle half of the rounds."))
     return plots
 

@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from trainsweep.plan.axes import Change
 from trainsweep.report.blocks import wrap
@@ -44,7 +44,7 @@ class Bar:
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    """Names are drawn as they are: `$` starts no formula. The user's matplotlibrc is ignored."""
+    """Apply our plot style, whatever the user's matplotlibrc says. `$` starts no formula."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         matplotlib.rcdefaults()
@@ -101,7 +101,7 @@ def row_chart(
 
 
 def bar_chart(title: str, bars: Sequence[Bar], unit: str, legend: Mapping[str, str]) -> Figure:
-    """`legend` names the colours."""
+    """A horizontal bar chart with intervals. `legend` maps each colour to its name."""
     figure, axes, centres = row_chart(
         title, [bar.label for bar in bars], [bar.text for bar in bars]
     )
@@ -111,15 +111,9 @@ def bar_chart(title: str, bars: Sequence[Bar], unit: str, legend: Mapping[str, s
     for centre, bar in zip(centres, bars, strict=True):
         if bar.value is not None:
             axes.barh(centre, bar.value, 1.2, color=bar.colour)
-        if bar.value is not None and bar.interval is not None:
-            axes.errorbar(
-                bar.value,
-                centre,
-                xerr=arms(bar.value, bar.interval),
-                color="black",
-                lw=1,
-                capsize=2,
-            )
+            if bar.interval is not None:
+                error = arms(bar.value, bar.interval)
+                axes.errorbar(bar.value, centre, xerr=error, color="black", lw=1, capsize=2)
     axes.set_xlim(0, 1.03 * min(max(longest, reach), 1.6 * longest))
     axes.set_xlabel(unit)
     plain_ticks(axes.xaxis)
@@ -136,21 +130,12 @@ def arms(value: float, interval: tuple[float, float]) -> list[list[float]]:
 
 def plain_ticks(axis: matplotlib.axis.Axis, most: int = 5) -> None:
     axis.set_major_locator(MaxNLocator(most))
-    axis.set_major_formatter(
-        FuncFormatter(lambda v, _: f"{v:,.0f}" if abs(v) >= 1000 else f"{v:.4g}")
-    )
+    axis.set_major_formatter(lambda v, _: f"{v:,.0f}" if abs(v) >= 1000 else f"{v:.4g}")
 
 
 def say_missing(axes: Axes, text: str) -> None:
-    axes.text(
-        0.5,
-        0.5,
-        fitted(text, 30),
-        ha="center",
-        va="center",
-        transform=axes.transAxes,
-        color="#555555",
-    )
+    label = fitted(text, 30)
+    axes.text(0.5, 0.5, label, ha="center", va="center", transform=axes.transAxes, color="#555555")
     axes.set(xticks=[], yticks=[])
 
 

@@ -16,16 +16,16 @@ _MOST_PANELS = 20
 
 def plot_histories(histories: Sequence[History], path: Path) -> None:
     shown = sorted(histories, key=lambda h: not (h.steps or h.drifts))[:_MOST_PANELS]
-    cut = f": {len(shown)} of {len(histories)} series, those that changed first"
+    title = "History"
+    if len(shown) < len(histories):
+        title += f": {len(shown)} of {len(histories)} series, those that changed first"
     with style():
-        figure = new_figure("History" + cut * (len(shown) < len(histories)), 2.1 * len(shown) + 0.4)
-        for axes, history in zip(
-            figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True
-        ):
+        figure = new_figure(title, 2.1 * len(shown) + 0.4)
+        panels = figure.subplots(len(shown), squeeze=False)[:, 0]
+        for axes, history in zip(panels, shown, strict=True):
             points, odd = history.series.points, history.outliers
-            axes.plot(
-                [p.index for p in points], [p.value for p in points], ".-", lw=0.6, ms=4, color=BLUE
-            )
+            runs, values = [p.index for p in points], [p.value for p in points]
+            axes.plot(runs, values, ".-", lw=0.6, ms=4, color=BLUE)
             axes.plot([p.index for p in odd], [p.value for p in odd], "x", color="black")
             for step in history.steps:
                 axes.axvline(step.after.index - 0.5, color="black", ls="--", lw=1)

@@ -51,11 +51,8 @@ def heat_map(table: Slice, title: str) -> Plot:
                 text = "\n".join([numbers.rate(case.rate), *margin])
                 colour = "black" if case.rate > 0.55 * top else "white"
             else:
-                text = (
-                    "not in\nthe grid"
-                    if case is None
-                    else _STATUS_WORDS.get(case.status, fitted(case.status, 9, 2))
-                )
+                status = case and _STATUS_WORDS.get(case.status, fitted(case.status, 9, 2))
+                text = status or "not in\nthe grid"
                 colour = "#B03A00" if case and case.status == "out_of_memory" else "#666666"
             bold = "bold" if case and case.status == "out_of_memory" else "normal"
             axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", color=colour, weight=bold)
@@ -64,9 +61,10 @@ def heat_map(table: Slice, title: str) -> Plot:
     axes.set(ylabel=table.names[0], xlabel=table.names[1])
     axes.invert_yaxis()
     plain_ticks(figure.colorbar(mesh, label="Samples/s", aspect=4 * len(rows)).ax.yaxis, 3)
-    thinned = len(rows) * len(columns) < len(sides[0]) * len(sides[1])
     caption = "Samples per second, with the 95% interval."
-    return Plot("heat-map", figure, caption + " Some rows or columns are left out." * thinned)
+    if len(rows) * len(columns) < len(sides[0]) * len(sides[1]):
+        caption += " Some rows or columns are left out."
+    return Plot("heat-map", figure, caption)
 
 
 def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
@@ -106,11 +104,8 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
         best = frontier([r.case for r in rows if r.case.id in cost], lambda case: cost[case.id])  # noqa: B023
         points = [(cost[case.id], case.rate or 0, f"#{places[case.id]}") for case in best]
         right = 1.15 * max(cost.values()) or 1
-        axes.set(
-            xlim=(min(points[0][0] - 0.35 * right, 0), right),
-            ylim=(0, top),
-            ylabel="Samples per second",
-        )
+        left = min(points[0][0] - 0.35 * right, 0)
+        axes.set(xlim=(left, right), ylim=(0, top), ylabel="Samples per second")
         _mark_best(axes, points, right, top)
         plain_ticks(axes.xaxis, 4)
         axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= right])
@@ -136,7 +131,7 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
 def _mark_best(
     axes: Axes, points: Sequence[tuple[float, float, str]], right: float, top: float
 ) -> None:
-    """Rings them all, and numbers those that have room, the fastest first."""
+    """Draw a ring around each point, and number those that have room, the fastest first."""
     xs, ys, _ = zip(*points, strict=True)
     axes.plot(xs, ys, "o", ms=9, mfc="none", color="black", zorder=10)
     taken: list[tuple[float, float]] = []
@@ -174,9 +169,8 @@ def timeline_plot(ranking: Ranking, title: str) -> Plot | None:
         if highest is None:
             say_missing(axes, "This reading is missing.")
             continue
-        axes.set(
-            xlim=(0, None), ylim=(0, 105 if reading == "gpu_utilization" else 1.15 * highest or 1)
-        )
+        top = 105 if reading == "gpu_utilization" else 1.15 * highest or 1
+        axes.set(xlim=(0, None), ylim=(0, top))
         axes.xaxis.set_major_locator(MaxNLocator(6))
         axes.grid()
     handles = [
@@ -188,9 +182,9 @@ def timeline_plot(ranking: Ranking, title: str) -> Plot | None:
 
 
 def _series(timeline: Any, reading: str) -> list[tuple[float, float]]:
-    columns = (
-        [timeline.get(name) for name in ("seconds", reading)] if isinstance(timeline, dict) else []
-    )
-    if not columns or not all(isinstance(column, list) for column in columns):
+    if not isinstance(timeline, dict):
+        return []
+    columns = [timeline.get(name, ()) for name in ("seconds", reading)]
+    if not all(isinstance(column, list) for column in columns):
         return []
     return [(x, y) for x, y in zip(*columns, strict=False) if {type(x), type(y)} <= {int, float}]

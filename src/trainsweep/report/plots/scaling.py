@@ -22,9 +22,8 @@ def scaling_plot(ranking: Ranking, title: str) -> Plot | None:
         return None
     figure = new_figure(f"Scaling: {title}", 3.4 + 0.2 * len(found))
     counts = sorted({1} | {count for curve in found for count in curve.points})
-    for axes, name in zip(
-        figure.subplots(1, 2), ("Speed-up over one device (×)", "Efficiency (%)"), strict=True
-    ):
+    names = "Speed-up over one device (×)", "Efficiency (%)"
+    for axes, name in zip(figure.subplots(1, 2), names, strict=True):
         scale = {n: 100 / n if name.startswith("Eff") else 1 for n in counts}
         for curve, colour, marker in zip(found, SERIES, MARKERS, strict=False):
             points = curve.points.items()
@@ -33,14 +32,8 @@ def scaling_plot(ranking: Ranking, title: str) -> Plot | None:
                 [((r.high or r.value) - r.value) * scale[n] for n, r in points],
             ]
             values = [ratio.value * scale[n] for n, ratio in points]
-            axes.errorbar(
-                list(curve.points),
-                values,
-                errors,
-                color=colour,
-                marker=marker,
-                label=fitted(curve.name, 50, 3),
-            )
+            label = fitted(curve.name, 50, 3)
+            axes.errorbar([*curve.points], values, errors, color=colour, marker=marker, label=label)
         axes.plot(counts, [n * scale[n] for n in counts], ":", color=GREY, label="Ideal")
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts, list(map(str, counts)))
@@ -48,11 +41,10 @@ def scaling_plot(ranking: Ranking, title: str) -> Plot | None:
         axes.set(xlabel="Devices", ylabel=name, ylim=(0, None))
         axes.grid()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    on_cpu = ranking.rows[0].case.number("peak_memory_bytes") is None
-    shared = " On a CPU, ranks share the cores that one process had, so expect no gain." * on_cpu
-    return Plot(
-        "scaling", figure, f"Against the same settings on one device, with 95% intervals.{shared}"
-    )
+    caption = "Against the same settings on one device, with 95% intervals."
+    if ranking.rows[0].case.number("peak_memory_bytes") is None:
+        caption += " On a CPU, ranks share the cores that one process had, so expect no gain."
+    return Plot("scaling", figure, caption)
 
 
 def balance_plot(ranking: Ranking, title: str) -> Plot | None:
@@ -75,6 +67,5 @@ def balance_plot(ranking: Ranking, title: str) -> Plot | None:
         axes.set(xlabel="Device", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
         plain_ticks(axes.yaxis, 4)
-    return Plot(
-        "devices", figure, "The fastest case on the most devices. All wait for the slowest."
-    )
+    caption = "The fastest case on the most devices. All wait for the slowest."
+    return Plot("devices", figure, caption)
