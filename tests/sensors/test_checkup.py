@@ -64,6 +64,7 @@ def test_a_quota_and_small_shared_memory():
 def test_doctor_answers_when_torch_does_not_import(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
     done = spawn("doctor", cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}")
+    assert done.stdout.split()[:3] == ["Topic", "State", "Finding"]
     assert done.returncode == 0
     assert "libcudnn.so.9 is missing" in done.stdout
     assert "Cores" in done.stdout

@@ -7,20 +7,18 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli import (
-    compare,
-    doctor,
-    fetch,
-    gate,
-    history,
-    merge,
-    report,
-    run,
-    show,
-    train,
-    tune,
-    watch,
-)
+from trainsweep.cli.compare import compare
+from trainsweep.cli.doctor import doctor
+from trainsweep.cli.fetch import fetch
+from trainsweep.cli.gate import gate
+from trainsweep.cli.history import history
+from trainsweep.cli.merge import merge
+from trainsweep.cli.report import report
+from trainsweep.cli.run import run
+from trainsweep.cli.show import show
+from trainsweep.cli.train import train
+from trainsweep.cli.tune import tune
+from trainsweep.cli.watch import watch
 from trainsweep.errors import InputError
 from trainsweep.plan.settings import AXES
 from trainsweep.signals import exit_status, sigterm_interrupts
@@ -35,11 +33,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _SETTINGS = "\n".join(f"{key:<20}{axis.help}" for key, axis in AXES.items())
-app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(run.run)
-for command in (compare.compare, report.report, gate.gate, history.history, doctor.doctor):
+app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(run)
+for command in (compare, report, gate, history, doctor):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
-for other in (tune.tune, train.train, show.show, fetch.fetch, merge.merge):
+app.command(context_settings={"allow_interspersed_args": False})(watch)
+for other in (tune, train, show, fetch, merge):
     app.command()(other)
 
 

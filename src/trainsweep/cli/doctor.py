@@ -13,5 +13,5 @@ def doctor() -> None:
         for f in findings
     ]
     count = sum(bool(finding.remedy) for finding in findings)
-    last = f"{count} finding{'s' * (count != 1)} to check." if count else "Nothing to mend."
-    blocks.show([blocks.Table(("Topic", "State", "CaseVerdict"), rows, (0, 1, 2)), last])
+    last = f"{count} finding{'' if count == 1 else 's'} to check." if count else "Nothing to mend."
+    blocks.show([blocks.Table(("Topic", "State", "Finding"), rows, (0, 1, 2)), last])

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from trainsweep.cli.options import option
 from trainsweep.textfile import printable
 
 
@@ -17,14 +18,11 @@ class DataSet(StrEnum):
 
 def fetch(
     name: Annotated[DataSet, typer.Argument(metavar="cifar10", case_sensitive=False)],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put it.")] = Path("data"),
+    out: Annotated[Path, option("DIR", "Where to put it.")] = Path("data"),
     urls: Annotated[
-        list[str] | None,
-        typer.Option("--url", metavar="URL", help="A mirror to use in place of the usual sources."),
+        list[str] | None, option("URL", "A mirror to use in place of the usual sources.", "--url")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.1, help="The time that each source gets.")
-    ] = 900,
+    timeout: Annotated[float, option("SECONDS", "The time that each source gets.", min=0.1)] = 900,
 ) -> None:
     """Download a data set, check it, and print the path to give to --data."""
     from rich import progress as bars

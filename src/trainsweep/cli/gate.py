@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Data, Device, Form, Format, Overrides, Repeats
+from trainsweep.cli.options import Data, Device, Form, Format, Overrides, Repeats, option
 from trainsweep.errors import InputError
 
 
@@ -18,34 +18,24 @@ def gate(
             help="Two result files or folders of them. With --against, a scenario or workload.",
         ),
     ],
-    threshold: Annotated[
-        str | None, typer.Option(metavar="5%", help="The slow-down that counts.")
-    ] = None,
+    threshold: Annotated[str | None, option("5%", "The slow-down that counts.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if a case is unclear.")] = False,
     allow: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FIELD", help="Compare despite another gpu, cpu, cores or data."),
+        list[str] | None, option("FIELD", "Compare despite another gpu, cpu, cores or data.")
     ] = None,
     allow_missing: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Cases that may be gone: an id, with * for any text."),
+        list[str] | None, option("PATTERN", "Cases that may be gone: an id, with * for any text.")
     ] = None,
     form: Form = Format.TABLE,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML too.")] = None,
+    junit: Annotated[Path | None, option("FILE", "Write JUnit XML too.")] = None,
     against: Annotated[
-        str | None,
-        typer.Option(metavar="GIT_REF", help="Measure that commit and the working tree in turn."),
+        str | None, option("GIT_REF", "Measure that commit and the working tree in turn.")
     ] = None,
-    setup: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="With --against: builds each side.")
-    ] = None,
+    setup: Annotated[str | None, option("COMMAND", "With --against: builds each side.")] = None,
     budget: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", min=0, help="With --against: when to stop adding trials."),
+        float, option("SECONDS", "With --against: when to stop adding trials.", min=0)
     ] = 600,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="With --against: keep both sides' results.")
-    ] = None,
+    out: Annotated[Path | None, option("DIR", "With --against: keep both sides' results.")] = None,
     overrides: Overrides = None,
     data: Data = None,
     device: Device = "auto",
@@ -93,13 +83,11 @@ def gate(
         found = compare_to_ref(against, request, rules, setup=setup, budget=budget, out=out)
     if junit:
         write_text(junit, report.junit(found, strict=strict))
+    document = report.gate_document(found, strict=strict)
     if form is Format.JSON:
-        print(strict_json(report.gate_document(found, strict=strict), indent=1))
+        print(strict_json(document, indent=1))
     elif form is Format.CSV:
-        columns = ("case", "verdict", "change", "low", "high", "explanation")
-        sys.stdout.write(
-            export.to_csv(columns, report.gate_document(found, strict=strict)["cases"])
-        )
+        sys.stdout.write(export.to_csv(report.CSV_COLUMNS, document["cases"]))
     else:
         blocks.show(report.gate_blocks(found, strict=strict), as_markdown=form is Format.MARKDOWN)
     raise typer.Exit(found.exit_status(strict=strict))

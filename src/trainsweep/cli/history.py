@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Form, Format
+from trainsweep.cli.options import Form, Format, option
 from trainsweep.errors import InputError
 from trainsweep.textfile import printable
 
@@ -14,12 +14,9 @@ from trainsweep.textfile import printable
 def history(
     path: Annotated[Path, typer.Argument(help="A folder of results, or a CSV file.")],
     form: Form = Format.TABLE,
-    threshold: Annotated[
-        str, typer.Option(metavar="5%", help="The least change to report.")
-    ] = "5%",
+    threshold: Annotated[str, option("5%", "The least change to report.")] = "5%",
     plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A .png or .svg file. With a table, history.png."),
+        Path | None, option("FILE", "A .png or .svg file. With a table, history.png.")
     ] = None,
 ) -> None:
     """Find lasting steps and slow drift over many runs."""
@@ -50,12 +47,9 @@ def history(
     else:
         blocks.show(report.history_blocks(histories, least), as_markdown=form is Format.MARKDOWN)
         plot = plot or Path("history.png")
-    drifts = [
-        (h.series, d) for h in histories for d in h.drifts if form in (Format.JSON, Format.CSV)
-    ]
-    for one, drift in drifts:
-        span = f"from run {drift.before.index} to {drift.after.index}"
-        print(printable(f"drift: {one.case}: {drift.change:+.1%} {span}"), file=sys.stderr)
+    if form in (Format.JSON, Format.CSV):  # these list only steps, so drift goes to stderr
+        for line in report.drift_lines(histories):
+            print(printable(line), file=sys.stderr)
     if plot:
         from trainsweep.report.plots.history import plot_histories
 

@@ -2,24 +2,27 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-Data = Annotated[Path | None, typer.Option(metavar="PATH", help="The data set.")]
-Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+
+def option(metavar: str, help: str, *flags: str, min: float | None = None) -> Any:
+    """An option that takes a value. Without `flags`, it is named after its parameter."""
+    return typer.Option(*flags, metavar=metavar, help=help, min=min)
+
+
+Data = Annotated[Path | None, option("PATH", "The data set.")]
+Device = Annotated[str, option("D", "auto, cpu, cuda or cuda:N.")]
 Files = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="Result files, or folders of them.")
 ]
 WorkloadName = Annotated[
     str, typer.Argument(metavar="WORKLOAD", help="A built-in name, FILE.py or FILE.py:FUNCTION.")
 ]
-OneValue = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=V", help="A setting, or args.NAME.")
-]
+OneValue = Annotated[list[str] | None, option("KEY=V", "A setting, or args.NAME.", "--set")]
 Prices = Annotated[
-    list[str] | None,
-    typer.Option("--price", metavar="LABEL=PER_HOUR", help="Adds the cost per million samples."),
+    list[str] | None, option("LABEL=PER_HOUR", "Adds the cost per million samples.", "--price")
 ]
 
 
@@ -32,7 +35,6 @@ class Format(StrEnum):
 
 Form = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to print it.")]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=V1,V2", help="Values that replace a key in every grid."),
+    list[str] | None, option("KEY=V1,V2", "Values that replace a key in every grid.", "--set")
 ]
-Repeats = Annotated[int | None, typer.Option(metavar="N", help="Trials for each case.")]
+Repeats = Annotated[int | None, option("N", "Trials for each case.")]

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from trainsweep.cli.options import Files, Prices
+from trainsweep.cli.options import Files, Prices, option
 
 
 def report(
     files: Files,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For index.html and the plots.")],
+    out: Annotated[Path, option("DIR", "For index.html and the plots.")],
     prices: Prices = None,
 ) -> None:
     """Write a page that explains the results and works offline, with each plot as PNG and SVG."""

@@ -1,4 +1,4 @@
-"""`trainsweep run`: a thin front to `pytest benchmarks`, or to a Slurm cluster."""
+"""`trainsweep run`."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainsweep.cli.options import Data, Device, Overrides, Repeats
+from trainsweep.cli.options import Data, Device, Overrides, Repeats, option
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status
 from trainsweep.textfile import printable, warn
@@ -35,53 +35,32 @@ def run(
     data: Data = None,
     device: Device = "auto",
     repeats: Repeats = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds weights and order.")] = None,
+    seed: Annotated[int | None, option("N", "Seeds weights and order.")] = None,
     keyword: Annotated[
-        str, typer.Option("-k", metavar="EXPR", help="Only the matching cases, and the baseline.")
+        str, option("EXPR", "Only the matching cases, and the baseline.", "-k")
     ] = "",
-    label: Annotated[
-        str | None, typer.Option(metavar="NAME", help="What to call this machine.")
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default a new file in results/.")
-    ] = None,
+    label: Annotated[str | None, option("NAME", "What to call this machine.")] = None,
+    out: Annotated[Path | None, option("FILE", "By default a new file in results/.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Finish a run that was cut short.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, and stop.")] = False,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Every Nth case, from the Ith.")
-    ] = None,
+    shard: Annotated[str | None, option("I/N", "Every Nth case, from the Ith.")] = None,
     on: Annotated[Place, typer.Option(help="Where the trials run.")] = Place.LOCAL,
-    partition: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Slurm: the partition.")
-    ] = None,
+    partition: Annotated[str | None, option("NAME", "Slurm: the partition.")] = None,
     gpus: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=0, help="Slurm: GPUs a job. 1, or 0 with --device cpu."),
+        int | None, option("N", "Slurm: GPUs a job. 1, or 0 with --device cpu.", min=0)
     ] = None,
-    cpus: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Slurm: cores a job.")
-    ] = None,
+    cpus: Annotated[int | None, option("N", "Slurm: cores a job.", min=1)] = None,
     minutes: Annotated[
-        int | None,
-        typer.Option(
-            "--time", metavar="MINUTES", min=1, help="Slurm: minutes a job, by default 30."
-        ),
+        int | None, option("MINUTES", "Slurm: minutes a job, by default 30.", "--time", min=1)
     ] = None,
-    constraint: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Slurm: node features.")
-    ] = None,
-    nodes: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Machines that share each ddp case.")
-    ] = 1,
+    constraint: Annotated[str | None, option("TEXT", "Slurm: node features.")] = None,
+    nodes: Annotated[int, option("N", "Machines that share each ddp case.", min=1)] = 1,
     node_rank: Annotated[
-        int | None,
-        typer.Option(metavar="I", min=0, help="Which this is, from 0. By default Slurm's."),
+        int | None, option("I", "Which this is, from 0. By default Slurm's.", min=0)
     ] = None,
-    rendezvous: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")
-    ] = None,
+    rendezvous: Annotated[str | None, option("HOST:PORT", "Where node 0 listens.")] = None,
 ) -> None:
     """Measure a scenario's cases, and rank them."""
     from trainsweep.cluster.store import unfinished_folder
@@ -112,63 +91,56 @@ def run(
         raise typer.Exit(_run_here(request, keyword, dry_run))
     if shard:
         raise InputError("--on slurm spreads the whole grid by itself. Drop --shard.")
-    from dataclasses import replace
-
     from trainsweep.cluster.gather import run_on_slurm
     from trainsweep.cluster.slurm import Resources
 
     gpus = int(device.lower() != "cpu") if gpus is None else gpus
-    if gpus and device.lower() == "auto":  # a job that lost its GPU must not measure the CPU
-        request = replace(request, device="cuda")
-    resources = Resources(
-        partition=partition, gpus=gpus, cpus=cpus, minutes=minutes or 30, constraint=constraint
-    )
-    raise typer.Exit(_present(*run_on_slurm(request, keyword, resources)))
+    resources = Resources(partition, gpus, cpus, minutes or 30, constraint)
+    raise typer.Exit(_print_results(*run_on_slurm(request, keyword, resources)))
 
 
 def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
-    from trainsweep.cluster.peers import Peers
-    from trainsweep.run.runner import Runner
-    from trainsweep.run.under_pytest import run_pytest
+    from trainsweep.cluster.local import run_locally
 
-    peers = Peers(request.nodes) if request.nodes.nodes > 1 else None
-    with Runner(request) as runner:
-        done = run_pytest(runner, keyword, peers, collect_only=dry_run)
+    plan, done = run_locally(request, keyword, dry_run=dry_run)
     interruption = done.stopped_by if isinstance(done.stopped_by, KeyboardInterrupt) else None
     if not done.selected and not interruption:
         print(f"error: no case matches -k {printable(keyword)}. Try --dry-run.", file=sys.stderr)
         return 1
     if dry_run:
-        warn(runner.plan.warnings)
+        warn(plan.warnings)
         index, count = request.shard or (1, 1)
         for case in done.selected[index - 1 :: count]:
             print(printable(case.id), flush=True)
-            if reason := runner.plan.obstacle(case):
+            if reason := plan.obstacle(case):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
         return 0
     if request.shard and request.shard[0] > len(done.selected):
         print(f"This shard is empty: there are {len(done.selected)} cases.", file=sys.stderr)
     saved = [done.sweep.path] if done.sweep and done.sweep.document else []
     if request.nodes.node:
-        return _present_elsewhere(done.sweep and done.sweep.document, interruption)
-    return _present(saved, interruption, request.shard is None)
+        return _print_failures(done.sweep and done.sweep.document, interruption)
+    return _print_results(saved, interruption, request.shard is None)
 
 
-def _present_elsewhere(document: Any, interruption: KeyboardInterrupt | None) -> int:
-    """Node 0 has the result. The others say only what went wrong."""
+def _print_failures(document: Any, interruption: KeyboardInterrupt | None) -> int:
+    """Print only the failed cases, for a node other than node 0, which has the result."""
     from trainsweep.result.records import FAILURES
 
     others = document["trainsweep"]["not_ok"] if document else []
     failed = [case for case in others if case["status"] in FAILURES]
     for case in failed:
         print(printable(f"{case['name']}: {case['status']}. {case['reason']}"), file=sys.stderr)
-    return _present([], interruption) if interruption else int(bool(failed))
+    return _print_results([], interruption) if interruption else int(bool(failed))
 
 
-def _present(
+def _print_results(
     paths: Sequence[Path], interruption: KeyboardInterrupt | None, whole: bool = True
 ) -> int:
-    """A shard is only a part, so it gets no report, and may well hold nothing that can run."""
+    """Print the ranking, write the report, and return the exit status.
+
+    A shard is not `whole`: it gets no report, and passes even if none of its cases could run.
+    """
     from trainsweep.report.blocks import show
     from trainsweep.report.ranked import ranked_blocks
     from trainsweep.result.read import read_results
@@ -186,6 +158,7 @@ def _present(
             folder = path.with_name(f"{path.name.removesuffix('.json')}-report")
             print(f"Report: {printable(write_report([result], {}, folder))}", file=sys.stderr)
     if interruption:
-        print("Interrupted." + " Add --resume to finish the run." * bool(paths), file=sys.stderr)
+        hint = " Add --resume to finish the run." if paths else ""
+        print(f"Interrupted.{hint}", file=sys.stderr)
         return exit_status(interruption)
     return int((whole and "ok" not in statuses) or not statuses.isdisjoint(FAILURES))

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
-from trainsweep.cli.options import Data, OneValue, WorkloadName
+from trainsweep.cli.options import Data, OneValue, WorkloadName, option
 
 
 def show(
     workload: WorkloadName,
     overrides: OneValue = None,
     data: Data = None,
-    depth: Annotated[int, typer.Option(metavar="N", min=0, help="Levels of layers to list.")] = 2,
+    depth: Annotated[int, option("N", "Levels of layers to list.", min=0)] = 2,
 ) -> None:
     """Print a workload's layers, shapes, parameters and FLOPs per sample."""
     from trainsweep.process.tasks import DescribeWorkload

@@ -4,25 +4,22 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from trainsweep.cli.options import Data, Device, OneValue, WorkloadName
+from trainsweep.cli.options import Data, Device, OneValue, WorkloadName, option
 
 
 def train(
     workload: WorkloadName,
     settings: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A scenario, for its [baseline] and data.")
+        Path | None, option("FILE", "A scenario, for its [baseline] and data.")
     ] = None,
     overrides: OneValue = None,
-    epochs: Annotated[int, typer.Option(metavar="N", min=1, help="Passes over the data.")] = 1,
+    epochs: Annotated[int, option("N", "Passes over the data.", min=1)] = 1,
     data: Data = None,
     logdir: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="For curves and weights. By default a new one in runs/."),
+        Path | None, option("DIR", "For curves and weights. By default a new one in runs/.")
     ] = None,
     device: Device = "auto",
-    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds weights and order.")] = 0,
+    seed: Annotated[int, option("N", "Seeds weights and order.", min=0)] = 0,
 ) -> None:
     """Train for real with any settings, validate after each epoch, and save the weights."""
     from trainsweep.plan.workloads import split_workload
@@ -34,8 +31,6 @@ def train(
     job = workload_job(
         task, workload, overrides or (), data, settings=settings, device=device, seed=seed
     )
-    from trainsweep.trial.train import (
-        train,  # only now, so that wrong input does not wait for torch
-    )
+    from trainsweep.trial.train import train  # last, so that wrong input does not wait for torch
 
     train(job)

@@ -6,18 +6,15 @@ from typing import Annotated
 
 import typer
 
+from trainsweep.cli.options import option
 from trainsweep.errors import InputError
 
 
 def watch(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JSON there.")] = None,
-    logdir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write TensorBoard curves.")
-    ] = None,
-    interval: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.25, help="Between lines of readings.")
-    ] = 2,
+    out: Annotated[Path | None, option("FILE", "Write JSON there.")] = None,
+    logdir: Annotated[Path | None, option("DIR", "Write TensorBoard curves.")] = None,
+    interval: Annotated[float, option("SECONDS", "Between lines of readings.", min=0.25)] = 2,
 ) -> None:
     """Run a command unchanged, show its GPU, CPU and loader load, and name its bottleneck."""
     if sys.platform != "linux":

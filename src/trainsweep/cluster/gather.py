@@ -25,14 +25,16 @@ from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
 from trainsweep.result.privacy import scrub
 from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
 from trainsweep.run.request import Request, resolve_scenario
-from trainsweep.textfile import printable, warn
+from trainsweep.textfile import warn
 from trainsweep.version import VERSION
 
 
 def run_on_slurm(
     request: Request, keyword: str, resources: Resources
 ) -> tuple[list[Path], KeyboardInterrupt | None]:
-    """The results that were written, and the interruption if there was one."""
+    """Run the grid as Slurm jobs. Returns the result files, and the interruption if any."""
+    if resources.gpus and request.device.lower() == "auto":
+        request = replace(request, device="cuda")  # a job that lost its GPU must not use the CPU
     scenario = resolve_scenario(request, "default")
     require_slurm()
     store, path = _open(request, keyword, scenario.name)
@@ -44,7 +46,7 @@ def run_on_slurm(
             if not store.has("begun"):  # after that, what is there is this run's own
                 set_aside(path)
                 store.write("begun", True)
-            queue.finish(tasks, _Progress())
+            queue.finish(tasks, show_progress=True)
         except KeyboardInterrupt as interruption:
             queue.cancel()
             if store.has(PLAN):
@@ -62,11 +64,8 @@ def run_on_slurm(
         paths = _write(gather(store, queue), path)
         if lost:
             queue.cancel()
-            print(
-                f"warning: {len(lost)} of {len(tasks)} jobs were lost. Their logs are in"
-                f" {printable(store.folder)}, and --resume tries them again.",
-                file=sys.stderr,
-            )
+            logs = f"Their logs are in {store.folder}, and --resume tries them again."
+            warn([f"{len(lost)} of {len(tasks)} jobs were lost. {logs}"])
     if not lost:
         shutil.rmtree(store.folder, ignore_errors=True)
         drop_earlier(path)
@@ -74,7 +73,7 @@ def run_on_slurm(
 
 
 def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
-    """The run's folder, and where its result goes."""
+    """Create or resume the run's shared folder. Returns it, and the path of the result."""
     entry = request_entry(request, keyword)
     folder = unfinished_folder(request, keyword) if request.resume or request.out else None
     path = folder.with_suffix("") if folder else request.out or default_path(scenario, "slurm")
@@ -94,18 +93,15 @@ def _write(documents: list[Document], path: Path) -> list[Path]:
     paths = write_kinds(documents, path)
     if len(paths) > 1:
         path.unlink(missing_ok=True)  # this run's own, from before it was resumed
-        print(
-            "warning: the nodes differ, so each kind has a partial result. Try --constraint.",
-            file=sys.stderr,
-        )
+        warn(["the nodes differ, so each kind has a partial result. Try --constraint."])
     return paths
 
 
 def _plan(store: Store, queue: Queue) -> list[str]:
-    """The tasks."""
+    """Have a node plan the cases. Returns the names of the tasks that will measure them."""
     print("Waiting for a node to plan the cases.", file=sys.stderr)
     try:
-        queue.finish([PLAN], lambda done, total: None)
+        queue.finish([PLAN], show_progress=False)
         lost = {"error": f"the planning job was lost twice. {queue.last_error(PLAN)}"}
         found: Document = store.read(PLAN) if store.has(PLAN) else lost
         if "error" in found or not found["header"]["cases"]:
@@ -117,9 +113,8 @@ def _plan(store: Store, queue: Queue) -> list[str]:
     if words := differences_across_machines(plan.header, replace(plan.header, version=VERSION)):
         raise InputError(f"cannot resume {store.folder}: {words} changed.")
     warn(plan.warnings)
-    return list(
-        map(str, range(task_count(len(plan.header.cases), plan.header.scenario["repeats"])))
-    )
+    count = task_count(len(plan.header.cases), plan.header.scenario["repeats"])
+    return [str(task) for task in range(count)]
 
 
 def gather(store: Store, queue: Queue | None) -> list[Document]:
@@ -135,9 +130,8 @@ def gather(store: Store, queue: Queue | None) -> list[Document]:
             whole = replace(header, machine=node.machine, label=node.label, data=node.data)
             kinds.setdefault(kind_of(node), Journal(own.path, whole)).trials += own.trials
         elif queue is not None:
-            reason = scrub(
-                f"Its Slurm job was lost or cancelled twice. {queue.last_error(str(task))}".strip()
-            )
+            error = queue.last_error(str(task))
+            reason = scrub(f"Its Slurm job was lost or cancelled twice. {error}".strip())
             lost += [
                 Trial(case=cases[index].name, number=number, status="failed", reason=reason)
                 for index, number in trials_of_task(task, len(cases), repeats)
@@ -149,13 +143,3 @@ def gather(store: Store, queue: Queue | None) -> list[Document]:
         if case["status"] == "not_run" and case["name"] in tried:
             case["reason"] = ELSEWHERE
     return documents
-
-
-class _Progress:
-    def __init__(self) -> None:
-        self._shown = -1
-
-    def __call__(self, done: int, total: int) -> None:
-        if done != self._shown:
-            self._shown = done
-            print(f"[{done}/{total}] jobs done", file=sys.stderr)

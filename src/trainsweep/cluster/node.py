@@ -1,4 +1,4 @@
-"""What a Slurm job does. Its journal gets its final name once it is whole, so it may run twice."""
+"""The entry point of a Slurm job. It may run twice: its journal is renamed only once complete."""
 
 import os
 import sys

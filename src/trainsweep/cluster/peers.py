@@ -1,4 +1,4 @@
-"""The launchers of a case over several nodes agree on the run, and on how each trial ended."""
+"""Sockets between the nodes of a run, to agree on what is run and on how each trial ended."""
 
 import contextlib
 import json
@@ -49,21 +49,21 @@ class _Link:
 
 
 class Peers:
-    """Node 0 has a link to each of the others, and they have one to it."""
+    """Connections to the other nodes: node 0 has one to each, and they have one to node 0."""
 
     def __init__(self, place: Ranks) -> None:
         self._place = place
         self._links: dict[int, _Link] = {}
 
     def meet(self, header: RunHeader, seconds: float) -> list[str]:
-        """Refuses nodes that would not run the same. Returns warnings."""
+        """Connect to the other nodes and check that they would run the same. Returns warnings."""
         place = self._place
+        address = f"{place.host}:{place.port}"
         print(
-            f"Waiting up to {seconds:g} s for all {place.nodes} nodes, at"
-            f" {place.host}:{place.port}.",
+            f"Waiting up to {seconds:g} s for all {place.nodes} nodes, at {address}.",
             file=sys.stderr,
         )
-        (self._call if place.node else self._listen)(time.monotonic() + seconds)
+        (self._connect if place.node else self._listen)(time.monotonic() + seconds)
         first, *others = map(RunHeader.from_document, self.gather(header.to_document()))
         warnings = []
         for node, other in enumerate(others, start=1):
@@ -78,7 +78,7 @@ class Peers:
         return warnings
 
     def gather(self, value: Any) -> list[Any]:
-        """Every node's value, once all have got this far."""
+        """Exchange a value with all nodes, like `all_gather`. Blocks until all have sent one."""
         node = 0
         try:
             if self._place.node:
@@ -99,18 +99,18 @@ class Peers:
                 raise NodeLeft(node)
 
     def catch_up(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The trials that node 0 resumes after, for the nodes that keep no journal."""
+        """Send node 0's finished trials to the other nodes, which have no journal to resume."""
         first = self.gather([asdict(trial) for trial in trials])[0]
         return [Trial(**trial) for trial in first] if self._place.node else []
 
     def settle(self, trial: Trial) -> Trial:
-        """A trial fails on all nodes or on none, and with the error of the rank that caused it."""
+        """Return the trial as all nodes agree on it: if any failed, with the original error."""
 
-        def consequence(ending: list[str]) -> tuple[bool, bool, bool]:
+        def cause_first(ending: list[str]) -> tuple[bool, bool, bool]:
             status, reason = ending
             return status == "ok", bool(re.search(PEER_GONE, reason)), not reason.startswith("Rank")
 
-        status, reason = min(self.gather([trial.status, trial.reason or ""]), key=consequence)
+        status, reason = min(self.gather([trial.status, trial.reason or ""]), key=cause_first)
         if (status, reason) == (trial.status, trial.reason or ""):
             return trial
         return Trial(case=trial.case, number=trial.number, status=status, reason=reason)
@@ -143,7 +143,7 @@ class Peers:
                 link.connection.settimeout(None)
                 self._links[node] = link
 
-    def _call(self, deadline: float) -> None:
+    def _connect(self, deadline: float) -> None:
         place = self._place
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError):  # node 0 may not be listening yet
@@ -158,7 +158,7 @@ class Peers:
 
 
 def _server(place: Ranks) -> socket.socket:
-    """On every interface, as torchrun's is: on its own host, a name may stand for loopback."""
+    """Listen on every interface, as torchrun does: on its own host, a name may mean loopback."""
     try:
         if place.host.startswith("127."):
             return socket.create_server((place.host, place.port))

@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -23,7 +23,7 @@ _MOST_SILENT_POLLS = 30
 _NEVER_STARTS = ("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", "BadConstraints")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Resources:
     partition: str | None
     gpus: int
@@ -40,16 +40,16 @@ def require_slurm() -> None:
 
 
 class Queue:
-    """Each array has a name that is stored before it is submitted, so a resumed run finds it."""
+    """The run's job arrays. Names are stored before submission, so a resumed run finds them."""
 
     def __init__(self, store: Store, resources: Resources) -> None:
         self._store, self._resources = store, resources
         self._arrays: dict[str, list[str]] = store.read("arrays") if store.has("arrays") else {}
         self._explained: set[tuple[str, str]] = set()
 
-    def finish(self, tasks: Sequence[str], progress: Callable[[int, int], None]) -> None:
-        """Returns once each task is done, or has been lost twice, or the input was edited."""
-        pause, silent = _POLL_SECONDS[0], 0
+    def finish(self, tasks: Sequence[str], *, show_progress: bool) -> None:
+        """Submit tasks, and wait until each is done or lost twice, or the input was edited."""
+        pause, silent, shown = _POLL_SECONDS[0], 0, -1
         while True:
             queued = self._queued()  # first: a task that ends in between must not look lost
             done = self._store.names()
@@ -66,12 +66,14 @@ class Queue:
                     self._submit(lost)
                 elif queued.isdisjoint(left):
                     return
-                progress(len(tasks) - len(left), len(tasks))
+                if show_progress and shown != len(left):
+                    shown = len(left)
+                    print(f"[{len(tasks) - len(left)}/{len(tasks)}] jobs done", file=sys.stderr)
             time.sleep(pause)
             pause = min(pause * 1.05, _POLL_SECONDS[1])
 
     def cancel(self) -> None:
-        """What was cancelled on purpose gets its attempts back."""
+        """Cancel all jobs and forget them, so that they do not count as failed attempts."""
         for name in self._arrays:
             subprocess.run(["scancel", f"--name={name}"], capture_output=True, check=False)
         self._arrays = {}
@@ -80,7 +82,7 @@ class Queue:
     def last_error(self, task: str) -> str:
         for name, tasks in reversed(self._arrays.items()):
             if task in tasks:
-                index = f"_{tasks.index(task)}" * (len(tasks) > 1)
+                index = f"_{tasks.index(task)}" if len(tasks) > 1 else ""
                 for log in (self._store.folder / "logs" / name).glob(f"*{index}_0_log.err"):
                     return log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]
         return ""
@@ -88,13 +90,8 @@ class Queue:
     def _queued(self) -> set[str] | None:
         if not self._arrays:
             return set()
-        asked = [
-            "squeue",
-            "--noheader",
-            "--array",
-            "--format=%j %K %t %F %r",
-            f"--name={','.join(self._arrays)}",
-        ]
+        names = f"--name={','.join(self._arrays)}"
+        asked = ["squeue", "--noheader", "--array", "--format=%j %K %t %F %r", names]
         done = subprocess.run(asked, capture_output=True, text=True, check=False)
         if done.returncode:
             return None
@@ -107,8 +104,8 @@ class Queue:
         if reason != "None" and (job, reason) not in self._explained:
             self._explained.add((job, reason))
             advice = " It cannot start: check --cpus, --gpus, --time and --partition."
-            hopeless = reason in _NEVER_STARTS
-            print(f"Job {job} is pending: {reason}.{advice * hopeless}", file=sys.stderr)
+            ending = advice if reason in _NEVER_STARTS else ""
+            print(f"Job {job} is pending: {reason}.{ending}", file=sys.stderr)
 
     def _submit(self, tasks: list[str]) -> None:
         import submitit
@@ -131,15 +128,12 @@ class Queue:
             **{key: value for key, value in options.items() if value},
         )
         folder = str(self._store.folder.resolve())
+        commands = [python_command("trainsweep.cluster.node", folder, task) for task in tasks]
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # it prints what it then raises
-                executor.map_array(
-                    subprocess.call,
-                    [python_command("trainsweep.cluster.node", folder, t) for t in tasks],
-                )
+                executor.map_array(subprocess.call, commands)
         except RuntimeError as error:
             del self._arrays[name]
             self._store.write("arrays", self._arrays)
-            raise InputError(
-                f"Slurm refused the job: {' '.join(str(error).split())[:400]}"
-            ) from None
+            reason = " ".join(str(error).split())[:400]
+            raise InputError(f"Slurm refused the job: {reason}") from None

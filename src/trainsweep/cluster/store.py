@@ -80,7 +80,7 @@ def changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def unfinished_folder(request: Request, keyword: str) -> Path | None:
-    """That of `--out` or, without one, the latest in results/ with these options on any device."""
+    """The folder of an unfinished Slurm run: beside `--out`, or the latest with these options."""
     if request.out:
         store = Store.beside(request.out)
         return store.folder if store.has("request") else None
@@ -99,7 +99,7 @@ def task_count(cases: int, repeats: int) -> int:
 
 
 def trials_of_task(task: int, cases: int, repeats: int) -> list[tuple[int, int]]:
-    """Each trial's case and number. Tasks start in order, which interleaves the cases."""
+    """A task's trials, as (case index, trial number). Consecutive tasks interleave the cases."""
     size = math.ceil(cases * repeats / _MOST_TASKS)
     places = range(task * size, min((task + 1) * size, cases * repeats))
     return [(place % cases, place // cases) for place in places]

@@ -39,13 +39,13 @@ class Probe:
     case: Case
     trial: Trial
     duration: float
-    """What another trial of it would take."""
+    """The wall-clock seconds that another trial of it would take."""
     epochs: float = 1.0
-    """To reach the baseline's score."""
+    """The epochs that it needs to reach the baseline's score."""
 
     @property
     def cost(self) -> float:
-        """What the search makes small: seconds for a sample, times the epochs needed."""
+        """The value that the search minimises: seconds per sample, times the epochs needed."""
         return (self.trial.seconds_per_sample or math.inf) * self.epochs
 
     @property
@@ -58,9 +58,8 @@ class Probe:
 
     @property
     def setup_seconds(self) -> float:
-        return sum(
-            self.trial.readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds")
-        )
+        readings = self.trial.readings
+        return sum(readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds"))
 
     def excess(self, limits: ResourceLimits) -> float:
         """How many times over the limits it is. 1 if it is within them."""
@@ -81,7 +80,7 @@ class TrialBudget:
         self.dropped: dict[str, str] = {}
         """The candidates that the budget had no room for, and what each would have changed."""
         self.lacking_seconds = 0.0
-        """The most that any of them lacked."""
+        """The largest amount of time by which one of those did not fit."""
 
     def case(self, changes: Mapping[str, Any]) -> Case:
         return make_case(self.workload, self.facts, {}, changes)
@@ -96,13 +95,12 @@ class TrialBudget:
         return self._measure({})
 
     def probe(self, changes: Changes, best: Probe) -> Probe | None:
-        """None if measuring and then confirming it would not fit in the budget."""
+        """Measure these changes. None if that and confirming them would not fit in the budget."""
         if known := self.probes.get(self.case(changes).id):
             return replace(known, changes=changes)
         extra = self._repeated_setup(changes, best)
-        compiling = _COMPILE_SECONDS * (
-            bool(changes.get("compile")) and not best.settings["compile"]
-        )
+        newly_compiled = changes.get("compile") and not best.settings["compile"]
+        compiling = _COMPILE_SECONDS if newly_compiled else 0
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
         if (lacking := time.monotonic() + best.duration + extra + compiling - latest) > 0:
             case = self.case(changes)
@@ -116,9 +114,8 @@ class TrialBudget:
         """The time to keep for confirming the baseline, the best and the flags alone."""
         baseline = self.probes[self.case({}).id]
         flags = 0 if set(best.changes) <= set(FLAGS) else best.duration
-        return (CONFIRMATIONS + 0.5) * (
-            baseline.duration + best.duration + flags
-        ) + _CLOSING_SECONDS
+        one_round = baseline.duration + best.duration + flags
+        return (CONFIRMATIONS + 0.5) * one_round + _CLOSING_SECONDS
 
     def seconds_left(self) -> float:
         return self.deadline - _CLOSING_SECONDS - time.monotonic()
@@ -133,7 +130,7 @@ class TrialBudget:
         return trial
 
     def ask(self, case: Case, task: Task[Answer], seed: int = 0) -> Answer | Failure:
-        """Do another task than a trial, within the time that the last trial had."""
+        """Run a task other than a trial, under the same deadline as the last trial."""
         scenario = self.plan.scenario
         limits = TimeLimits(scenario.timeout, scenario.setup_timeout, self._job_deadline)
         return self._runner.ask(case, task, limits, seed_offset=seed)
@@ -155,14 +152,13 @@ class TrialBudget:
             raise InputError(f"{self.workload.name}: {trial.reason}")
         self.record(case, trial)
         compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
-        self.probes[case.id] = Probe(
-            changes, case, trial, time.monotonic() - began - 0.8 * compiling
-        )
+        duration = time.monotonic() - began - 0.8 * compiling
+        self.probes[case.id] = Probe(changes, case, trial, duration)
         print(trial_line("search", trial), file=sys.stderr)
         return self.probes[case.id]
 
     def _repeated_setup(self, changes: Changes, best: Probe) -> float:
-        """Putting transformed data on the device reads all of it, in every trial."""
+        """Estimate the extra set-up seconds per trial of loading all data onto the device."""
         settings = to_flat(self.case(changes).settings)
         reads_all = (settings["data_on"], settings["transform_on"]) == ("device", "cpu")
         before = best.settings["data_on"], best.settings["transform_on"]

@@ -20,7 +20,7 @@ FLAGS = (
     "fused_optimizer",
     "compile",
 )
-"""What a line or two can switch on in one's own script. The rest needs `Trainer`."""
+"""The settings that a line or two can switch on in one's own script. The rest needs `Trainer`."""
 _MOST_WORKERS = 32
 _GRAPH: Changes = {"cuda_graph": True, "sleep_on_sync": True}
 
@@ -44,7 +44,7 @@ class Situation:
 
 
 def moves(at: Situation) -> Iterator[list[Changes]]:
-    """Each is a change, then what to try instead if it cannot run.
+    """Yield the moves to try. A move is a change, followed by fallbacks in case it cannot run.
 
     Changes that pay only together come together: behind a loader, a CUDA graph gains nothing.
     """
@@ -72,7 +72,7 @@ def loader_changes(at: Situation) -> Changes:
 
 
 def _on_device(at: Situation) -> list[Changes]:
-    raw: list[Changes] = [{"data_on": "device", "transform_on": "device"}] * at.has_raw_data
+    raw = [{"data_on": "device", "transform_on": "device"}] if at.has_raw_data else []
     return [*raw, {"data_on": "device"}]
 
 
@@ -109,7 +109,7 @@ def _device(at: Situation) -> Iterator[list[Changes]]:
 
 
 def larger_batch(settings: Mapping[str, Any], samples: int | None) -> Changes:
-    """Four times as large, while an epoch keeps at least eight updates."""
+    """A batch four times as large, or no change if an epoch would have under eight updates."""
     size = settings["batch_size"]
     if not isinstance(size, int) or 32 * size * settings["accumulation_steps"] > (samples or 2**21):
         return {}

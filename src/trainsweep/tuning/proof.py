@@ -1,4 +1,4 @@
-"""After the search: does the winner train the same, and is its gain more than the search's luck?"""
+"""Checks after the search: that the winner trains the same, and that its gain is not luck."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MOST_CONFIRMATIONS = 5
 
 @dataclass
 class Finalist:
-    """A case, and its fresh trials."""
+    """A case that came out of the search, and the fresh trials that confirm it."""
 
     probe: Probe
     trials: list[Trial] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Finalist:
 
 
 def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
-    """Whether the case may stand, and a sentence on why."""
+    """Compare a case's first losses with the baseline's. Returns whether it passes, and why."""
     trials, baseline = search.trials, search.baseline
     if probe.settings["batch_size"] != baseline.settings["batch_size"]:
         return True, "With another batch size, the loss curves cannot be compared step by step."
@@ -68,25 +68,21 @@ def curve_gap(found: Sequence[float], wanted: Sequence[float]) -> float:
 
 
 def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
-    """Fresh trials in turn: as many as fit, up to five, decided before any is seen."""
+    """Run fresh trials of the finalists in turn. Their number is fixed before any is seen."""
     trials = search.trials
     rounds = int(trials.seconds_left() / sum(finalist.probe.duration for finalist in finalists))
     for number in range(min(max(rounds, CONFIRMATIONS), _MOST_CONFIRMATIONS)):
         for finalist in finalists:
-            trial = trials.confirm(finalist.probe, number + 1)
+            probe = finalist.probe
+            trial = trials.confirm(probe, number + 1)
             if trial is None or (trial.status == "timeout" and trials.seconds_left() <= 0):
                 return
             epochs = 1.0
-            if (
-                search.target is not None
-                and "batch_size" in finalist.probe.changes
-                and finalist is not finalists[0]
-            ):
-                epochs = search.epochs_to_target(
-                    finalist.probe, int(2 * finalist.probe.epochs + 1), number + 1
-                )
+            other_batch = "batch_size" in probe.changes and finalist is not finalists[0]
+            if search.target is not None and other_batch:
+                epochs = search.epochs_to_target(probe, int(2 * probe.epochs + 1), number + 1)
                 if trials.seconds_left() <= 0:
                     return
-            trials.record(finalist.probe.case, trial)
+            trials.record(probe.case, trial)
             finalist.trials.append(trial)
             finalist.costs.append((trial.seconds_per_sample or math.inf) * epochs)

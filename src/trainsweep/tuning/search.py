@@ -1,7 +1,6 @@
 """The search: follow the bottleneck, then drop each change that adds nothing."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from trainsweep.analysis.diagnosis import diagnose
@@ -37,8 +36,9 @@ class Search:
         return self._grow_batch(best) if "batch" in self.allow else best
 
     def flags_alone(self, best: Probe) -> Changes:
-        """The best loader that was seen, with those of the winner's changes that are flags."""
-        plain = [p for p in self._usable() if set(p.changes) <= set(FLAGS)]
+        """The changes that need no `Trainer`: the winner's flags, and the best loader seen."""
+        usable = (p for p in self.trials.probes.values() if p.excess(self.limits) == 1)
+        plain = [p for p in usable if self._valid(p) and set(p.changes) <= set(FLAGS)]
         loader = min(plain, key=lambda probe: probe.cost, default=self.baseline).changes
         if not any("persistent_workers" in probe.changes for probe in self.trials.probes.values()):
             loader = loader | loader_changes(self._situation(self.baseline))
@@ -47,11 +47,6 @@ class Search:
             return flags
         # Compiling or learning anew for this side answer would cost as much as the whole search.
         return {k: v for k, v in (flags | loader).items() if k not in ("compile", "batch_size")}
-
-    def _usable(self) -> Iterable[Probe]:
-        return (
-            p for p in self.trials.probes.values() if self._valid(p) and p.excess(self.limits) == 1
-        )
 
     def _valid(self, probe: Probe) -> bool:
         if probe.trial.status != "ok" or probe.settings["reuse_batch"]:
@@ -65,12 +60,8 @@ class Search:
         tried: list[tuple[list[Changes], object]] = []
         while True:
             # A change that gained nothing gets another chance once the data comes another way.
-            situation, feed = (
-                self._situation(best),
-                (best.settings["data_on"], best.settings["transform_on"]),
-            )
-            fresh = (move for move in moves(situation) if (move, feed) not in tried)
-            move = next(fresh, None)
+            feed = best.settings["data_on"], best.settings["transform_on"]
+            move = next((m for m in moves(self._situation(best)) if (m, feed) not in tried), None)
             if move is None:
                 return best
             tried.append((move, feed))
@@ -91,7 +82,7 @@ class Search:
         return probe
 
     def _beats(self, probe: Probe, other: Probe) -> bool:
-        """By the limits, then by speed and, where that is equal, by CPU load."""
+        """Whether `probe` is better: first by the limits, then by speed, then by CPU load."""
         if not self._valid(probe) or not self._valid(other):
             return self._valid(probe)
         excess = probe.excess(self.limits), other.excess(self.limits)

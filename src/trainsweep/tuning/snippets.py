@@ -1,4 +1,4 @@
-"""A tuning as things to use: lines of code to paste, and a scenario file."""
+"""A tuning's outcome as lines of code to paste, and as a scenario file."""
 
 import json
 import keyword
@@ -30,7 +30,6 @@ def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
     }
     lines += [line for key, line in setup.items() if changes.get(key)]
     amp = changes.get("amp", "off")
-    lines += [f'scaler = torch.amp.GradScaler("{device}")'] * (amp == "fp16")
     step = []
     if changes.get("pin_memory"):
         step.append("x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)")
@@ -40,18 +39,19 @@ def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
         dtype = "torch.bfloat16" if amp == "bf16" else "torch.float16"
         step += [f'with torch.autocast("{device}", {dtype}):', "    loss = ...  # the forward pass"]
     if amp == "fp16":
+        lines.append(f'scaler = torch.amp.GradScaler("{device}")')
         step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
     return [*lines, "# In each step:", *step] if step else lines
 
 
 def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
-    """They build the workload as the trials did, so that they train what was measured."""
+    """Code that trains with the winning settings, building the workload as the trials did."""
     trials, settings = tuning.search.trials, _best_settings(tuning)
     workload, data = trials.workload, trials.plan.scenario.data
     if Path(workload.file) in suite.workloads().values():
         return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
     ranks, imports, setup = settings["parallel"] == "ddp", _import_lines(workload), []
-    arguments = ["settings=settings"] * ("settings" in trials.facts.supplied)
+    arguments = ["settings=settings"] if "settings" in trials.facts.supplied else []
     if data is not None:
         imports.insert(0, "from pathlib import Path")
         arguments.append(f"data=Path({str(data)!r})")
@@ -70,22 +70,22 @@ def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
         rest = "replace(settings, args={})"
     built = f"{workload.function}({', '.join(arguments)})"
     return [
-        *["# Start this with: torchrun --nproc-per-node=gpu"] * ranks,
+        *(["# Start this with: torchrun --nproc-per-node=gpu"] if ranks else []),
         *imports,
         "from trainsweep import Settings, Trainer",
         f"settings = Settings.load({str(scenario_file)!r})",
         *setup,
-        f"trainer = Trainer({built}, {rest}{', device=device' * bool(setup)})",
+        f"trainer = Trainer({built}, {rest}{', device=device' if setup else ''})",
         "for batch in trainer.batches():  # one epoch",
         "    loss = trainer.step(batch)",
     ]
 
 
 def _import_lines(workload: WorkloadRef) -> list[str]:
-    """For a script in the folder that `tune` ran in."""
+    """Code that imports the workload, for a script in the folder that `tune` ran in."""
     file, name = Path(workload.file), workload.function
     folder = os.path.relpath(file.parent)
-    lines = [f"import sys; sys.path.insert(0, {folder!r})"] * (folder != ".")
+    lines = [f"import sys; sys.path.insert(0, {folder!r})"] if folder != "." else []
     if file.stem.isidentifier() and not keyword.iskeyword(file.stem):
         return [*lines, f"from {file.stem} import {name}"]
     return [*lines, f"import importlib; {name} = importlib.import_module({file.stem!r}).{name}"]
@@ -96,7 +96,7 @@ def _best_settings(tuning: Tuning) -> dict[str, Any]:
 
 
 def best_scenario(tuning: Tuning, folder: Path) -> str:
-    """Its baseline is the winner, whether it is laid over the defaults or over the workload's."""
+    """The text of best.toml: each setting that differs from the defaults or the workload's own."""
     trials, settings = tuning.search.trials, _best_settings(tuning)
 
     def relative(path: Path | str) -> str:
@@ -105,14 +105,11 @@ def best_scenario(tuning: Tuning, folder: Path) -> str:
     name = trials.workload.name
     if Path(trials.workload.file) not in suite.workloads().values():
         name = relative(trials.workload.file) + name.removeprefix(Path(trials.workload.file).stem)
-    top = {"workload": name} | (
-        {"data": relative(data)} if (data := trials.plan.scenario.data) else {}
-    )
-    own = {
-        k: v
-        for k, v in settings.items()
-        if v != DEFAULTS.get(k) or v != trials.facts.baseline.get(k)
-    }
+    top = {"workload": name}
+    if data := trials.plan.scenario.data:
+        top["data"] = relative(data)
+    baseline = trials.facts.baseline
+    own = {k: v for k, v in settings.items() if v != DEFAULTS.get(k) or v != baseline.get(k)}
 
     def lines(table: Mapping[str, Any]) -> str:
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())

@@ -27,30 +27,22 @@ class Tuning:
     notes: list[str] = field(default_factory=list)
     searched: bool = False
     within_limits: bool = True
-    """Whether the baseline was, in its fresh trials."""
+    """Whether the baseline kept within the resource limits in its fresh trials."""
 
 
 def tune(
-    runner: Runner,
-    *,
-    budget: float,
-    allow: frozenset[str],
-    limits: ResourceLimits,
-    path: Path,
+    runner: Runner, *, budget: float, allow: frozenset[str], limits: ResourceLimits, path: Path
 ) -> Tuning:
-    """Search and confirm, within `budget` seconds from the runner's start, into a result."""
+    """Search and confirm within `budget` seconds of the runner's start. Saves to `path`."""
     journal = open_journal(path, runner.plan.header([]))
-    trials, ready = (
-        TrialBudget(runner, journal, runner.began + budget),
-        time.monotonic() - runner.began,
-    )
+    trials = TrialBudget(runner, journal, runner.began + budget)
+    ready = time.monotonic() - runner.began
     try:
         baseline = trials.start()
         tuning = Tuning(Search(trials, baseline, limits, allow), Finalist(baseline))
         # With room to spare: other cases may start more slowly, and so may the next try.
-        needed = 1.5 * (
-            ready + _LEAST_TRIALS * max(baseline.duration, 2) + trials.reserve(baseline)
-        )
+        search_seconds = _LEAST_TRIALS * max(baseline.duration, 2)
+        needed = 1.5 * (ready + search_seconds + trials.reserve(baseline))
         advice = _ask_for(needed)
         if baseline.trial.status == "timeout" and trials.seconds_left() <= 3:
             tuning.notes.append(f"The budget ran out during the baseline's first trial. {advice}")
@@ -62,7 +54,7 @@ def tune(
             )
         else:
             tuning.searched = True
-            _prove(tuning, tuning.search.run())
+            _confirm_winner(tuning, tuning.search.run())
             if trials.dropped:
                 untried = "; ".join(dict.fromkeys(trials.dropped.values()))
                 more = _ask_for(max(budget + 1.5 * trials.lacking_seconds, needed))
@@ -82,18 +74,16 @@ def _ask_for(seconds: float) -> str:
     return f"Give it --budget {10 * math.ceil(seconds / 10)} or more."
 
 
-def _prove(tuning: Tuning, best: Probe) -> None:
+def _confirm_winner(tuning: Tuning, best: Probe) -> None:
     search, trials = tuning.search, tuning.search.trials
     changes = search.flags_alone(best)
     # It goes straight to confirmation, so it needs no trial of its own first.
-    flags = trials.probes.get(trials.case(changes).id) or replace(
-        search.baseline, case=trials.case(changes)
-    )
+    case = trials.case(changes)
+    flags = trials.probes.get(case.id) or replace(search.baseline, case=case)
     flags = best if flags.case == best.case else replace(flags, changes=changes)
     trials.end_search()
-    candidates = list(
-        {p.case.id: p for p in (best, flags) if p.case != search.baseline.case}.values()
-    )
+    distinct = {probe.case.id: probe for probe in (best, flags)}
+    candidates = [probe for probe in distinct.values() if probe.case != search.baseline.case]
     while candidates:
         same, sentence = check_curve(search, candidates[0])
         tuning.notes.append(
@@ -108,22 +98,19 @@ def _prove(tuning: Tuning, best: Probe) -> None:
     confirm(search, finalists)
 
     def within_limits(finalist: Finalist) -> bool:
-        excess = sorted(
-            replace(finalist.probe, trial=trial).excess(search.limits) for trial in finalist.trials
-        )
+        probes = (replace(finalist.probe, trial=trial) for trial in finalist.trials)
+        excess = sorted(probe.excess(search.limits) for probe in probes)
         return bool(excess) and excess[len(excess) // 2] == 1
 
-    def stands(finalist: Finalist) -> bool:
-        """Where the baseline breaks the limits, keeping them is gain enough."""
+    def qualifies(finalist: Finalist) -> bool:
+        """Whether it keeps the limits, and either is faster or the baseline breaks them."""
         rescues = finalist.gain(tuning.baseline) is not None and not within_limits(tuning.baseline)
         return within_limits(finalist) and (finalist.beats(tuning.baseline) or rescues)
 
-    standing = [finalist for finalist in finalists[1:] if stands(finalist)]
+    qualified = [finalist for finalist in finalists[1:] if qualifies(finalist)]
     tuning.within_limits = within_limits(tuning.baseline) or not tuning.baseline.trials
-    tuning.winner = standing[0] if standing and standing[0] is finalists[1] else None
-    tuning.flags = next(
-        (finalist for finalist in standing if finalist.probe.case == flags.case), None
-    )
+    tuning.winner = qualified[0] if qualified and qualified[0] is finalists[1] else None
+    tuning.flags = next((f for f in qualified if f.probe.case == flags.case), None)
     if tuning.winner is None:
         gain = finalists[1].gain(tuning.baseline)
         if gain is None:
