@@ -47,19 +47,19 @@ class Repository:
         if found:
             return found.strip()
         shallow = (git(self.root, "rev-parse", "--is-shallow-repository") or "").strip() == "true"
-        branch = ref.removeprefix("origin/")
+        branch, depth = ref.removeprefix("origin/"), "--depth=1 " if shallow else ""
         if "~" in ref or "^" in ref:
             fetch = "git fetch --unshallow" if shallow else None
         elif len(ref) == 40 and all(c in "0123456789abcdef" for c in ref):
-            fetch = f"git fetch {'--depth=1 ' * shallow}origin {ref}"
+            fetch = f"git fetch {depth}origin {ref}"
         else:
             target = f"refs/remotes/{ref}" if branch != ref else ref
-            fetch = f"git fetch {'--depth=1 ' * shallow}origin {shlex.quote(f'{branch}:{target}')}"
+            fetch = f"git fetch {depth}origin {shlex.quote(f'{branch}:{target}')}"
         clone = "this shallow clone" if shallow else "this repository"
         raise InputError(f"{clone} has no commit {ref}." + (f" Fetch it: {fetch}" if fetch else ""))
 
     def export(self, commit: str, target: Path) -> None:
-        """Through an index of its own. Unlike `git archive`, it leaves nothing out."""
+        """Write out a commit, through a temporary index: `git archive` can leave files out."""
         target.mkdir(parents=True)
         index = {"GIT_INDEX_FILE": str(target.with_suffix(".index"))}
         steps = (("read-tree", commit), ("checkout-index", "--all", f"--prefix={target}/"))
@@ -77,9 +77,8 @@ class Repository:
         for name in self._names("ls-files", "-z", "--cached", "--others", "--exclude-standard"):
             source, copy = self.root / name, target / name
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink() or (
-                source.is_file() and source.stat().st_size <= _LARGEST_COPY_BYTES
-            ):
+            small = source.is_file() and source.stat().st_size <= _LARGEST_COPY_BYTES
+            if small or source.is_symlink():
                 shutil.copy2(source, copy, follow_symlinks=False)
             elif source.is_file():
                 copy.symlink_to(source)
@@ -92,7 +91,7 @@ class Repository:
         return [name for name in others if not name.endswith(_CODE)]
 
     def copy_untracked(self, target: Path) -> None:
-        """The data and build products that git does not hold, where `target` has none."""
+        """Copy or link the data and build products that git does not track and `target` lacks."""
         ignored = self._names(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
@@ -118,25 +117,18 @@ class Repository:
 
 
 def _is_small(path: Path) -> bool:
-    inside = (
-        list(itertools.islice(path.rglob("*"), _MOST_COPIED_FILES + 1)) if path.is_dir() else []
-    )
+    inside = list(itertools.islice(path.rglob("*"), _MOST_COPIED_FILES + 1))  # none in a file
     plain = all(not p.is_symlink() and (p.is_file() or p.is_dir()) for p in (path, *inside))
     few = len(inside) <= _MOST_COPIED_FILES
     return plain and few and sum(p.stat().st_size for p in (path, *inside)) <= _LARGEST_COPY_BYTES
 
 
 def run_setup(command: str, folder: Path, side: str) -> None:
-    done = subprocess.run(
-        command,
-        shell=True,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=sys.__stderr__,
-        check=False,
+    status = subprocess.call(
+        command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, stdout=sys.__stderr__
     )
-    if done.returncode:
-        raise InputError(f"--setup failed for {side}, with status {done.returncode}.")
+    if status:
+        raise InputError(f"--setup failed for {side}, with status {status}.")
 
 
 def differing_dependencies(first: Path, second: Path) -> list[str]:

@@ -71,15 +71,15 @@ def compare_to_ref(
                 _require_own_code(old, ref)
         while True:
             found = gate([old.result()], [new.result()], rules)
-            finding = next_pair(found)
-            if finding is None or time.monotonic() > deadline:
+            unclear = next_pair(found)
+            if unclear is None or time.monotonic() > deadline:
                 break
-            assert finding.before is not None
-            assert finding.after is not None
-            pair = finding.before.id, finding.after.id
-            for side, case_id in _turns(old, new, [pair], len(finding.before.trials)):
+            assert unclear.before is not None
+            assert unclear.after is not None
+            pair = unclear.before.id, unclear.after.id
+            for side, case_id in _turns(old, new, [pair], len(unclear.before.trials)):
                 side.measure(case_id)
-    if finding is not None:
+    if unclear is not None:
         notes.append(f"The budget of {budget:g} s ran out before every case was clear.")
     return replace(found, notes=[*notes, *found.notes])
 
@@ -87,7 +87,7 @@ def compare_to_ref(
 def _turns(
     old: _Side, new: _Side, pairs: list[tuple[str | None, str | None]], number: int
 ) -> Iterator[tuple[_Side, str]]:
-    """The sides swap places each round, so that neither always runs on a warmer machine."""
+    """Yield each side and case in turn. The order flips each round, so that warming up is fair."""
     for pair in pairs:
         turns = list(zip((old, new), pair, strict=True))
         yield from ((side, name) for side, name in turns[:: -1 if number % 2 else 1] if name)
@@ -112,20 +112,20 @@ def _sides(
     commit = repository.commit_of(ref)
     scenario = resolve_scenario(request, "cpu")
     with contextlib.ExitStack() as stack:
-        scratch = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-"))
-        ).resolve()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-"))
+        scratch = Path(folder).resolve()
         copies = scratch / "old", scratch / "new"
         repository.export(commit, copies[0])
         repository.copy_working_tree(copies[1])
         notes = []
         if files := differing_dependencies(*copies):
-            notes.append(
-                f"{', '.join(files)} changed, but both sides ran with the installed packages."
-            )
+            names = ", ".join(files)
+            notes.append(f"{names} changed, but both sides ran with the installed packages.")
         own = Path(scenario.source).resolve()
-        if lent := [n for n in repository.untracked() if repository.root / n != own]:
-            names = ", ".join(lent[:5]) + f" and {len(lent) - 5} more" * (len(lent) > 5)
+        if untracked := [n for n in repository.untracked() if repository.root / n != own]:
+            names = ", ".join(untracked[:5]) + (
+                f" and {len(untracked) - 5} more" if len(untracked) > 5 else ""
+            )
             notes.append(f"Both sides got these files, which git does not track: {names}.")
         if own.is_relative_to(repository.root) and git(
             repository.root, "diff-index", "-p", "--diff-filter=M", commit, "--", str(own)
@@ -142,9 +142,11 @@ def _sides(
                 run_setup(setup, copy, name)
             repository.copy_untracked(copy)
             borrowed = _borrow_workloads(scenario.workloads, repository, commit, copy)
-            tree = RepoCopy(str(repository.root), str(copy))
+            repo_copy = RepoCopy(str(repository.root), str(copy))
             try:
-                runner = stack.enter_context(Runner(request, launcher=launcher, repo_copy=tree))
+                runner = stack.enter_context(
+                    Runner(request, launcher=launcher, repo_copy=repo_copy)
+                )
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             header = runner.plan.header(runner.plan.cases)
@@ -164,6 +166,7 @@ def _sides(
 def _borrow_workloads(
     workloads: tuple[WorkloadRef, ...], repository: Repository, commit: str, copy: Path
 ) -> set[str]:
+    """Add the workload files that `copy` lacks. Returns those that come from the working tree."""
     borrowed, root = set(), repository.root
     for file in (Path(workload.file).resolve() for workload in workloads):
         if file.is_relative_to(root):

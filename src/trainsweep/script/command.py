@@ -1,31 +1,25 @@
-"""Running a command as if nothing stood between it and the shell."""
+"""Running a child command with signals and exit status passed through, as a shell would."""
 
 import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from signal import SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 
-_PASSED_ON = {
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
+_PASSED_ON = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}
 _FROM_THE_KERNEL = 0x80
 
 
 class Command:
-    """Create it before any thread starts, so that every signal comes to `running`."""
+    """A child process. Create it before any thread starts, so that `running` gets every signal."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, SIGCHLD})
 
     def start(self, arguments: Sequence[str]) -> int:
-        """Returns its process id."""
+        """Start the command with the DataLoader hook on its PYTHONPATH. Returns its process id."""
         path = [str(Path(__file__).parent / "hook"), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(
             arguments,
@@ -37,21 +31,17 @@ class Command:
         return self.process.pid
 
     def running(self, seconds: float) -> Iterator[None]:
-        """Yields about that often, until the command ends."""
+        """Forward signals to the command, and yield about every `seconds` until it ends."""
         while self.process.poll() is None:
-            received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, seconds)
+            info = signal.sigtimedwait({*_PASSED_ON, SIGCHLD}, seconds)
             # The terminal sends Ctrl-C to the command too, and a second one could cut its clean-up.
-            if (
-                received
-                and received.si_signo in _PASSED_ON
-                and received.si_code != _FROM_THE_KERNEL
-            ):
-                self.process.send_signal(received.si_signo)
+            if info and info.si_signo in _PASSED_ON and info.si_code != _FROM_THE_KERNEL:
+                self.process.send_signal(info.si_signo)
             if self.process.poll() is None:
                 yield
 
     @property
     def status(self) -> int:
-        """As a shell reports it."""
+        """The exit status as a shell reports it: 128 + N after signal N."""
         code = self.process.returncode
         return 128 - code if code < 0 else code

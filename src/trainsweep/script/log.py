@@ -1,4 +1,4 @@
-"""Readings of a watched command over time, and what they come to."""
+"""Readings of a watched command over time, and their summary."""
 
 import contextlib
 import json
@@ -67,7 +67,7 @@ class Log:
         }
 
     def summary(self) -> Readings:
-        """From the first batch to the last or, without a loader, while the GPU worked."""
+        """The readings from the first batch to the last or, with no loader, while the GPU ran."""
         loaders, moments = self.loaders(), self.polls
         busy = [m.time for m in moments if any(m.gpus[card].utilization for card in self._used)]
         edges = [loader[edge] for loader in loaders for edge in ("first", "last")] or busy
@@ -95,7 +95,7 @@ _GPU_READINGS = (
 
 
 def _merged(loaders: list[Readings], span: float) -> list[Readings]:
-    """The same loader in several processes is one, the most waited for first."""
+    """Sum each loader over the processes that have it. The longest wait comes first."""
     groups: dict[str, list[Readings]] = {}
     for loader in loaders:
         groups.setdefault(f"{loader['place']} {loader['settings']}", []).append(loader)
@@ -104,8 +104,7 @@ def _merged(loaders: list[Readings], span: float) -> list[Readings]:
             "place": group[0]["place"],
             "settings": group[0]["settings"],
             "batches": (batches := sum(loader["batches"] for loader in group)),
-            "batches_per_second": batches
-            / max(*(each["last"] - each["first"] for each in group), 1e-9),
+            "batches_per_second": batches / max(*(g["last"] - g["first"] for g in group), 1e-9),
             "wait_seconds": (waited := statistics.fmean(each["wait_seconds"] for each in group)),
             "wait_share": min(waited / span, 1),
         }

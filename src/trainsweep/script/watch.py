@@ -68,9 +68,7 @@ def _live_line(readings: Readings) -> str:
         {"batches_per_second": "{:,.1f} batches/s", "data_wait_share": "{:.0%} waiting"},
     )
     parts = (
-        ", ".join(
-            form.format(values[key]) for key, form in group.items() if values[key] is not None
-        )
+        ", ".join(text.format(values[k]) for k, text in group.items() if values[k] is not None)
         for group in groups
     )
     return f"[watch {readings['seconds']:.0f} s] {' | '.join(filter(None, parts))}"

@@ -33,7 +33,7 @@ def _save() -> None:
 
 
 def _record_of(loader: Any, began: float) -> dict[str, Any]:
-    """Loaders from one line with equal settings count as one, as some are rebuilt each epoch."""
+    """A loader's counters, keyed by line and settings, as some loaders are rebuilt each epoch."""
     settings = {name: getattr(loader, name, None) for name in _SETTINGS}
     if settings["batch_size"] is None:
         settings["batch_size"] = getattr(loader.batch_sampler, "batch_size", None)
@@ -99,7 +99,7 @@ class _WhenImported:
 
 
 def _install() -> None:
-    """Then runs the `sitecustomize` that this one hides, if there is one."""
+    """Install the import hook, then run any `sitecustomize` that this one hides."""
     sys.meta_path.insert(0, _WhenImported())
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).parent)]
     ours = sys.modules.pop("sitecustomize")
