@@ -51,14 +51,14 @@ def record(card, segments, weights, gpu=None):
     watching = recorder.Recorder([gpu or card])
     card.users += 1
     tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now, size=1)
-    watching.mark(0)
+    watching.mark(0, tree)
     for number, (utilization, watts) in enumerate(segments, start=1):
         for tick in range(5):
             card.now = number - 1 + 0.1 + 0.2 * tick
-            watching.poller.poll(tree)  # NVML lags: this still shows the period before
+            watching.poll(tree)  # NVML lags: this still shows the period before
             card.utilization = utilization
         card.now, card.joules = number, card.joules + watts
-        watching.mark(number)
+        watching.mark(number, tree)
     return watching.readings(weights, samples=1000)
 
 

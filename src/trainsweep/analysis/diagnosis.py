@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.ranking import Ranking, changed, differences, training_of
+from trainsweep.analysis.reliability import doubt_about
 from trainsweep.analysis.statistics import Ratio, speedup, times
 from trainsweep.plan.settings import DEFAULTS, from_flat
 from trainsweep.plan.support import Hardware, obstacle
@@ -56,6 +57,8 @@ def diagnose(
 def diagnose_case(case: CaseResult, machine: Mapping[str, Any]) -> Diagnosis | None:
     if case.workload is None or case.status != "ok":
         return None
+    if doubt := doubt_about(case):
+        return Diagnosis(None, doubt)
     return diagnose(
         on_gpu=bool(machine.get("gpu")),
         utilization=case.number("gpu_utilization"),
@@ -152,6 +155,7 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     training = training_of(case)
     alike = ranking.by_training[training][:_RIVALS] if training else []
     gains = [(c, speedup(c.trials, case.trials)) for c in alike if c.trials and case.trials]
+    gains = [(peer, ratio) for peer, ratio in gains if not peer.disturbed]
     gains = [(peer, ratio) for peer, ratio in gains if _is_gain(ratio)]
     if not gains:
         step = remedy(bottleneck_of(case, machine), case.settings, machine, _refused(ranking))

@@ -100,8 +100,8 @@ def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult
     if not any(own.id == best.id and own.status != "not_run" for own in machine.cases):
         found.append(f"{machine.name} did not try {leader.name}'s best case")
     for side, own in ((leader, best), (machine, case)):
-        if own.number("other_gpu_processes"):
-            found.append(f"another process used the GPU of {side.name}")
+        if own.disturbed:
+            found.append(f"{side.name} was disturbed ({own.disturbance})")
     return found
 
 

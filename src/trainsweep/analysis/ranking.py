@@ -12,6 +12,8 @@ from trainsweep.plan.cases import spell
 from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
 from trainsweep.result.records import CaseResult, Result
 
+_WORTHWHILE_GAIN = 1.25
+
 
 class Training(NamedTuple):
     """A precision and an effective batch. Only throughputs with equal ones can be compared."""
@@ -77,10 +79,20 @@ class Ranking:
             return []
         best = gains[0]
         others = (r for r in self.section(change) if r is not best and not r.is_baseline)
-        rivals = [row for row in others if len(row.case.trials) > 1]
+        rivals = [row for row in others if len(row.case.trials) > 1 and not row.case.disturbed]
         leads = [speedup(best.case.trials, row.case.trials) for row in rivals]
         pairs = zip(rivals, leads, strict=True)
         return [best, *(row for row, lead in pairs if lead.value <= 1 or not lead.differs)]
+
+    def undecided(self, change: Change) -> list[Row]:
+        """The section's cases that may be much faster than the baseline, for all this run shows."""
+        return [
+            row
+            for row in self.section(change)
+            if row.speedup and not row.is_baseline and not row.differs
+            if (row.speedup.high or 0) > _WORTHWHILE_GAIN
+            or any(r and r.case.disturbed for r in (row, self.baseline))
+        ]
 
 
 def rank(result: Result) -> list[Ranking]:
@@ -99,6 +111,9 @@ def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
         for case in cases
         if baseline and case is not baseline and _has_trials(case) and _has_trials(baseline)
     }
+    for case in cases:  # a disturbance can make any ratio, however steady the trials
+        if baseline and case.id in ratios and (case.disturbed or baseline.disturbed):
+            ratios[case.id] = Ratio(ratios[case.id].value)
     differs = dict(zip(ratios, significant_after_fdr(list(ratios.values())), strict=True))
     rows = [
         Row(

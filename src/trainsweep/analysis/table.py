@@ -27,7 +27,7 @@ _SPEED = (
     "speedup_high",
     "trials",
 )
-_REMARKS = ("bottleneck", "evidence", "throttling", "data", "notes")
+_REMARKS = ("disturbed", "bottleneck", "evidence", "throttling", "data", "notes")
 
 
 def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -68,6 +68,7 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
     return {
         **({"cost_per_million_samples": cost} if prices else {}),
         "bottleneck": diagnosis and diagnosis.bottleneck,
+        "disturbed": case.disturbed,
         "evidence": diagnosis and diagnosis.evidence,
         **case.settings,
         "file": result.file,

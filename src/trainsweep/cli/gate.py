@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Data, Device, Form, Format, Overrides, Repeats, option
+from trainsweep.cli.options import (
+    Data,
+    Device,
+    Form,
+    Format,
+    Overrides,
+    Repeats,
+    WholeEpochs,
+    option,
+)
 from trainsweep.errors import InputError
 
 
@@ -40,6 +49,7 @@ def gate(
     data: Data = None,
     device: Device = "auto",
     repeats: Repeats = None,
+    whole_epochs: WholeEpochs = False,
 ) -> None:
     """Fail on a regression, and not on noise."""
     from trainsweep.analysis import gate as analysis
@@ -61,9 +71,10 @@ def gate(
     if against is None:
         if len(arguments) != 2:
             raise InputError("give BASELINE and CANDIDATE, or --against GIT_REF and a scenario.")
-        if setup or out or overrides or data or repeats or device != "auto":
+        if setup or out or overrides or data or repeats or whole_epochs or device != "auto":
             raise InputError(
-                "--setup, --out, --set, --data, --device and --repeats need --against."
+                "--setup, --out, --set, --data, --device, --repeats and --whole-epochs need"
+                " --against."
             )
         found = analysis.gate(read_results(arguments[:1]), read_results(arguments[1:]), rules)
     else:
@@ -78,6 +89,7 @@ def gate(
             data=data,
             device=device,
             repeats=repeats,
+            whole_epochs=whole_epochs,
             budgeted=False,
         )
         found = compare_to_ref(against, request, rules, setup=setup, budget=budget, out=out)

@@ -37,4 +37,7 @@ Form = Annotated[Format, typer.Option("--format", case_sensitive=False, help="Ho
 Overrides = Annotated[
     list[str] | None, option("KEY=V1,V2", "Values that replace a key in every grid.", "--set")
 ]
+WholeEpochs = Annotated[
+    bool, typer.Option("--whole-epochs", help="Time whole epochs, however long they are.")
+]
 Repeats = Annotated[int | None, option("N", "Trials for each case.")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainsweep.cli.options import Data, Device, Overrides, Repeats, option
+from trainsweep.cli.options import Data, Device, Overrides, Repeats, WholeEpochs, option
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status
 from trainsweep.textfile import printable, warn
@@ -35,6 +35,7 @@ def run(
     data: Data = None,
     device: Device = "auto",
     repeats: Repeats = None,
+    whole_epochs: WholeEpochs = False,
     seed: Annotated[int | None, option("N", "Seeds weights and order.")] = None,
     keyword: Annotated[
         str, option("EXPR", "Only the matching cases, and the baseline.", "-k")
@@ -74,6 +75,7 @@ def run(
         data=data,
         device=device,
         repeats=repeats,
+        whole_epochs=whole_epochs,
         seed=seed,
         label=label,
         out=out,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Data, Device, WorkloadName, option
+from trainsweep.cli.options import Data, Device, WholeEpochs, WorkloadName, option
 from trainsweep.errors import InputError, choices_hint
 from trainsweep.textfile import printable
 
@@ -18,12 +18,13 @@ def tune(
     workload: WorkloadName,
     budget: Annotated[float, option("SECONDS", "For all of it.", min=1)] = 120,
     allow: Annotated[list[str] | None, option("precision,batch", "Widen the search.")] = None,
-    max_memory: Annotated[str | None, option("SIZE", "The most device memory, as in 8GiB.")] = None,
+    max_memory: Annotated[str | None, option("SIZE", "The most memory, as in 8GiB.")] = None,
     max_cores: Annotated[
         float | None, option("N", "The most CPU load, in cores.", min=0.01)
     ] = None,
     data: Data = None,
     device: Device = "auto",
+    whole_epochs: WholeEpochs = False,
     out: Annotated[Path | None, option("DIR", "By default a new folder in results/.")] = None,
 ) -> None:
     """Find the fastest settings that train the same, and prove the gain."""
@@ -43,7 +44,7 @@ def tune(
     ref = find_workload(workload, Path(), "the workload")
     folder = out or Path("results") / f"tune-{Path(ref.file).stem}-{datetime.now():%Y%m%d-%H%M%S}"
     scenario = Scenario(name="tune", source=workload, workloads=(ref,), min_time=1)
-    request = Request(scenario=scenario, data=data, device=device)
+    request = Request(scenario=scenario, data=data, device=device, whole_epochs=whole_epochs)
     tuning = tune_into(folder, request, budget, allowed, limits)
     blocks.show(tuning_blocks(tuning, folder / "best.toml"))
     from trainsweep.report.page import write_report

@@ -67,7 +67,7 @@ class Store:
 
 
 def request_entry(request: Request, keyword: str) -> dict[str, Any]:
-    names = ("scenario", "device", "repeats", "seed", "label")
+    names = ("scenario", "device", "repeats", "whole_epochs", "seed", "label")
     fields = {name: asdict(request)[name] for name in names}
     fields |= {"overrides": list(request.overrides), "data": request.data and str(request.data)}
     return {"request": fields, "keyword": keyword}
@@ -76,7 +76,11 @@ def request_entry(request: Request, keyword: str) -> dict[str, Any]:
 def changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     flags = {"scenario": "SCENARIO", "overrides": "--set", "keyword": "-k"}
     before, after = (entry["request"] | {"keyword": entry["keyword"]} for entry in (old, new))
-    return [flags.get(key, f"--{key}") for key in after if before.get(key) != after[key]]
+    return [
+        flags.get(key, f"--{key.replace('_', '-')}")
+        for key in after
+        if before.get(key) != after[key]
+    ]
 
 
 def unfinished_folder(request: Request, keyword: str) -> Path | None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.axes import NUMBERS, checked
+from trainsweep.plan.axes import NUMBERS, checked, flag
 from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
 from trainsweep.plan.thresholds import read_gate
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 
-_KEYS = ("workload", *NUMBERS, "data", "baseline", "grid", "gate")
+_KEYS = ("workload", *NUMBERS, "whole_epochs", "data", "baseline", "grid", "gate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Scenario:
     """Seconds for the whole run. With it, `repeats` is the most trials that a case gets."""
     seed: int = 0
     min_time: float = 2.0
+    whole_epochs: bool = False
     timeout: float = 300.0
     setup_timeout: float = 900.0
     target: float | None = None
@@ -69,6 +70,7 @@ def read_scenario(path: Path) -> Scenario:
         grids=_read_grids(document.get("grid", []), path, workloads),
         gate=read_gate(document.get("gate", {}), f"{path}: gate"),
         data=read_data(document, path),
+        whole_epochs=checked(flag, document.get("whole_epochs", False), f"{path}: whole_epochs"),
         **{
             key: checked(read, document[key], f"{path}: {key}")
             for key, read in NUMBERS.items()

@@ -39,7 +39,7 @@ def flatten(table: Any, where: str) -> dict[str, Any]:
 def reader_for(key: str, where: str) -> Reader:
     if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
         return argument
-    if key in NUMBERS or key == "data":
+    if key in NUMBERS or key in ("data", "whole_epochs"):
         raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
     if key not in AXES:
         raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")

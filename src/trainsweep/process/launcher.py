@@ -72,8 +72,8 @@ class Launcher:
                         tree = ProcessTree(event["pid"])
                     case "progress":
                         setup = event["setup"]
-                    case "mark" if recorder:
-                        recorder.mark(event["number"])
+                    case "mark" if recorder and tree:
+                        recorder.mark(event["number"], tree)
                         next_poll = beat if event["number"] == 0 else next_poll
                     case "stalled":
                         stalls[event["rank"]] = event["place"]
@@ -95,7 +95,7 @@ class Launcher:
                         return fallback if fallback and isinstance(outcome, Failure) else outcome
             now = time.monotonic()
             if recorder and tree and now >= next_poll:
-                recorder.poller.poll(tree)
+                recorder.poll(tree)
                 next_poll = now + POLL_SECONDS
             if now > min(
                 beat + (limits.setup_timeout if setup else limits.timeout), limits.deadline

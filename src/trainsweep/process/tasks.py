@@ -59,7 +59,8 @@ class TimeTrial(Task[Timed]):
     """Where in the epoch to begin, as a share of it."""
     min_time: float
     far_slower: float = math.inf
-    """Seconds for a sample, from which on it does not look for leaks."""
+    """Seconds for a sample, from which on it does the least that gives a figure."""
+    whole_epochs: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The three sentences that open a report: what to use, why, and what more there is."""
+"""The sentences that open a report: any warning, what to use, why, and what more there is."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median
@@ -11,6 +11,7 @@ from trainsweep.analysis.machines import (
     host_gaps,
 )
 from trainsweep.analysis.ranking import Ranking, rank
+from trainsweep.analysis.reliability import warning_for
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.result.records import Result
@@ -23,7 +24,17 @@ LIMITS = {
 }
 
 
+def warnings(machines: Sequence[Result]) -> list[str]:
+    """What must be said first: that some cases were disturbed, or are too unsteady to rank."""
+    found = [(machine.name, warning_for(machine.cases)) for machine in machines]
+    return [text if len(found) == 1 else f"{name}: {text}" for name, text in found if text]
+
+
 def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]:
+    return [*warnings(machines), *_findings(machines, prices)]
+
+
+def _findings(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]:
     if all(machine.foreign for machine in machines):
         return _foreign(machines)
     found = compare_machines(machines)
@@ -39,7 +50,9 @@ def answer(machines: Sequence[Result], prices: Mapping[str, float]) -> list[str]
     if not others:
         return [_settings(fastest.machine, ranking), _why(fastest.machine, ranking), _more(ranking)]
     second, speed = others[0], f"{numbers.rate(fastest.case.rate)} samples per second"
-    if second.ratio.differs:
+    if fastest.case.disturbed or second.case.disturbed:
+        lead = f"reaches {speed}, which this run cannot compare with"
+    elif second.ratio.differs:
         lead = f"is the fastest, with {speed}, {numbers.times(1 / second.ratio.value)} the speed of"
     elif second.ratio.p_value is None:
         lead = f"reaches {speed}, from too few trials to tell it from"
@@ -89,6 +102,8 @@ def _settings(machine: Result, ranking: Ranking) -> str:
     speed = f"{where}, {ranking.title}'s baseline trains {rate}"
     if len(ranking.section(Change.SPEED)) == 1:
         return f"{speed}, and no other case with the same precision and batch was measured."
+    if ranking.undecided(Change.SPEED):
+        return f"{speed}, and this run could not tell whether another case is faster."
     if len(ranking.baseline.case.trials) < 2:
         return f"{speed}, and one trial is too few to name a faster case."
     return f"{speed}, and no case with the same precision and batch is measurably faster."
@@ -117,6 +132,8 @@ def _more(ranking: Ranking) -> str:
     tried = [name.partition(",")[0] for kind, name in kinds.items() if ranking.section(kind)]
     if not tried:
         return "Other precision and other batches were not measured."
+    if any(map(ranking.undecided, kinds)):
+        return f"This run could not tell what {' or '.join(tried)} gains."
     if any(len(row.case.trials) > 1 for kind in kinds for row in ranking.section(kind)):
         return f"No gain beyond the noise shows from {' or '.join(tried)}."
     return f"One trial is too few to tell what {' or '.join(tried)} gains."

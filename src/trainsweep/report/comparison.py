@@ -16,7 +16,7 @@ from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
 from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
-from trainsweep.report.ranked import diagnosis_blocks, ranked_blocks
+from trainsweep.report.ranked import diagnosis_blocks, ranked_blocks, warning_blocks
 from trainsweep.result.records import CaseResult, Result
 
 _SIDE_BY_SIDE = 3  # beside the first machine, in 100 columns
@@ -28,7 +28,7 @@ def comparison_blocks(
 ) -> list[Block]:
     if len(machines) == 1 and not machines[0].foreign:
         return ranked_blocks(machines[0], prices.get(machines[0].label))
-    blocks = summary_blocks(machines, prices)
+    blocks = warning_blocks(machines) + summary_blocks(machines, prices)
     for foreign in (False, True):
         if kind := [machine for machine in machines if machine.foreign == foreign]:
             blocks += _case_blocks(kind, narrow)

@@ -74,7 +74,14 @@ def margin(case: CaseResult) -> str:
     arm = margin_percent(case)
     if arm is None:
         return MISSING
-    return f"±{arm:.{1 if arm < 10 else 0}f}%" if arm < 1000 else ">999%"
+    if arm >= 100:  # "±150%" would include rates below zero
+        return "–".join(map(rate, rate_interval(case.trials) or ()))
+    return f"±{arm:.{1 if arm < 10 else 0}f}%"
+
+
+def epoch_share(case: CaseResult) -> str:
+    share = case.number("epoch_share")
+    return MISSING if share is None else "<1%" if share < 0.01 else percent(100 * share)
 
 
 def gain(row: Row) -> str:
@@ -87,6 +94,8 @@ def gain(row: Row) -> str:
 
 
 def memory_bytes(result: Result, case: CaseResult) -> float | None:
-    """On a GPU, the peak that PyTorch allocated. On a CPU, the training process's peak."""
-    on_gpu = result.machine.get("gpu")
-    return case.number("peak_memory_bytes" if on_gpu else "peak_host_memory_bytes")
+    """On a GPU, the peak that PyTorch allocated. On a CPU, the process's, with its workers."""
+    if result.machine.get("gpu"):
+        return case.number("peak_memory_bytes")
+    older = "peak_tree_memory_bytes" not in case.readings
+    return case.number("peak_host_memory_bytes" if older else "peak_tree_memory_bytes")

@@ -11,7 +11,7 @@ from trainsweep.analysis.ranking import Ranking, Row, rank
 from trainsweep.analysis.scaling import imbalance
 from trainsweep.plan.axes import Change
 from trainsweep.report import blocks, numbers
-from trainsweep.report.answer import LIMITS
+from trainsweep.report.answer import LIMITS, warnings
 from trainsweep.report.blocks import Block, Heading, Item, Table
 from trainsweep.result.records import Result
 
@@ -25,11 +25,15 @@ _CHANGE_TITLES = {
 
 
 def ranked_blocks(result: Result, price: float | None = None) -> list[Block]:
-    parts: list[Block] = [describe_machine(result)]
+    parts = [*warning_blocks([result]), describe_machine(result)]
     rankings = rank(result)
     for ranking in rankings:
         parts += ranking_blocks(result, ranking, price)
     return parts + legend_blocks(result, rankings)
+
+
+def warning_blocks(results: Sequence[Result]) -> list[Block]:
+    return [Heading(text) for text in warnings(results)]
 
 
 def describe_machine(result: Result) -> str:
@@ -55,7 +59,15 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
         "?": "? means that one trial cannot show the noise. Use --repeats 3 or more.",
         "!": f"! means that the GPU is under {BUSY_PERCENT}% busy.",
     }
-    return [Item(text) for sign, text in legend.items() if sign in signs]
+    if any(row.case.disturbed for row in rows):
+        legend["?"] = "? means that the case or its baseline was disturbed, or had one trial."
+    texts = [text for sign, text in legend.items() if sign in signs]
+    if any((row.case.number("epoch_share") or 1) < 1 for row in rows):
+        texts.append(
+            "Epoch is how much of one was timed. A rare pause, such as a checkpoint, may lie in"
+            " the rest: --whole-epochs times it all."
+        )
+    return list(map(Item, texts))
 
 
 def ranking_blocks(result: Result, ranking: Ranking, price: float | None) -> list[Block]:
@@ -112,6 +124,7 @@ def _table(result: Result, ranking: Ranking, places: dict[str, str], price: floa
             "95%": numbers.margin(case),
             "Speed-up": numbers.gain(row),
             **{title: text for title, text in optional.items() if text},
+            "Epoch": numbers.epoch_share(case),
             "GPU": numbers.percent(case.number("gpu_utilization")),
             "Cores": numbers.fixed(case.number("cpu_cores"), "{:.2f}"),
             "Memory": numbers.size(numbers.memory_bytes(result, case)),
@@ -133,9 +146,13 @@ def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
     sentences = []
     for change, kind in _CHANGE_TITLES.items():
         rivals = [row for row in ranking.section(change) if not row.is_baseline]
+        leaders, undecided = ranking.leaders(change), ranking.undecided(change)
+        if undecided and not leaders:
+            listed = _listed([names[row.case.id] for row in undecided])
+            sentences.append(f"{kind}: this run could not tell {listed} from the baseline.")
+            continue
         if not any(row.speedup and row.speedup.p_value is not None for row in rivals):
             continue
-        leaders = ranking.leaders(change)
         if not leaders:
             sentences.append(f"{kind}: nothing beats the baseline by more than the noise.")
             continue
@@ -144,6 +161,8 @@ def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
         ending = ", and the fastest of its kind"
         if tied:
             ending = f". No single winner: it is within the noise of {tied}"
+        elif any(row.case.disturbed for row in rivals):
+            ending = ", and the fastest of those that were not disturbed"
         sentences.append(f"{kind}: {best}{ending}.")
     return sentences
 
@@ -158,7 +177,7 @@ def _diagnoses(result: Result, ranking: Ranking, names: dict[str, str], most: in
         text = f"{names[row.case.id]} {LIMITS[diagnosis.bottleneck]}: {diagnosis.evidence}."
         if diagnosis.wants_advice:
             text += f" {advice(row.case, ranking, result.machine)}"
-        elif row.case.number("gpu_utilization") is not None:
+        elif diagnosis.bottleneck and row.case.number("gpu_utilization") is not None:
             activity = row.case.number("sm_activity")
             share = f": {activity or 0:.0f}% of its multiprocessors are active"
             text += f" Busy is not saturated{'' if activity is None else share}."
@@ -202,6 +221,14 @@ def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) ->
 
 def _notes(row: Row) -> list[str]:
     notes = row.case.notes + imbalance(row.case)
+    if row.case.disturbed:
+        notes.append("Disturbed, so its figures may be off by any amount.")
+    elif row.case.number("retries"):
+        notes.append("A trial was disturbed, and was measured again.")
+    if first := row.case.number("first_epoch_samples_per_second"):
+        notes.append(
+            f"These are its later epochs. The first gives {numbers.rate(first)} samples/s."
+        )
     if row.case.settings["reuse_batch"]:
         notes.append("One batch again and again: a ceiling, not real training.")
     if row.case.settings["batch_size"] == "max":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose, remedy
+from trainsweep.analysis.reliability import REMEDY
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
 from trainsweep.report.answer import LIMITS
@@ -18,6 +19,9 @@ def verdict(
     """The bottleneck, its evidence and a next step. `capability` is the card's major number."""
     if summary["training_seconds"] < _LEAST_SECONDS:
         return {"bottleneck": None, "evidence": "it ran too briefly", "advice": None}
+    if cause := summary.get("disturbance"):
+        evidence = f"it was disturbed, as {cause}. {REMEDY.removesuffix('.')}"
+        return {"bottleneck": None, "evidence": evidence, "advice": None}
     found = diagnose(
         on_gpu=summary["used_gpu"],
         utilization=summary["gpu_utilization"],

@@ -90,7 +90,7 @@ def _readings(trials: Sequence[Trial]) -> Readings:
         else:
             of_median = (trial.readings.get(name) for trial in by_speed)
             combined[name] = next((value for value in of_median if value is not None), None)
-        if are_numbers(values) and len(set(values)) > 1:
+        if (are_numbers(values) or name == "disturbed") and len(set(values)) > 1:
             per_trial[name] = values
     notes = list(dict.fromkeys(note for trial in trials for note in trial.notes))
     return {**combined, "notes": notes, "per_trial": per_trial}

@@ -26,6 +26,7 @@ def _median_or_never(values: Sequence[float | None]) -> float | None:
 
 _median = _known(lambda values: values[0] if len(set(values)) == 1 else statistics.median(values))
 _largest, _first = _known(max), _known(lambda values: values[0])
+_sum = _known(sum)
 _union = _known(lambda lists: sorted(set().union(*lists)))
 _least_of_each = _known(lambda lists: [min(each) for each in zip(*lists, strict=False)])
 
@@ -60,6 +61,7 @@ READINGS = {
     "peak_memory_bytes": Reading("B", _median),
     "peak_reserved_bytes": Reading("B", _median),
     "peak_host_memory_bytes": Reading("B", _median),
+    "peak_tree_memory_bytes": Reading("B", _median),
     "gpu_memory_bytes": Reading("B", _median),
     "gpu_leak_bytes_per_step": Reading("B", _largest, _largest),
     "host_leak_bytes_per_step": Reading("B", _largest, _largest),
@@ -67,6 +69,10 @@ READINGS = {
     "energy_joules_per_sample": Reading("J", _median),
     "gpu_temperature_celsius": Reading("°C", _largest, _largest),
     "other_gpu_processes": Reading("processes", _largest, _largest),
+    "other_cpu_cores": Reading("cores", _largest, _largest),
+    "stolen_cpu_share": Reading("share", _largest, _largest),
+    "throttled_share": Reading("share", _largest, _largest),
+    "retries": Reading("trials", _sum, _sum),
     "final_loss": Reading("loss", _median),
     "updates": Reading("updates", _median),
     "skipped_updates": Reading("updates", _largest, _largest),
@@ -74,6 +80,7 @@ READINGS = {
     "compile_seconds": Reading("s", _first, _median),  # a run's later trials find the cache warm
     "epoch_share": Reading("share", _median),
     "epoch_start_seconds": Reading("s", _median),
+    "first_epoch_samples_per_second": Reading("1/s", _median),
     "epoch_samples": Reading("samples", _median),
     "batch_size_used": Reading("samples", _median),
     "devices_used": Reading("devices", _median),
@@ -82,6 +89,8 @@ READINGS = {
     "tokens_per_sample": Reading("tokens", _median, column=False),
     "timed_samples": Reading("samples", _median, column=False),
     "sensor_cores": Reading("cores", _median, column=False),
+    "disturbed": Reading("yes or no", _largest, _largest, column=False),
+    "disturbance": Reading("text", _first, _first, column=False),
     "throttling": Reading("reasons", _union, _union, column=False),
     # The least of each device's times, since a slow device is slow in every trial.
     "solo_step_seconds_each": Reading("s", _least_of_each, _least_of_each, column=False),

@@ -39,6 +39,28 @@ class CaseResult:
         notes = self.readings.get("notes")
         return [str(note) for note in notes] if self.workload and isinstance(notes, list) else []
 
+    @property
+    def disturbed(self) -> bool | None:
+        """Whether others took enough of its cores or its card to move the figure, if known."""
+        known = self.readings.get("disturbed") if self.workload else None
+        return (
+            True if self.number("other_gpu_processes") else known if type(known) is bool else None
+        )
+
+    @property
+    def disturbance(self) -> str:
+        """What disturbed it, as a clause."""
+        return str(self.readings.get("disturbance") or "another process used its GPU")
+
+    @property
+    def disturbed_trials(self) -> list[bool]:
+        """For each trial, whether it is known to have been disturbed."""
+        varied = self.readings.get("per_trial")
+        each = varied.get("disturbed") if isinstance(varied, dict) else None
+        if isinstance(each, list) and len(each) == len(self.trials):
+            return [value is True for value in each]
+        return [bool(self.disturbed)] * len(self.trials)
+
     def each(self, name: str) -> list[float | None]:
         """A numeric reading for each trial."""
         varied = self.readings.get("per_trial")

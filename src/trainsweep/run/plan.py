@@ -55,6 +55,7 @@ class RunPlan:
                 "name": scenario.name,
                 "workloads": [workload.name for workload in workloads],
                 **{key: getattr(scenario, key) for key in NUMBERS},
+                "whole_epochs": scenario.whole_epochs,
                 "baseline": shareable(scenario.baseline),
                 "grids": [shareable(grid) for grid in scenario.grids],
                 "gate": scenario.gate,
@@ -115,7 +116,7 @@ def _machine_warnings(request: Request, device: DeviceFacts) -> Iterator[str]:
         yield f"This run uses the CPU, and leaves {name} unused."
     for found in check_machine(device.torch):
         if found.remedy and (
-            request.device.lower() != "cpu" or found.topic in ("Cores", "/dev/shm")
+            request.device.lower() != "cpu" or found.topic in ("Cores", "/dev/shm", "Load")
         ):
             yield f"{found.topic}: {found.text} {found.remedy}"
 

@@ -39,6 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--data", type=Path, help="the data set")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--repeats", type=int, help="trials for each case")
+    add("--whole-epochs", action="store_true", help="time whole epochs, however long")
     add("--seed", type=int, help="the seed of the weights and of the order of samples")
     add("--label", help="what to call this machine")
     add("--resume", action="store_true", help="finish a run that was cut short")
@@ -51,7 +52,17 @@ def pytest_configure(config: pytest.Config) -> None:
         t.is_relative_to(suite.BENCHMARKS) for t in targets
     ):
         raise pytest.UsageError(_NOT_IN_PARALLEL)  # from a worker, it would come as a crash
-    names = ("scenario", "data", "device", "repeats", "seed", "label", "out", "resume")
+    names = (
+        "scenario",
+        "data",
+        "device",
+        "repeats",
+        "whole_epochs",
+        "seed",
+        "label",
+        "out",
+        "resume",
+    )
     request = Request(overrides=config.getoption("set"), **{n: config.getoption(n) for n in names})
     config.pluginmanager.register(SweepPlugin(lambda: Runner(request)))
 

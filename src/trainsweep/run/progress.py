@@ -25,7 +25,8 @@ from trainsweep.textfile import printable
 def trial_line(tag: str, trial: Trial) -> str:
     seconds = trial.seconds_per_sample
     found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
-    return printable(f"[{tag}] {trial.case}: {found}")
+    disturbed = " (disturbed)" if trial.readings.get("disturbed") else ""
+    return printable(f"[{tag}] {trial.case}: {found}{disturbed}")
 
 
 class SweepProgress:

@@ -18,6 +18,7 @@ class Request:
     data: Path | None = None
     device: str = "auto"
     repeats: int | None = None
+    whole_epochs: bool = False
     seed: int | None = None
     label: str | None = None
     out: Path | None = None
@@ -37,6 +38,8 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
     for key in ("repeats", "seed"):
         if (value := getattr(request, key)) is not None:
             scenario = replace(scenario, **{key: checked(NUMBERS[key], value, f"--{key}")})
+    if request.whole_epochs:
+        scenario = replace(scenario, whole_epochs=True, budget=None)
     if request.repeats or request.shard or request.nodes.nodes > 1 or not request.budgeted:
         scenario = replace(scenario, budget=None)
     data = request.data or scenario.data

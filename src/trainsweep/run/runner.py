@@ -34,6 +34,9 @@ from trainsweep.sensors.recorder import Recorder
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly over 0 to 1, however many there are
 _LARGEST_STREAM_BATCH = 2**20
 _RETREATS = 3
+_MOST_RETRIES = 2  # of one trial
+# Each undisturbed trial earns half a retry, so a disturbance that lasts costs only those saved up.
+_MOST_SAVED_RETRIES, _RETRY_EARNED = 4, 0.5
 _JOB_PORTS = 3  # after the one where the launchers meet
 
 
@@ -63,6 +66,7 @@ class Runner:
             self.plan = make_plan(request, self.launcher, self.scratch, repo_copy)
             self._held = stack.pop_all()
         self._exploring, self._launches = exploring, 0
+        self._retries_left: float = _MOST_SAVED_RETRIES
         self._places = {case.id: place for place, case in enumerate(self.plan.cases)}
         self._largest: dict[str, int | Failure] = {}
         self._limits = TimeLimits(self.plan.scenario.timeout, self.plan.scenario.setup_timeout)
@@ -104,7 +108,8 @@ class Runner:
         turn = self._place(case)
         if not facts.shuffled:  # then every epoch has one order
             turn = turn * self.plan.scenario.repeats + number
-        task = TimeTrial(number, turn * _GOLDEN_RATIO % 1, self.plan.scenario.min_time, far_slower)
+        scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
+        task = TimeTrial(number, start, scenario.min_time, far_slower, scenario.whole_epochs)
         reason = self.plan.obstacle(case)
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
         if edited := edited_files(facts.files):
@@ -193,6 +198,27 @@ class Runner:
         return found
 
     def _time(self, case: Case, task: TimeTrial, limits: TimeLimits) -> Timed | Failure:
+        """Time the case, and again if that was disturbed and the run has retries left."""
+        found = self._time_once(case, task, limits)
+        for retries in range(_MOST_RETRIES + 1):
+            if isinstance(found, Failure):
+                break
+            found.readings["retries"] = retries
+            if not found.readings["disturbed"]:
+                self._retries_left = min(self._retries_left + _RETRY_EARNED, _MOST_SAVED_RETRIES)
+                break
+            # Nodes must all run the same jobs.
+            if retries == _MOST_RETRIES or self._retries_left < 1 or self.plan.hardware.nodes > 1:
+                break
+            self._retries_left -= 1
+            if isinstance(again := self._time_once(case, task, limits), Failure):
+                break
+            # Only the first try found the compile cache cold.
+            again.readings["compile_seconds"] = found.readings["compile_seconds"]
+            found = again
+        return found
+
+    def _time_once(self, case: Case, task: TimeTrial, limits: TimeLimits) -> Timed | Failure:
         with contextlib.closing(Recorder(self.plan.uuids[: self._devices_here(case)])) as recorder:
             timed = self.ask(case, task, limits, recorder=recorder)
         if isinstance(timed, Failure):
@@ -201,8 +227,6 @@ class Runner:
         if case.settings.parallel == "ddp" and (nodes := self.plan.hardware.nodes) > 1:
             sensed |= {"energy_joules_per_sample": None, "gpu_power_watts": None}
             notes.append(f"It ran on {nodes} nodes. GPU sensors cover the first alone.")
-        if sensed["other_gpu_processes"]:
-            notes.append("Another process was using the GPU, which skews every figure.")
         if sensed["throttling"]:
             notes.append(f"The GPU was throttled: {', '.join(sensed['throttling'])}.")
         return replace(timed, readings=timed.readings | sensed, notes=notes)

@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 from trainsweep.result.readings import Readings
+from trainsweep.sensors import disturbance
 from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.poller import Poller, largest, mean_of_known
 from trainsweep.sensors.processes import ProcessTree
@@ -19,6 +20,8 @@ class Log:
         self.cards = read_driver().visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._poller = Poller([card.uuid for card in self.cards])
         self._poller.poll()
+        self._meter = disturbance.HostMeter()
+        self._loads = [self._meter.read()]
         self.polls, self._folder = self._poller.polls, folder
         self._used: set[int] = set()
         self._loaded: list[tuple[int | None, float | None]] = [(None, None)]
@@ -26,6 +29,7 @@ class Log:
 
     def read(self, tree: ProcessTree) -> None:
         loaders, samples = self.loaders(), self._poller.poll(tree).gpus
+        self._loads.append(self._meter.read())
         # A container's process ids need not match NVML's, so a card is ours if its memory rose.
         for number, (first, now) in enumerate(zip(self.polls[0].gpus, samples, strict=True)):
             unread = first.memory_bytes is None or now.memory_bytes is None
@@ -83,7 +87,16 @@ class Log:
             "cpu_cores": readings.get("cpu_cores"),
             "data_wait_share": None if waited is None else min(waited / span, 1),
             "loaders": _merged(loaders, span),
+            "disturbance": self._disturbance(inside[0], inside[-1]) if readings else None,
         }
+
+    def _disturbance(self, first: int, last: int) -> str | None:
+        """What others took between two polls, if that could mislead a verdict."""
+        own = self.polls[last].cpu_seconds - self.polls[first].cpu_seconds
+        causes = list(disturbance.between(self._loads[first], self._loads[last], own).causes)
+        if any(self.cards[card].processes for card in self._used):
+            causes.append("another process used its GPU")
+        return " and ".join(causes) or None
 
 
 _GPU_READINGS = (

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trainsweep.sensors.disturbance import load_now
 from trainsweep.sensors.gpu import Driver, read_driver
 from trainsweep.sensors.machine import describe_host
 
+_BUSY_SHARE = 0.25
 _LEAST_SHARED_BYTES = 2**30
 _VERSIONS = {"torch": "torch", "torchvision": "torchvision", "cuda": "CUDA", "cudnn": "cuDNN"}
 _INSTALL = "Install the build for your CUDA version from https://pytorch.org/get-started/locally/"
@@ -28,7 +30,17 @@ def check_machine(torch: Mapping[str, Any]) -> list[CheckResult]:
     except OSError:
         shared = None
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [*gpu_findings(torch, read_driver(), visible), *host_findings(describe_host(), shared)]
+    gpu = gpu_findings(torch, read_driver(), visible)
+    return [*gpu, *host_findings(describe_host(), shared), *load_findings(load_now())]
+
+
+def load_findings(load: tuple[float, float] | None) -> Iterator[CheckResult]:
+    if load is not None:
+        used, cores = load
+        busy = used >= max(_BUSY_SHARE * cores, min(0.5, cores / 2))
+        remedy = "Timings may be disturbed. Stop them, or measure when the machine is idle."
+        text = f"Other processes use {used:.1f} of {cores:g} cores."
+        yield CheckResult("Load", text, remedy if busy else None)
 
 
 def gpu_findings(

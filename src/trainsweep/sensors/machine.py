@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from trainsweep.sensors.containers import cpu_quota, read
+
 
 def describe_host() -> dict[str, Any]:
     return {
@@ -25,7 +27,7 @@ def describe_host() -> dict[str, Any]:
 
 
 def cpu_name() -> str:
-    found = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    found = re.search(r"^model name\s*:\s*(.+)$", read(Path("/proc/cpuinfo")), re.MULTILINE)
     return " ".join(found[1].split()) if found else platform.processor() or platform.machine()
 
 
@@ -33,28 +35,9 @@ def usable_cores() -> int:
     return min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or 2**20))
 
 
-def cpu_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float | None:
-    """Return a container's CPU limit in cores, which the core count and affinity do not show."""
-    folders = {root, root / "cpu"}
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            folders |= {root / controllers / part for part in (group, *group.parents)}
-    quotas = []
-    for folder in folders:
-        version_1 = [_read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
-        for fields in (_read(folder / "cpu.max").split(), version_1):
-            if len(fields) == 2 and all(field.isdecimal() for field in fields):
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return min(quotas, default=None)
-
-
 def out_of_memory_kills() -> int:
     """How many processes the kernel has killed for lack of memory since it started."""
-    found = re.search(r"^oom_kill (\d+)", _read(Path("/proc/vmstat")), re.MULTILINE)
+    found = re.search(r"^oom_kill (\d+)", read(Path("/proc/vmstat")), re.MULTILINE)
     return int(found[1]) if found else 0
 
 
@@ -79,10 +62,3 @@ def git(folder: Path, *arguments: str, environment: dict[str, str] | None = None
     except (OSError, subprocess.SubprocessError):
         return None
     return os.fsdecode(done.stdout)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -1,4 +1,4 @@
-"""CPU time of a process and all its descendants, loader workers included."""
+"""CPU time and memory of a process and all its descendants, loader workers included."""
 
 import contextlib
 import os
@@ -33,6 +33,23 @@ class ProcessTree:
                 del self._members[pid]
                 return self.cpu_seconds()  # its time has just moved to its parent
         return total
+
+    def memory_bytes(self) -> int | None:
+        """Return the tree's memory, with shared pages counted once. It takes some milliseconds."""
+        self._refresh()
+        total = 0
+        try:
+            for number, process in enumerate(self._members.values()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    total += process.memory_full_info().pss
+                    parent = None if number else process.parent()
+                    if parent and parent.cmdline() == process.cmdline():
+                        # The root was forked from it, so it holds a share of the root's pages.
+                        held = parent.memory_full_info()
+                        total += held.pss - held.uss
+        except (psutil.Error, OSError):
+            return None
+        return total or None
 
     def kill(self) -> None:
         """End every member, those that left the process group too."""

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trainsweep.sensors import disturbance
 from trainsweep.sensors.poller import POLL_SECONDS, Poller, largest
+from trainsweep.sensors.processes import ProcessTree
 
 _TIMELINE_POINTS = 100
 
@@ -30,12 +32,20 @@ class Recorder:
         self.poller = Poller(uuids)
         self._gpus, self.close = self.poller.gpus, self.poller.close
         self._marks: list[_Mark] = []
+        self._meter = disturbance.HostMeter()
+        self._loads: list[tuple[disturbance.Counters, float]] = []
+        """The machine's counters, each with the CPU seconds that were ours by then."""
         # Counted before the trial starts, as a container's process ids cannot tell us from others.
         self._others = [self._process_count(ours=0)]
 
-    def mark(self, number: int) -> None:
+    def poll(self, tree: ProcessTree) -> None:
+        self.poller.poll(tree)
+        self._note_load(tree)
+
+    def mark(self, number: int, tree: ProcessTree) -> None:
         if number == 0:  # a window that is timed again starts afresh
-            self.poller.polls, self._marks = [], []
+            self.poller.polls, self._marks, self._loads = [], [], []
+        self._note_load(tree)
         now, own = time.monotonic(), time.process_time()
         energy = _total(gpu.energy_joules() for gpu in self._gpus)
         activity = _mean(gpu.sm_activity() for gpu in self._gpus)
@@ -72,10 +82,33 @@ class Recorder:
             "gpu_temperature_celsius": largest(gpu.temperature_celsius for gpu in states),
             "throttling": sorted(set().union(*throttling)) if throttling else None,
             "other_gpu_processes": largest(self._others),
+            **self._disturbance(),
             "missing_sensors": {k: v for gpu in self._gpus for k, v in gpu.missing.items()},
             "sensor_cores": (marks[-1].own_cpu_seconds - marks[0].own_cpu_seconds)
             / (times[-1] - times[0]),
             "timeline": self._timeline(),
+        }
+
+    def _note_load(self, tree: ProcessTree) -> None:
+        ours = tree.cpu_seconds() + time.process_time()
+        if not self._loads or ours >= self._loads[-1][1]:  # it falls once the trial has exited
+            self._loads.append((self._meter.read(), ours))
+
+    def _disturbance(self) -> dict[str, Any]:
+        loads = [load for load in self._loads if load[0].time <= self._marks[-1].time]
+        found = disturbance.Disturbance()
+        if len(loads) > 1:
+            found = disturbance.between(loads[0][0], loads[-1][0], loads[-1][1] - loads[0][1])
+        causes = [
+            *found.causes,
+            *(["another process used its GPU"] if largest(self._others) else []),
+        ]
+        return {
+            "other_cpu_cores": found.other_cpu_cores,
+            "stolen_cpu_share": found.stolen_cpu_share,
+            "throttled_share": found.throttled_share,
+            "disturbed": bool(causes) if causes or found.other_cpu_cores is not None else None,
+            "disturbance": " and ".join(causes) or None,
         }
 
     def _timeline(self) -> dict[str, list[float | None]]:

@@ -56,12 +56,17 @@ class Source:
         sizes = [] if size is None else [self.order(size).samples]
         return min([*sizes, steps * self.batch_size] if steps else sizes, default=None)
 
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether each part of an epoch holds a random choice of samples."""
+        return self.workload.shuffle and not is_stream(self.dataset)
+
     def order(self, size: int) -> Order:
         return Order(
             size=size,
             batch_size=self.batch_size,
             accumulation=self.settings.accumulation_steps,
-            shuffle=self.workload.shuffle and not is_stream(self.dataset),
+            shuffle=self.is_shuffled,
             drop_last=self.workload.drop_last,
             seed=self.seed,
             group=self.group,

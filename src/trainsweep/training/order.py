@@ -1,5 +1,6 @@
 """Which samples make up each batch. It depends on the seed and the epoch, and on no setting."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -23,6 +24,10 @@ class Pass:
     max_updates: int | None = None
     skip_multiple: int = 1
     """Leave out a multiple of this many batches, so that workers finish as in a whole epoch."""
+    skip_to: int = 0
+    """Go on at about this batch of the epoch, if the pass has not got there yet."""
+    length: int | None = None
+    """How many batches it has, once the last has been asked of the loader."""
 
     def cut(self) -> None:
         """Skip to the end, from the next update that has not been asked of the loader yet."""
@@ -77,7 +82,11 @@ class Order:
         Lazy, so that a pass can be cut while it runs.
         """
         own, body = len(self.group.shard(self.batch_size)), self._body // self.batch_size
-        for number in range(body):
+        number = count = 0
+        multiple = math.lcm(plan.skip_multiple, self.accumulation)
+        while number < body:
+            if plan.skip_to > number:
+                number += (min(plan.skip_to, body - 1) - number) // multiple * multiple
             if (
                 plan.max_updates is not None  # spares each step a call
                 and plan.is_cut_at(number, self.accumulation)
@@ -85,6 +94,8 @@ class Order:
             ):
                 break
             yield number * own, (number + 1) * own, self.batch_size
+            number, count = number + 1, count + 1
+        plan.length = count + math.ceil((self.samples - self._body) / self.batch_size)
         for number, begin in enumerate(
             range(self._body, self.samples, self.batch_size), start=body
         ):

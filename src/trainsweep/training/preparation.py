@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings
 from trainsweep.plan.support import Hardware
+from trainsweep.sensors.containers import available_memory
 from trainsweep.training.workload import Workload
 
 _OURS: dict[str, bool] = {}  # the switches as an earlier training in this process left them
@@ -51,6 +52,19 @@ def hardware_of(device: torch.device) -> Hardware:
     if device.type == "cpu":
         return Hardware()
     return Hardware(torch.cuda.device_count(), torch.cuda.get_device_capability(device)[0])
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type == "cpu" or bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that training may still take on the device, within any container's limit."""
+    if device.type == "cpu":
+        return available_memory()
+    if shares_host_memory(device):  # the system and the loader need their part of it too
+        return available_memory() * 3 // 4
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def set_backends(settings: Settings) -> list[str]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -28,6 +27,7 @@ from trainsweep.training.batches import (
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Pass
 from trainsweep.training.packing import Packing
+from trainsweep.training.preparation import free_memory
 from trainsweep.training.randomness import drawn_from, generator_states
 from trainsweep.training.workload import is_stream, length
 
@@ -233,10 +233,7 @@ def _probe(source: Source, size: int) -> list[Any]:
             f' {remedy} transform_on = "device".'
         )
     needed = size * sum(map(_bytes, leaves(samples))) / len(samples)
-    if source.device.type == "cuda":
-        free = torch.cuda.mem_get_info(source.device)[0]
-    else:
-        free = psutil.virtual_memory().available
+    free = free_memory(source.device)
     if needed > free * _FREE_MEMORY_SHARE:
         raise Unsupported(
             f"The data set does not fit on the device: it needs about {needed / 2**30:,.1f} GiB,"

@@ -1,26 +1,30 @@
 """The clock: what whole epochs deliver, with their start and their last batch.
 
-An epoch of up to 5 s is simply run. A longer one is run with its middle left out: the workers
-start, the loop settles, a steady window is timed, and the pass skips to the epoch's real end.
-The window then also stands in for the updates that were left out.
+An epoch of up to 5 s is simply run. A longer one is sampled: the workers start, the loop settles,
+a few steady windows are timed, and the pass skips to the epoch's real end. The windows then also
+stand in for the updates that were left out.
 """
 
 import itertools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainsweep.process.jobs import Channel
+from trainsweep.sensors.poller import largest
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
+from trainsweep.training.workload import is_stream
 
 LONGEST_WHOLE_EPOCH_SECONDS = 5.0
-_WINDOW_DEPTHS = 2  # the window's least length, in prefetch queues
+_LONGEST_WHOLE_STREAM_SECONDS = 20.0  # a stream cannot be sampled beyond its start
+_WINDOW_DEPTHS = 2  # the least length of all windows together, in prefetch queues
 
 
 @dataclass(frozen=True)
@@ -40,79 +44,188 @@ class Timing:
     marks: list[Mark]
     weights: list[float]
     """For each segment between two marks, how many times it counts."""
-    epoch_share: float | None
+    epoch_share: float | None = 1.0
     """The share of an epoch that was really run. None where the epoch's length is unknown."""
     epoch_start_seconds: float | None = None
-    """What an epoch costs beyond its steady rate. Known only where a window was timed."""
+    """What an epoch costs beyond its steady rate. Known only where it was sampled."""
+    paces: tuple[float, ...] = ()
+    """Seconds for a sample in each window, in the epoch's order. Empty if it was run whole."""
+    spread_out: bool = False
+    """Whether the windows lie all along the epoch, and not one after the other."""
+
+    def without_events(self) -> "Timing":
+        """A copy that can be sent to another rank, with the card's times in place of the host's."""
+        marks = [replace(m, seconds=_seconds(self.marks[0], m), event=None) for m in self.marks]
+        return replace(self, marks=marks)
 
     def total(self, name: str) -> float:
         segments = zip(self.weights, itertools.pairwise(self.marks), strict=True)
         if name == "seconds":
             return sum(weight * _seconds(a, b) for weight, (a, b) in segments)
-        return sum(
-            weight * float(getattr(b, name) - getattr(a, name)) for weight, (a, b) in segments
-        )
+        return sum(w * float(getattr(b, name) - getattr(a, name)) for w, (a, b) in segments)
+
+    @property
+    def seconds_per_sample(self) -> float:
+        return self.total("seconds") / self.total("samples")
 
 
 class Clock:
     def __init__(
-        self, loop: Loop, channel: Channel, tree: ProcessTree, observe: Callable[[Tensor], None]
+        self,
+        loop: Loop,
+        channel: Channel,
+        tree: ProcessTree,
+        observe: Callable[[Tensor], None],
+        far_slower: float = math.inf,
     ) -> None:
+        """`observe` gets each loss. At `far_slower` seconds for a sample, one window is enough."""
         self._loop, self._channel, self._tree, self._observe = loop, channel, tree, observe
-        self._marks: list[Mark] = []
-        accumulation = loop.settings.accumulation_steps
+        self._far_slower = far_slower
         # Workers deliver in bursts of one batch each, so a window spans whole bursts.
-        self._stride = math.lcm(accumulation, max(loop.settings.num_workers, 1))
-        self._settling = math.ceil(max(loop.feed.depth, 1) / self._stride) * self._stride
-        self._least_window = max(_WINDOW_DEPTHS * loop.feed.depth, self._stride)
+        self._stride = math.lcm(loop.settings.accumulation_steps, max(loop.settings.num_workers, 1))
+        self._settling = self._whole_strides(loop.feed.depth)
+        samples = loop.source.epoch_samples if is_stream(loop.source.dataset) else None
+        self._stream_batches = math.ceil(samples / loop.source.batch_size) if samples else math.inf
+        self.tree_memory_bytes: float | None = None
+        """With the workers, read at a pass's end when they hold the most, and off the clock."""
 
-    def time(self, epoch: int, start: float, min_time: float) -> Timing:
-        """Time an epoch. It waits for the device only before the first mark and the last."""
-        loop, plan = self._loop, Pass(epoch, start, skip_multiple=self._stride)
-        loop.pacer.wait()
-        loop.group.gather(None)  # all ranks start together
-        self._marks, self._next_check = [], self._least_window
+    def time(self, epoch: int, start: float, min_time: float, windows: int, repeat: bool) -> Timing:
+        """Time an epoch: by about that many `windows` if it is long, and otherwise whole.
+
+        With `repeat`, whole epochs follow until `min_time` is over.
+        """
+        loop = self._loop
+        self._marks: list[Mark] = []
+        self._weights: list[float] = []
+        self._begin(Pass(epoch, start, skip_multiple=self._stride))
+        self._wait_for_all()
         first = self._mark()
-        for number, batch in enumerate(loop.batches(plan), start=1):
-            self._observe(loop.step(batch, keep_loss=False))
-            if number == self._settling:
-                self._mark()
-            elif len(self._marks) == 2 and self._should_cut(number - self._settling, min_time):
-                self._mark()
-                plan.cut()
-        while len(self._marks) < 3 and self._since(first)[0] < min_time:
-            epoch += 1
-            for batch in loop.batches(Pass(epoch, start)):
-                self._observe(loop.step(batch, keep_loss=False))
-        loop.pacer.wait()
-        loop.group.gather(None)  # and the slowest ends it
-        last = self._mark()
-        if last.event is not None:
+        self._train(self._settling)
+        self._mark()
+        sampled = self._sample(min_time, windows) if windows else []
+        self._train(None)
+        while repeat and not sampled and self._since(first.seconds) < min_time:
+            self._begin(Pass(self._plan.epoch + 1, start))
+            self._train(None)
+        self._wait_for_all()
+        if (last := self._mark()).event is not None:
             last.event.synchronize()
-        return self._timing()
+        timing = Timing(self._marks, self._weights[1:])
+        return self._extended(timing, sampled, loop.source.epoch_samples) if sampled else timing
 
-    def _should_cut(self, window_batches: int, min_time: float) -> bool:
-        if window_batches < self._next_check or window_batches % self._stride:
-            return False
-        first, settled = self._marks
-        (elapsed, window), samples = self._since(first, settled), self._loop.samples
-        if self._loop.group.size > 1:  # agreeing costs time, so ranks do it rarely
-            self._next_check = int(window_batches * min(max(min_time / window, 1.1), 4))
-        if window < min_time:
-            return False
-        epoch_samples = self._loop.source.epoch_samples
+    def _sample(self, min_time: float, windows: int) -> list[int]:
+        """Time windows and cut the pass, if the epoch is long. Returns their segments' numbers."""
+        source, first, settled = self._loop.source, self._marks[0], self._marks[-1]
+        stream, epoch_samples = is_stream(source.dataset), source.epoch_samples
+        limit = _LONGEST_WHOLE_STREAM_SECONDS if stream else LONGEST_WHOLE_EPOCH_SECONDS
+        while pace := self._train_for(min_time / windows):
+            left = (epoch_samples or math.inf) - (self._loop.samples - first.samples)
+            if left > 0 and self._since(first.seconds) + left * pace > limit:
+                break
+        else:
+            return []
+        self._mark()
+        segments = [1]
+        if pace < self._far_slower and not stream and not source.is_shuffled:
+            if not (segments := self._sample_places(min_time, 2 * windows, pace)):
+                return []
+        else:  # any part of a shuffled epoch holds samples like any other
+            least = self._settling + _WINDOW_DEPTHS * self._loop.feed.depth
+            while (
+                self._since(settled.seconds) < min_time or self._batches < least
+            ) and self._train_for(min_time / windows):
+                self._mark()
+                segments.append(len(self._marks) - 2)
+        if stream:  # whose workers are gone before its end is known
+            self._read_memory()
+        self._plan.cut()
+        return segments
+
+    def _sample_places(self, min_time: float, count: int, pace: float) -> list[int]:
+        """Time a window in the middle of each of `count` equal parts of the epoch's rest.
+
+        Returns no segment where the windows would make up most of it.
+        """
+        source, depth, segments = self._loop.source, self._loop.feed.depth, []
+        here = self._batches + depth
+        part = ((source.epoch_samples or 0) // source.batch_size - here) / count
+        length = self._whole_strides(min_time / count / pace / source.batch_size)
+        if part < 1.5 * (length + depth):
+            return []
+        for number in range(count):
+            self._plan.skip_to = here + int((number + 0.5) * part - length / 2)
+            if depth and self._train(self._settling):  # those that the workers already had
+                self._mark()
+            if not self._train(length):
+                break
+            self._mark()
+            segments.append(len(self._marks) - 2)
+        return segments
+
+    def _extended(self, timing: Timing, segments: list[int], epoch_samples: int | None) -> Timing:
+        """The timing, with each window weighted to stand for its share of what was left out."""
+        marks, weights = timing.marks, timing.weights
+        sizes = [marks[n + 1].samples - marks[n].samples for n in segments]
+        times = [_seconds(marks[n], marks[n + 1]) for n in segments]
+        paces = tuple(seconds / size for seconds, size in zip(times, sizes, strict=True))
         if epoch_samples is None:
-            return True
-        left = epoch_samples - (samples - first.samples)
-        pace = window / (samples - settled.samples)
-        return left > 0 and elapsed + left * pace > LONGEST_WHOLE_EPOCH_SECONDS
+            steady = [float(number in segments) for number in range(len(weights))]
+            return Timing(marks, steady, epoch_share=None, paces=paces)
+        ran = marks[-1].samples - marks[0].samples
+        left_out = max(epoch_samples - ran, 0)
+        start_seconds = timing.total("seconds") - ran * sum(times) / sum(sizes)
+        spread_out = segments[0] > 1
+        for number, size in zip(segments, sizes, strict=True):
+            weights[number] += left_out / (len(sizes) * size if spread_out else sum(sizes))
+        return Timing(marks, weights, ran / (ran + left_out), start_seconds, paces, spread_out)
 
-    def _since(self, *marks: Mark) -> list[float]:
-        """The seconds since each mark, by the first rank's clock so that all ranks decide alike."""
-        now = time.perf_counter()
-        return self._loop.group.gather([now - mark.seconds for mark in marks])[0]
+    def _begin(self, plan: Pass) -> None:
+        self._plan, self._batches = plan, 0
+        self._arrivals: Iterator[Any] = self._loop.batches(plan)
 
-    def _mark(self) -> Mark:
+    def _train(self, count: int | None) -> bool:
+        """Train on that many batches, or to the pass's end. False if the pass ended first."""
+        step, observe, plan = self._loop.step, self._observe, self._plan
+        goal = None if count is None else self._batches + count
+        for batch in itertools.islice(self._arrivals, count):
+            observe(step(batch, keep_loss=False))
+            self._batches += 1
+            if self._batches == (plan.length or self._stream_batches):
+                self._read_memory()
+        return self._batches == goal and self._batches < (plan.length or self._stream_batches)
+
+    def _train_for(self, seconds: float) -> float | None:
+        """Train that long. Returns the seconds for a sample, or None if the pass ended first."""
+        began, samples, batches = time.perf_counter(), self._loop.samples, self._batches
+        count = self._stride
+        while self._train(count):
+            if (elapsed := self._since(began)) >= seconds:
+                return elapsed / (self._loop.samples - samples)
+            # Ranks must agree on the time, which costs some, so it is looked at rarely.
+            done = self._batches - batches
+            count = self._whole_strides(done * min(seconds / max(elapsed, 1e-9) - 1, 2))
+        return None
+
+    def _read_memory(self) -> None:
+        if self._loop.feed.depth and 0 not in self._weights:
+            self._loop.pacer.wait()
+            self._mark()
+            self.tree_memory_bytes = largest([self._tree.memory_bytes(), self.tree_memory_bytes])
+            self._mark(weight=0.0)
+
+    def _whole_strides(self, batches: float) -> int:
+        return max(math.ceil(batches / self._stride), 1) * self._stride
+
+    def _wait_for_all(self) -> None:
+        self._loop.pacer.wait()
+        self._loop.group.gather(None)
+
+    def _since(self, moment: float) -> float:
+        """The seconds since then, by the first rank's clock so that all ranks decide alike."""
+        return self._loop.group.gather(time.perf_counter() - moment)[0]
+
+    def _mark(self, weight: float = 1.0) -> Mark:
+        """End a segment that counts `weight` times."""
         loop, event = self._loop, None
         if loop.source.device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
@@ -122,23 +235,8 @@ class Clock:
             self._channel.send("mark", number=len(self._marks))
         mark = Mark(now, self._tree.cpu_seconds(), loop.feed.wait_seconds, loop.samples, event)
         self._marks.append(mark)
+        self._weights.append(weight)
         return mark
-
-    def _timing(self) -> Timing:
-        marks, epoch_samples = self._marks, self._loop.source.epoch_samples
-        if len(marks) < 4:
-            return Timing(marks, [1.0] * (len(marks) - 1), epoch_share=1.0)
-        if epoch_samples is None:
-            return Timing(marks, [0.0, 1.0, 0.0], epoch_share=None)
-        first, settled, cut, last = marks
-        ran, window = last.samples - first.samples, cut.samples - settled.samples
-        left_out = max(epoch_samples - ran, 0)
-        return Timing(
-            marks,
-            [1.0, 1 + left_out / window, 1.0],
-            epoch_share=ran / (ran + left_out),
-            epoch_start_seconds=_seconds(first, last) - ran / window * _seconds(settled, cut),
-        )
 
 
 def _seconds(start: Mark, end: Mark) -> float:

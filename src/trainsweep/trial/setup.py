@@ -18,7 +18,7 @@ from trainsweep.training.group import rank_device, under_torchrun
 from trainsweep.training.loading import build_workload
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.preparation import choose_device
+from trainsweep.training.preparation import choose_device, free_memory, shares_host_memory
 from trainsweep.training.workload import Workload, length
 
 _WARM_UP_EPOCH = 2**20  # far from the timed epochs, whose samples it should not put in the cache
@@ -45,8 +45,8 @@ def with_baseline(job: Job) -> Job:
 
 def loop_for(job: Job) -> Loop:
     workload, settings, device = workload_for(job)
-    if job.limit_memory and device.type == "cpu":
-        _limit_memory()
+    if job.limit_memory:
+        _limit_memory(device)
     size = length(workload.dataset)
     if size and isinstance(settings.batch_size, int):
         needed = settings.batch_size * settings.accumulation_steps
@@ -92,9 +92,16 @@ def save_weights(model: torch.nn.Module, path: Path) -> None:
         torch.save(weights, file)
 
 
-def _limit_memory() -> None:
+def _limit_memory(device: torch.device) -> None:
     """Cap this process's memory, so that too large a batch fails and spares the machine."""
-    limit = psutil.Process().memory_info().data + int(0.8 * psutil.virtual_memory().available)
+    if device.type == "cuda":
+        if shares_host_memory(device):
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(
+                min(0.8 * free_memory(device) / total, 1.0), device
+            )
+        return
+    limit = psutil.Process().memory_info().data + int(0.8 * free_memory(device))
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or limit < soft:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -25,8 +25,10 @@ from trainsweep.training.learner import without_cudnn_search
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
 from trainsweep.training.preparation import tf32_in_use
+from trainsweep.training.rereading import rereading_saves
 from trainsweep.trial.clock import Clock, Timing
 from trainsweep.trial.leaks import find_leaks, leak_notes, memory_in_use
+from trainsweep.trial.sampling import time_epochs
 from trainsweep.trial.setup import compiled_graphs, loop_for, warm_up
 
 _FINAL_LOSSES = 10
@@ -38,6 +40,8 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     began = time.perf_counter()
     loop = loop_for(job)
     initial = _checksums(loop.source.workload.model)
+    channel.progress(setup=True)
+    saving = rereading_saves(loop.source, seed=int(start * 2**32) + number)
     warm_up(loop, channel, start)
     compile_seconds = calculate_time_spent()["total_wall_time"] if loop.settings.compile else None
     setup_seconds = time.perf_counter() - began - (compile_seconds or 0)
@@ -49,7 +53,8 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
         losses.append(loss)
         channel.beat()
 
-    clock = Clock(loop, channel, ProcessTree(os.getpid()), observe)
+    tree = ProcessTree(os.getpid())
+    clock = Clock(loop, channel, tree, observe, task.far_slower)
     memory = memory_in_use(loop)
     warm_up_peaks = {card: torch.cuda.max_memory_allocated(card) for card in loop.replicas}
     warm_up_reserved = max(map(torch.cuda.max_memory_reserved, loop.replicas), default=0)
@@ -58,12 +63,13 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
         graphs, updates, skipped = compiled_graphs(), loop.updates, loop.skipped_updates
-        timing = clock.time(number, start, task.min_time)
+        sampled = time_epochs(clock.time, task, loop.group, saving)
         if all(loop.group.gather(compiled_graphs() == graphs)):
             break
     else:
         notes.append("compile kept recompiling, and that time is part of the throughput.")
 
+    timing, first_epoch = sampled.timing, sampled.first_epoch_seconds_per_sample
     if timing.epoch_share is None:
         notes.append(
             "The data has no length, so this is the steady rate, without an epoch's start. Give"
@@ -73,11 +79,15 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
         **_clock_readings(loop, timing),
         **_memory_readings(loop, warm_up_peaks, warm_up_reserved),
         **_applied(loop),
+        "first_epoch_samples_per_second": first_epoch and 1 / first_epoch,
         "setup_seconds": setup_seconds,
         "compile_seconds": compile_seconds,
         "updates": loop.updates - updates,
         "skipped_updates": loop.skipped_updates - skipped,
     }
+    trees = loop.group.gather(clock.tree_memory_bytes or tree.memory_bytes())
+    together = max(sum(filter(None, trees)), readings["peak_host_memory_bytes"])
+    readings["peak_tree_memory_bytes"] = together if all(trees) else None
     if loop.graph is not None:  # each replay overwrote the loss of the one before
         updates = math.ceil(_FINAL_LOSSES / loop.settings.accumulation_steps)
         for batch in loop.batches(Pass(number + 1, start, updates)):
@@ -86,7 +96,7 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     readings["final_loss"] = loop.group.mean(final_loss)
     _require_training(loop, readings["final_loss"], initial)
     losses.clear()
-    seconds_per_sample = timing.total("seconds") / timing.total("samples")
+    seconds_per_sample = timing.seconds_per_sample
     worth_more = loop.group.gather(seconds_per_sample < task.far_slower)[0]
     leaks = find_leaks(loop, channel, memory, readings["updates"]) if worth_more else {}
     readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
@@ -94,7 +104,7 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     if number == 0 or loop.group.size > 1:
         channel.progress(setup=True)
         readings |= _flops_and_solo_step(loop)
-    notes += [*loop.notes(), *leak_notes(leaks)]
+    notes += [*sampled.notes, *loop.notes(), *leak_notes(leaks)]
     return Timed(seconds_per_sample, timing.weights, timing.total("samples"), readings, notes)
 
 

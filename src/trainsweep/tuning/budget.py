@@ -21,6 +21,7 @@ from trainsweep.run.runner import Runner
 from trainsweep.tuning.moves import FLAGS, Changes
 
 CONFIRMATIONS = 3
+_MEMORY_READINGS = ("peak_reserved_bytes", "peak_tree_memory_bytes", "peak_host_memory_bytes")
 _CLOSING_SECONDS = 6.0  # for the result and its report
 _COMPILE_SECONDS = 20.0  # the least that it is worth starting with
 
@@ -64,7 +65,7 @@ class Probe:
     def excess(self, limits: ResourceLimits) -> float:
         """How many times over the limits it is. 1 if it is within them."""
         readings = self.trial.readings
-        memory = readings.get("peak_reserved_bytes") or readings.get("peak_host_memory_bytes") or 0
+        memory = next(filter(None, map(readings.get, _MEMORY_READINGS)), 0)
         return float(max(self.cores / limits.cores, memory / limits.memory_bytes, 1))
 
 

@@ -1,0 +1,47 @@
+"""Whether a case's timings can be relied on: not if it was disturbed, or its trials disagree."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from trainsweep.result.records import CaseResult
+
+REMEDY = "Measure again when nothing else runs on the machine."
+_UNSTEADY_SPREAD = 0.22  # of the logarithms. A quiet shared machine stays under 0.1.
+
+
+def is_unsteady(seconds: Sequence[float]) -> bool:
+    """Whether a case's trials differ by so much that their median says little."""
+    if len(seconds) < 2 or max(seconds) < 1.3 * min(seconds):
+        return False
+    return statistics.stdev(map(math.log, seconds)) > _UNSTEADY_SPREAD
+
+
+def doubt_about(case: CaseResult) -> str | None:
+    """Why its readings cannot be trusted, as a clause. None if they can."""
+    if case.disturbed:
+        return f"it was disturbed, as {case.disturbance}"
+    if is_unsteady(case.trials):
+        return f"its slowest trial took {max(case.trials) / min(case.trials):.1f} times its fastest"
+    return None
+
+
+def warning_for(cases: Sequence[CaseResult]) -> str | None:
+    """What to say before anything else about these cases, with the remedy."""
+    measured = [case for case in cases if case.workload and case.seconds]
+    disturbed = [case for case in measured if case.disturbed]
+    unsteady = [case for case in measured if not case.disturbed and is_unsteady(case.trials)]
+    sentences = []
+    if disturbed:
+        sentences.append(
+            f"Disturbed: {len(disturbed)} of {len(measured)} cases cannot be ranked, as"
+            f" {disturbed[0].disturbance}."
+        )
+    if unsteady:
+        worst = max(max(case.trials) / min(case.trials) for case in unsteady)
+        sentences.append(
+            f"Too unsteady to rank: in {len(unsteady)} of {len(measured)} cases, trials of the same"
+            f" settings differ by up to {worst:.1f} times. The usual cause is a busy machine."
+        )
+    more = " If it was idle, use --repeats 10 or a longer min_time." if unsteady else ""
+    return " ".join([*sentences, REMEDY + more]) if sentences else None
