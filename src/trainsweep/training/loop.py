@@ -11,6 +11,7 @@ from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings, effective
 from trainsweep.plan.support import obstacle, replica_count
 from trainsweep.training.batches import channels_last, map_leaves, to_device
+from trainsweep.training.derived.workloads import with_raw_data
 from trainsweep.training.feeds import Feed, LoaderFeed, Source
 from trainsweep.training.graph import GraphedLearner
 from trainsweep.training.group import join
@@ -188,10 +189,8 @@ def _source(workload: Workload, settings: Settings, device: torch.device, seed: 
         raise Unsupported(reason)
     if settings.parallel == "ddp" and is_stream(workload.dataset):
         raise Unsupported('parallel = "ddp" cannot split a stream. Give a data set with indexes.')
-    if settings.transform_on == "device" and workload.raw_dataset is None:
-        raise Unsupported(
-            'transform_on = "device" needs the workload to give raw_dataset and batch_transform.'
-        )
+    if settings.transform_on == "device":
+        workload = with_raw_data(workload, device)
     if settings.batch_size == "max":
         raise Unsupported(
             'batch_size = "max" is found by `trainsweep run` and `trainsweep train`, in processes'

@@ -24,6 +24,8 @@ from trainsweep.training.batches import (
     to_device,
     with_leaves,
 )
+from trainsweep.training.derived.operations import BatchTransform
+from trainsweep.training.derived.workloads import has_raw_data
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Pass
 from trainsweep.training.packing import Packing
@@ -113,7 +115,9 @@ class _ColumnFeed(Feed):
         return zip(nested_batches(self._template, gathered), itertools.repeat((on_device,)))
 
     def _laid_out(self, rows: Tensor) -> Any:
-        return channels_last(rows) if self.source.settings.channels_last else rows
+        # A derived transform is fastest on channels first, and the learner lays out its result.
+        derived = isinstance(self.source.workload.batch_transform, BatchTransform)
+        return channels_last(rows) if self.source.settings.channels_last and not derived else rows
 
 
 def nested_batches(template: Any, columns: Sequence[Sequence[Any]]) -> Iterator[Any]:
@@ -224,7 +228,7 @@ def _probe(source: Source, size: int) -> list[Any]:
     drawn = drawn_from(before)
     if drawn or first != [digest(sample) for sample in samples]:
         cause = f"draws from {drawn[0]}'s generator" if drawn else "differs between two reads"
-        if source.workload.raw_dataset is None or source.settings.transform_on == "device":
+        if source.settings.transform_on == "device" or not has_raw_data(source.workload):
             remedy = "Give a raw_dataset that is not random and a batch_transform, and set"
         else:
             remedy = "Also set"

@@ -53,6 +53,8 @@ def read(loader: DataLoader[Any]) -> Iterator[Any]:
         in_worker = f"re-initialize CUDA|CUDA.*initialization error|_share_cuda_|{_NO_WORKERS}"
         if loader.num_workers and re.search(in_worker, "".join(format_exception(error))):
             raise Unsupported(_NO_WORKERS) from error
+        if loader.num_workers and isinstance(error, Unsupported):  # without the worker's traceback
+            raise Unsupported(str(error).rpartition("Unsupported: ")[2].strip()) from error
         raise
 
 

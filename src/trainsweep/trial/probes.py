@@ -18,6 +18,7 @@ from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import DescribeWorkload, DeviceFacts
 from trainsweep.process.torch_facts import torch_facts
 from trainsweep.training.batches import digest
+from trainsweep.training.derived.workloads import has_raw_data
 from trainsweep.training.flops import example_samples
 from trainsweep.training.loading import (
     argument_defaults,
@@ -85,13 +86,14 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
     def facts(**data: str | None) -> WorkloadFacts:
         return replace(known, data={**known.data, **data})
 
+    # If reading a sample crashes or hangs, that is for the trials to record, case by case.
+    channel.send("fallback", **asdict(known))
+    channel.progress()
+    known = replace(known, has_raw_data=has_raw_data(workload))
     # By exact type: a subclass or a wrapper may serve other samples than its source holds.
     if type(workload.dataset) in (PilImages, DecodedPhotos, Windows):
         source = workload.dataset.source
         return facts(kind=source.kind, fingerprint=source.fingerprint())
-    # If reading a sample crashes or hangs, that is for the trials to record, case by case.
-    channel.send("fallback", **asdict(known))
-    channel.progress()
 
     def fingerprint() -> str:
         seed_everything(0)
