@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A file, option or workload is wrong. The message says where, and what would work."""
 
 
+class UnknownField(InputError, TypeError):
+    """A keyword that names no field."""
+
+
 class Edited(InputError):
     """The code or data being measured was edited during the run."""
 

@@ -79,6 +79,12 @@ _KNOWN = (
         "ddp needs a gradient for every trained parameter. Freeze those that the loss leaves out.",
     ),
     (
+        r"[Ss]parse (gradient|tensor|layout)|'Sparse(CPU|CUDA)' backend|SparseTensorImpl",
+        "skipped",
+        "This case cannot use sparse tensors. For sparse gradients, build the embeddings with"
+        " sparse=False.",
+    ),
+    (
         r"FailOnRecompileLimitHit",
         "skipped",
         "compile met too many variants of the step, and would have run the rest uncompiled.",

@@ -1,10 +1,12 @@
 """Feeds bring batches to the device. This one uses a DataLoader; `resident.py` holds the others."""
 
+import contextlib
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from trainsweep.training.group import Group
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.packing import Packing
+from trainsweep.training.reading import without_workers
+from trainsweep.training.sampling import Sampling, epoch_followers, set_epoch
+from trainsweep.training.shared_epoch import share_epoch
 from trainsweep.training.workers import CountingCollate, read, worker_options
 from trainsweep.training.workload import Workload, is_stream, length
 
@@ -34,6 +39,7 @@ class Source:
     device: torch.device
     seed: int
     group: Group
+    _begun: list[int] = field(default_factory=list, init=False, compare=False)
 
     @property
     def own_batch_size(self) -> int:
@@ -53,16 +59,42 @@ class Source:
     def epoch_samples(self) -> int | None:
         """The samples in one epoch, or None for a stream of unknown length."""
         size, steps = length(self.dataset), self.workload.steps_per_epoch
+        if size is not None and self.workload.has_sampler:  # whose epochs may differ: the latest
+            return self.order(size).samples
         sizes = [] if size is None else [self.order(size).samples]
         return min([*sizes, steps * self.batch_size] if steps else sizes, default=None)
 
     @property
-    def is_shuffled(self) -> bool:
-        """Whether each part of an epoch holds a random choice of samples."""
-        return self.workload.shuffle and not is_stream(self.dataset)
+    def epoch_updates(self) -> int | None:
+        """The updates in one epoch, or None for a stream of unknown length."""
+        if (samples := self.epoch_samples) is None:
+            return None
+        return -(-self.order(samples).batches // self.settings.accumulation_steps)
 
-    def order(self, size: int) -> Order:
-        return Order(
+    def begin(self, epoch: int) -> None:
+        """Tell the data set the epoch, unless that is the last one that it was told."""
+        if self._begun != [epoch]:
+            self._begun[:] = [epoch]
+            set_epoch(self.dataset, epoch)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether each part of an epoch is known to hold a random choice of samples."""
+        return self.workload.shuffle and not (is_stream(self.dataset) or self.workload.has_sampler)
+
+    @property
+    def sizes_vary(self) -> bool:
+        """Whether a batch sampler gives most batches another size than `batch_size`."""
+        counts = self.workload.batch_sampler and self.order(len(self.dataset)).counts
+        return bool(counts and 2 * counts.count(self.batch_size) < len(counts))
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        return Sampling(self.workload, self.batch_size, self.seed, self.device)
+
+    def order(self, size: int, epoch: int | None = None) -> Order:
+        """The order for a data set of this size. A sampler's is that of `epoch`, or the latest."""
+        order = Order(
             size=size,
             batch_size=self.batch_size,
             accumulation=self.settings.accumulation_steps,
@@ -71,6 +103,12 @@ class Source:
             seed=self.seed,
             group=self.group,
         )
+        if not self.workload.has_sampler:
+            return order
+        draw = self._sampling.draw(epoch)
+        counts = draw.counts or [0]
+        even = set(counts[:-1]) <= {self.batch_size} and counts[-1] <= self.batch_size
+        return replace(order, size=len(draw.keys), keys=draw.keys, counts=None if even else counts)
 
 
 class Feed:
@@ -117,7 +155,7 @@ class LoaderFeed(Feed):
         self._copies_checked = settings.num_workers < 2
         # With its own generator, the loader leaves the model's random numbers (dropout) alone.
         self._generator = torch.Generator()
-        options = worker_options(settings.num_workers)
+        options = worker_options(settings.num_workers, source.workload.worker_init_fn)
         if settings.num_workers:
             self.depth = settings.num_workers * settings.prefetch_factor
             self.start_method = options["multiprocessing_context"]
@@ -129,9 +167,13 @@ class LoaderFeed(Feed):
         if is_stream(source.dataset):
             options |= {"batch_size": source.batch_size, "drop_last": source.workload.drop_last}
         else:
-            self._sampler = options["batch_sampler"] = _Sampler(source.order(len(source.dataset)))
+            self._sampler = options["batch_sampler"] = _Sampler()
+        self._shared = None
+        if settings.persistent_workers and epoch_followers(source.dataset):
+            self._shared = share_epoch(source.dataset)
+            options["worker_init_fn"] = replace(options["worker_init_fn"], unwraps=True)
         self._loader = DataLoader(
-            source.dataset,
+            source.dataset if self._shared is None else self._shared,
             collate_fn=CountingCollate(source.collate),
             pin_memory=settings.pin_memory,
             generator=self._generator,
@@ -142,12 +184,19 @@ class LoaderFeed(Feed):
         self._generator.manual_seed(
             hash((self.source.seed, plan.epoch, self.source.group.rank)) % 2**63
         )
-        if self._sampler is None:
-            yield from self._stream(plan)
-        else:
-            self._sampler.plan = plan
-            for _, batch in read(self._loader):
-                yield self._sampler.counts.popleft(), batch
+        source = self.source
+        if self._shared is not None:
+            self._shared.epoch.fill_(plan.epoch)
+            self._shared.told = plan.epoch  # workers that start now copy a data set that knows
+        if self._sampler is not None:
+            self._sampler.begin(source.order(len(source.dataset), plan.epoch), plan)
+        alone = not source.settings.num_workers
+        with without_workers(source.workload) if alone else contextlib.nullcontext():
+            if self._sampler is None:
+                yield from self._stream(plan)
+            else:
+                for _, batch in read(self._loader):
+                    yield self._sampler.counts.popleft(), batch
 
     def _stream(self, plan: Pass) -> Iterator[Counted]:
         first = None
@@ -182,15 +231,16 @@ class LoaderFeed(Feed):
 
 
 class _Sampler:
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self.plan = Pass(0)
+    def __init__(self) -> None:
         self.counts: deque[int] = deque()
         """The sizes of the batches that were asked for and have not arrived."""
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def begin(self, order: Order, plan: Pass) -> None:
+        self._order, self._plan = order, plan
+
+    def __iter__(self) -> Iterator[list[Any]]:
         self.counts.clear()
-        indices = self._order.indices(self.plan)
-        for begin, end, count in self._order.spans(self.plan):
+        indices = self._order.indices(self._plan)
+        for begin, end, count in self._order.spans(self._plan):
             self.counts.append(count)
             yield indices[begin:end].tolist()

@@ -1,7 +1,6 @@
 """Counting the arithmetic in a workload."""
 
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch.utils.data import default_collate
 from trainsweep.errors import InputError
 from trainsweep.training.batches import to_device
 from trainsweep.training.objective import Objective
-from trainsweep.training.workload import Workload, is_stream
+from trainsweep.training.reading import read_example
+from trainsweep.training.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,10 @@ class Flops:
 
 def example_batch(workload: Workload, count: int, device: torch.device) -> tuple[int, Any]:
     """Up to `count` samples, and how many that is."""
-    samples = example_samples(workload.dataset, count)
-    if not samples:
+    count, samples = read_example(workload, workload.dataset, count)
+    if not count:
         raise InputError("dataset is empty. It needs a sample or more.")
-    return len(samples), to_device((workload.collate or default_collate)(samples), device)
-
-
-def example_samples(dataset: Any, count: int) -> list[Any]:
-    """Up to `count` samples, spread over the data set unless it is a stream."""
-    if is_stream(dataset):
-        return list(islice(dataset, count))
-    return [dataset[i] for i in range(0, len(dataset), max(len(dataset) // count, 1))[:count]]
+    return count, to_device((workload.collate or default_collate)(samples), device)
 
 
 def count_flops(objective: Objective, batch: Any, samples: int) -> Flops:

@@ -1,7 +1,9 @@
 """The ranks that train together under DistributedDataParallel. A lone process is a group of one."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,7 +12,8 @@ from torch import Tensor, distributed
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
-from trainsweep.training.preparation import find_device
+from trainsweep.plan.support import Hardware
+from trainsweep.training.preparation import find_device, hardware_of
 
 T = TypeVar("T")
 
@@ -33,11 +36,21 @@ class Group:
             self.gather(None)
             distributed.destroy_process_group()
 
+    def wait_until_first_is_gone(self) -> None:
+        """Block until the first rank has ended, by waiting for a message that it never sends."""
+        with contextlib.suppress(RuntimeError):
+            distributed.recv(torch.zeros(1), src=0, group=self._on_host)
+
     def mean(self, value: float) -> float:
         return sum(self.gather(value)) / self.size
 
     def average(self, gradients: Sequence[Tensor]) -> None:
-        """Average the gradients over the ranks, in place and in one reduction."""
+        """Average the gradients over the ranks, in place, and the dense ones in one reduction."""
+        for gradient in gradients:
+            if gradient.is_sparse:
+                distributed.all_reduce(gradient.div_(self.size))
+        if not (gradients := [gradient for gradient in gradients if not gradient.is_sparse]):
+            return
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         distributed.all_reduce(flat.div_(self.size))
         for gradient, part in zip(
@@ -62,6 +75,13 @@ class Group:
 
 def under_torchrun() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def hardware_of_ranks(device: torch.device) -> Hardware:
+    """This machine's hardware, with the number of nodes that torchrun has joined."""
+    ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun() else 1
+    nodes = max(ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return replace(hardware_of(device), nodes=nodes)
 
 
 def rank_device(wanted: str | torch.device | None) -> torch.device:

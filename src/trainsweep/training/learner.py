@@ -5,16 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainsweep.errors import InputError
 from trainsweep.training.batches import channels_last, map_leaves
 from trainsweep.training.feeds import Source
 from trainsweep.training.objective import Objective
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import Replicated
-from trainsweep.training.preparation import captures_update, make_optimizer, needs_closure
+from trainsweep.training.preparation import (
+    captures_update,
+    make_optimizer,
+    needs_closure,
+    require_sparse_support,
+)
+from trainsweep.training.slips import check_first_loss, check_optimizer
+from trainsweep.training.weighting import Weighting
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -46,14 +54,26 @@ class Learner:
         self._one = torch.ones((), device=device)
         self._pacer = pacer
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        check_optimizer(workload, self._parameters)
+        if settings.parallel == "ddp" and any(
+            isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse and m.weight.requires_grad
+            for m in workload.model.modules()
+        ):  # the first backward pass would fail inside the reduction
+            require_sparse_support(workload, settings, device)
+        self._weighting = None
+        if workload.loss_weight and (settings.accumulation_steps > 1 or source.group.size > 1):
+            self._weighting = Weighting(source, workload.loss_weight)
         self._replicated = None
         if settings.parallel == "dp":
-            self._replicated = Replicated(self.objective, replicas, source.batch_size)
+            self._replicated = Replicated(
+                self.objective, replicas, source.batch_size, workload.loss_weight
+            )
         self._group, self._unreduced = source.group, False
         self._ranks: DistributedDataParallel | None = None
         if settings.parallel == "ddp":
             self._ranks = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
         self._compiled: Callable[[Any], Tensor] | None = None
+        self._sizes_vary = source.sizes_vary
         self._first_step = True
         # A graph that ends before the update must leave its gradients at addresses that stay put.
         self._keeps_gradients = settings.cuda_graph and (
@@ -78,7 +98,7 @@ class Learner:
                 stack.enter_context(self._ranks.no_sync())
             if self.settings.cudnn_benchmark and count != self.batch_size:
                 stack.enter_context(without_cudnn_search())
-            loss = self._backward(batch, count)
+            loss, _ = self._backward(batch, count)
         if update:
             self.update(correction)
         return loss
@@ -97,44 +117,55 @@ class Learner:
                 self._scaled_step(self.scaler)
         self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
 
-    def _backward(self, batch: Any, count: int) -> Tensor:
+    def _backward(self, batch: Any, count: int) -> tuple[Tensor, Tensor]:
+        """Add a batch's gradients. Returns its mean loss, and its term in the update's loss."""
+        weighting, first = self._weighting, self._first_step
+        if weighting is not None:  # before the loss, which may take the batch apart
+            weighting.measure(batch, count)
+        loss = self._forward(batch, count)
+        if first:
+            self._after_first_forward(loss)
+        if weighting is not None:
+            loss = weighting.own_part(loss)
+        elif self._ranks is not None and (weight := self._group.weight(count)) != 1:
+            loss = loss * weight
+        term, steps = loss, self.settings.accumulation_steps
+        if steps > 1:
+            term = loss * (weighting.share() if weighting else count / (self.batch_size * steps))
+        with weighting.empty_part_ignored(self._parameters) if weighting else _AS_IT_IS:
+            (term if self.scaler is None else self.scaler.scale(term)).backward()
+        if first and any(p.grad is not None and p.grad.is_sparse for p in self._parameters):
+            require_sparse_support(self.workload, self.settings, self.device)
+        return loss.detach(), term
+
+    def _forward(self, batch: Any, count: int) -> Tensor:
         loss: Tensor
         if self._replicated is not None:
             loss = self._replicated(batch, count).sum()
-        elif self._compiled is not None and count == self.batch_size:
+        elif self._compiled is not None and (count == self.batch_size or self._sizes_vary):
             loss = self._compiled(batch)  # a short last batch is not worth a second compilation
         else:
             loss = (self._ranks or self.objective)(batch)
-        if self._ranks is not None and (weight := self._group.weight(count)) != 1:
-            loss = loss * weight
-        if self._first_step:
-            self._after_first_forward(loss)
-        weighted = loss if self.settings.accumulation_steps == 1 else loss * self._weight(count)
-        (weighted if self.scaler is None else self.scaler.scale(weighted)).backward()
-        return loss.detach()
+        return loss
 
     def _after_first_forward(self, loss: Tensor) -> None:
         """Check the first loss, and only then compile, so that the checks see the model itself."""
-        if not loss.requires_grad:
-            raise InputError(
-                "loss does not depend on the model's parameters. Compute it from the model that"
-                " it is given, without detach() or no_grad()."
-            )
+        check_first_loss(loss, self.workload, self._parameters)
         self._first_step = self.objective.checks_precision = False
         if self.settings.compile:
             # Past its limit of variants, compile would fall back to eager with only a log line.
             torch._dynamo.config.fail_on_recompile_limit_hit = True
             self._compiled = torch.compile(self._ranks or self.objective)
 
-    def _weight(self, count: int) -> float:
-        steps = self.settings.accumulation_steps
-        return 1.0 if steps == 1 else count / (self.batch_size * steps)
-
-    def _finish_gradients(self, correction: float) -> None:
-        if correction != 1.0:
+    def _finish_gradients(self, correction: float) -> float | Tensor:
+        """Make the gradients a mean, and clip them. Returns the factor that made them a mean."""
+        factor: float | Tensor = correction
+        if self._weighting is not None and self.settings.accumulation_steps > 1:
+            factor = self._weighting.correction()
+        if isinstance(factor, Tensor) or factor != 1.0:
             for parameter in self._parameters:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(correction)
+                    parameter.grad.mul_(factor)
         norm, value = self.workload.clip_grad_norm, self.workload.clip_grad_value
         if self.scaler is not None and (norm or value):
             self.scaler.unscale_(self.optimizer)
@@ -142,6 +173,7 @@ class Learner:
             torch.nn.utils.clip_grad_norm_(self._parameters, norm)
         if value:
             torch.nn.utils.clip_grad_value_(self._parameters, value)
+        return factor
 
     def _scaled_step(self, scaler: torch.amp.GradScaler) -> None:
         if not self.settings.fused_optimizer:
@@ -156,9 +188,10 @@ class Learner:
     def _update_by_closure(self, batches: list[tuple[Any, int]], correction: float) -> None:
         def closure() -> Any:
             self.optimizer.zero_grad()
-            total = sum(self._backward(b, count) * self._weight(count) for b, count in batches)
-            self._finish_gradients(correction)
-            return total * correction
+            if self._weighting is not None:
+                self._weighting.restart()
+            total = sum(self._backward(batch, count)[1].detach() for batch, count in batches)
+            return total * self._finish_gradients(correction)
 
         self.optimizer.step(closure)
         batches.clear()

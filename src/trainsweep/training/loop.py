@@ -10,7 +10,7 @@ from torch import Tensor
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings, effective
 from trainsweep.plan.support import obstacle, replica_count
-from trainsweep.training.batches import channels_last, map_leaves, to_device
+from trainsweep.training.batches import digest
 from trainsweep.training.derived.workloads import with_raw_data
 from trainsweep.training.feeds import Feed, LoaderFeed, Source
 from trainsweep.training.graph import GraphedLearner
@@ -21,9 +21,13 @@ from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import replica_devices
 from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
 from trainsweep.training.randomness import generators_kept
+from trainsweep.training.reading import without_workers
 from trainsweep.training.resident import ReusedFeed, resident_feed
-from trainsweep.training.workers import validation_batches
+from trainsweep.training.slips import schedule_warning
+from trainsweep.training.validation import ValidationBatches
 from trainsweep.training.workload import Workload, is_stream
+
+_UPDATES_OF_AN_ENDLESS_EPOCH = 200
 
 
 class Loop:
@@ -32,6 +36,8 @@ class Loop:
     ) -> None:
         self.settings = settings = effective(settings)
         self.source = _source(workload, settings, device, seed)
+        if workload.has_sampler:
+            _check_sampler(self.source)
         self._overruled = set_backends(settings)
         place_model(workload.model, settings, device)
         self.pacer = Pacer(device, sleep=settings.sleep_on_sync)
@@ -55,6 +61,8 @@ class Loop:
         by_score = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if by_score and workload.scheduler_interval != "score":
             raise InputError('ReduceLROnPlateau follows a score. Give scheduler_interval="score".')
+        self.warnings = self._schedule_warnings()
+        """The notes that are known before the first step, and may be worth stopping for."""
         self._count = self.source.batch_size
         self._pending_batches = self._pending_samples = 0
 
@@ -92,10 +100,11 @@ class Loop:
             notes.append(f"DataParallel ran {copies} on one GPU: that shows overhead, not scaling.")
         if self.settings.cuda_graph and not captures_update(self.settings):
             notes.append("The update ran outside the graph: fp16 needs fused_optimizer for that.")
-        return [*notes, *self.feed.notes]
+        return [*self.warnings, *notes, *self.feed.notes]
 
     def batches(self, plan: Pass) -> Iterator[Any]:
         """Yield one pass's batches. At its end, those too few for a full update still make one."""
+        self.source.begin(plan.epoch)
         empty = True
         for count, batch in self.feed.batches(plan):
             self._count, empty = count, False
@@ -133,7 +142,7 @@ class Loop:
         workload.model.eval()
         try:
             with torch.no_grad(), self.objective.autocast(), generators_kept(source.device):
-                score = workload.score(workload.model, self._validation_batches(on_batch))
+                score = workload.score(workload.model, ValidationBatches(source, on_batch))
         finally:
             for module, mode in modes:
                 module.training = mode
@@ -147,14 +156,13 @@ class Loop:
         self._schedule("score", result)
         return result
 
-    def _validation_batches(self, on_batch: Callable[[], None]) -> Iterator[Any]:
+    def _schedule_warnings(self) -> list[str]:
         source = self.source
-        for batch in validation_batches(
-            source.workload.validation, source.batch_size, source.collate, self.settings.num_workers
-        ):
-            on_batch()
-            placed = to_device(batch, source.device)
-            yield map_leaves(placed, channels_last) if self.settings.channels_last else placed
+        if self._scheduler is None or source.workload.names_interval:
+            return []
+        updates = source.epoch_updates or _UPDATES_OF_AN_ENDLESS_EPOCH
+        warning = schedule_warning(self._scheduler, self.learner.optimizer, updates)
+        return [warning] if warning else []
 
     def _correction(self) -> float:
         steps = self.settings.accumulation_steps
@@ -207,9 +215,29 @@ def _source(workload: Workload, settings: Settings, device: torch.device, seed: 
     )
 
 
+def _check_sampler(source: Source) -> None:
+    """Draw the first epoch, and refuse the settings that cannot follow it."""
+    source.begin(0)
+    order = source.order(len(source.dataset), 0)
+    if source.group.size > 1:
+        assert order.keys is not None
+        keys = order.keys.tolist() if order.keys.dtype == object else order.keys
+        if len(set(source.group.gather(digest([keys, repr(order.counts)])))) > 1:
+            raise Unsupported(
+                'The sampler gives each rank another order, and parallel = "ddp" splits each batch'
+                " by itself. Give the sampler of a single process, without DistributedSampler or"
+                " an unseeded generator."
+            )
+    for key in ("cuda_graph", "cudnn_benchmark"):
+        if getattr(source.settings, key) and source.sizes_vary:
+            raise Unsupported(
+                f"{key} works on batches of batch_size, and batch_sampler gives most another size."
+                f" Make them one size, or leave {key} off."
+            )
+
+
 def _feed(source: Source, pacer: Pacer) -> Feed:
-    if source.settings.reuse_batch:
-        return ReusedFeed(source)
-    if source.settings.data_on == "device":
-        return resident_feed(source)
-    return LoaderFeed(source, pacer)
+    if not source.settings.reuse_batch and source.settings.data_on == "cpu":
+        return LoaderFeed(source, pacer)
+    with without_workers(source.workload):
+        return ReusedFeed(source) if source.settings.reuse_batch else resident_feed(source)

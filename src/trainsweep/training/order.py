@@ -1,13 +1,17 @@
 """Which samples make up each batch. It depends on the seed and the epoch, and on no setting."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainsweep.training.group import Group
+
+WARM_UP_EPOCH = 2**20  # far from the timed epochs, whose samples it should not put in the cache
 
 
 @dataclass
@@ -50,6 +54,10 @@ class Order:
     drop_last: bool
     seed: int
     group: Group = field(default_factory=Group)
+    keys: NDArray[Any] | None = None
+    """The epoch's `size` samples, where a sampler has drawn them."""
+    counts: Sequence[int] | None = None
+    """Each batch's size, where a batch sampler does not keep to `batch_size`."""
 
     @property
     def samples(self) -> int:
@@ -57,13 +65,30 @@ class Order:
         return self.size - self.size % self.batch_size if self.drop_last else self.size
 
     @property
+    def batches(self) -> int:
+        """The number of batches in one whole epoch."""
+        return len(self.counts) if self.counts else -(-self.samples // self.batch_size)
+
+    @property
     def _body(self) -> int:
         """The samples that fill whole updates. The rest are the epoch's tail."""
         return self.size - self.size % (self.batch_size * self.accumulation)
 
-    def indices(self, plan: Pass) -> NDArray[np.int64]:
+    @property
+    def _body_batches(self) -> int:
+        if self.counts:
+            return self.batches - self.batches % self.accumulation
+        return self._body // self.batch_size
+
+    def indices(self, plan: Pass) -> NDArray[Any]:
         """This rank's samples, batch after batch."""
-        if self.shuffle:
+        if self.counts:
+            assert self.keys is not None
+            parts = [self.keys[begin:end] for begin, end, _ in self._uneven_batches(plan)]
+            return np.concatenate(parts)
+        if self.keys is not None:
+            order = self.keys.copy()
+        elif self.shuffle:
             order = np.random.default_rng([self.seed, plan.epoch]).permutation(self.size)
         else:
             order = np.arange(self.size)
@@ -81,8 +106,9 @@ class Order:
 
         Lazy, so that a pass can be cut while it runs.
         """
-        own, body = len(self.group.shard(self.batch_size)), self._body // self.batch_size
-        number = count = 0
+        own, body = len(self.group.shard(self.batch_size)), self._body_batches
+        uneven = self._uneven_spans(plan) if self.counts else None
+        number = asked = 0
         multiple = math.lcm(plan.skip_multiple, self.accumulation)
         while number < body:
             if plan.skip_to > number:
@@ -93,11 +119,26 @@ class Order:
                 and (body - number) % plan.skip_multiple == 0
             ):
                 break
-            yield number * own, (number + 1) * own, self.batch_size
-            number, count = number + 1, count + 1
-        plan.length = count + math.ceil((self.samples - self._body) / self.batch_size)
-        for number, begin in enumerate(
-            range(self._body, self.samples, self.batch_size), start=body
-        ):
-            count = min(self.batch_size, self.size - begin)
-            yield number * own, number * own + len(self.group.shard(count)), count
+            yield uneven[number] if uneven else (number * own, (number + 1) * own, self.batch_size)
+            number, asked = number + 1, asked + 1
+        plan.length = asked + self.batches - body
+        for number in range(body, self.batches):
+            count = min(self.batch_size, self.size - number * self.batch_size)
+            end = number * own + len(self.group.shard(count))
+            yield uneven[number] if uneven else (number * own, end, count)
+
+    def _uneven_batches(self, plan: Pass) -> list[tuple[int, int, int]]:
+        """This rank's slice of `keys` for each of `counts`, and that count, in the pass's order."""
+        counts, found = self.counts or (), []
+        for begin, count in zip(itertools.accumulate(counts, initial=0), counts, strict=False):
+            own = self.group.shard(count)
+            found.append((begin + own.start, begin + own.stop, count))
+        body = self._body_batches
+        shift = int(plan.start * body)
+        return found[shift:body] + found[:shift] + found[body:]
+
+    def _uneven_spans(self, plan: Pass) -> list[tuple[int, int, int]]:
+        spans, position = [], 0
+        for begin, end, count in self._uneven_batches(plan):
+            spans.append((position, position := position + end - begin, count))
+        return spans

@@ -1,7 +1,7 @@
-"""DataParallel around the whole loss, with each replica weighted by its samples."""
+"""DataParallel around the whole loss, with each replica weighted by its share of the batch."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +14,7 @@ from trainsweep.training.batches import is_text, leaves, map_leaves, to_device
 from trainsweep.training.objective import Objective
 from trainsweep.training.preparation import has_lazy_modules
 from trainsweep.training.replica import ReplicaMode
+from trainsweep.training.weighting import weight_of
 
 
 def replica_devices(first: torch.device, replicas: int) -> list[int]:
@@ -47,9 +48,15 @@ def split_batch(batch: Any, count: int, parts: int) -> list[tuple[Any, float]]:
 class Replicated(nn.DataParallel[Objective]):
     """Called with a batch and its size. Returns parts that sum to the batch's mean loss."""
 
-    def __init__(self, objective: Objective, devices: list[int], batch_size: int) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        devices: list[int],
+        batch_size: int,
+        loss_weight: Callable[[Any], Any] | None = None,
+    ) -> None:
         super().__init__(objective, device_ids=devices)
-        self._batch_size = batch_size
+        self._batch_size, self._loss_weight = batch_size, loss_weight
         self._lazy = has_lazy_modules(objective)
         self._needs_mode: bool | None = None
         """`ReplicaMode` slows every operation, so it stays only if the first pass needs it."""
@@ -107,7 +114,16 @@ class Replicated(nn.DataParallel[Objective]):
         shards = tuple(
             (to_device(shard, torch.device(device)), share)
             for (shard, share), device in zip(
-                split_batch(batch, count, parts), device_ids, strict=False
+                self._weighted(split_batch(batch, count, parts)), device_ids, strict=False
             )
         )
         return shards, ({},) * len(shards)
+
+    def _weighted(self, shards: list[tuple[Any, float]]) -> list[tuple[Any, float]]:
+        """The shards with their shares of `loss_weight`. One that has none is left out."""
+        if self._loss_weight is None:
+            return shards
+        each = [weight_of(self._loss_weight, shard, self.src_device_obj) for shard, _ in shards]
+        weights = torch.stack(each).tolist()
+        pairs = zip(shards, weights, strict=True)
+        return [(shard, weight / sum(weights)) for (shard, _), weight in pairs if weight] or shards

@@ -177,6 +177,21 @@ def _prepare_sgd(optimizer: torch.optim.SGD, settings: Settings) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def require_sparse_support(workload: Workload, settings: Settings, device: torch.device) -> None:
+    """Refuse what cannot work with the sparse gradients that the model has."""
+    obstacles = {
+        "fused_optimizer": settings.fused_optimizer,
+        "cuda_graph": settings.cuda_graph,
+        'parallel = "ddp" on GPUs': settings.parallel == "ddp" and device.type == "cuda",
+        "gradient clipping": workload.clip_grad_norm or workload.clip_grad_value,
+    }
+    if found := [name for name, used in obstacles.items() if used]:
+        raise Unsupported(
+            f"The model has sparse gradients, which {found[0]} does not support. Build its"
+            " embeddings with sparse=False, or do without that."
+        )
+
+
 def captures_update(settings: Settings) -> bool:
     """Whether the graph holds the update. Unless fused, loss scaling reads back to the host."""
     return settings.cuda_graph and (settings.amp != "fp16" or settings.fused_optimizer)

@@ -5,10 +5,10 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from multiprocessing import forkserver
-from traceback import format_exception
+from multiprocessing import forkserver, reduction
+from traceback import extract_tb, format_exception
 from types import FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -37,17 +37,43 @@ class CountingCollate:
         # A worker that was not forked can get this far, and its batches would not outlive it.
         if get_worker_info() and any(tensor.is_cuda for tensor in tensors(batch)):
             raise Unsupported(_NO_WORKERS)
-        return len(samples), batch
+        return len(samples) if isinstance(samples, Sized) else 0, batch
+
+
+@dataclass(frozen=True)
+class WorkerStart:
+    """What each worker does first."""
+
+    users: Callable[[int], None] | None
+    watches_parent: bool
+    unwraps: bool = False
+    """Whether the loader has a wrapper, which `get_worker_info().dataset` must not show."""
+
+    def __call__(self, worker: int) -> None:
+        if self.watches_parent:
+            _end_with_parent()
+        if self.unwraps:
+            info: Any = get_worker_info()
+            object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.users is not None:
+            self.users(worker)
 
 
 def read(loader: DataLoader[Any]) -> Iterator[Any]:
-    """One pass over the loader. Raises `Unsupported` if its data is already on the card.
+    """One pass over the loader. Raises `Unsupported` if its workers or pinning cannot work.
 
     A trial read in this process would use up a stream, or open files that workers then share.
     """
     try:
         yield from loader
-    except RuntimeError as error:
+    except Exception as error:
+        frames = extract_tb(error.__traceback__)
+        if any(f.name == "dump" and f.filename == reduction.__file__ for f in frames) and (
+            not re.search("_share_cuda_|CUDA", "".join(format_exception(error)))
+        ):
+            raise Unsupported(_not_picklable(error)) from error
+        if not isinstance(error, RuntimeError):
+            raise
         if "cannot pin 'torch.cuda" in str(error):
             raise Unsupported(_ON_THE_CARD.format("only host memory can be pinned")) from error
         in_worker = f"re-initialize CUDA|CUDA.*initialization error|_share_cuda_|{_NO_WORKERS}"
@@ -58,28 +84,22 @@ def read(loader: DataLoader[Any]) -> Iterator[Any]:
         raise
 
 
-def validation_batches(
-    dataset: Any, batch_size: int, collate: Callable[[list[Any]], Any], workers: int
-) -> Iterator[Any]:
-    """One pass, in this process if workers cannot read the data: validation is not timed."""
-    options = worker_options(workers)
-    loader = DataLoader(dataset, batch_size, collate_fn=CountingCollate(collate), **options)
-    try:
-        for _, batch in read(loader):
-            workers = 0  # too late to start again
-            yield batch
-    except Unsupported:
-        if not workers:
-            raise
-        yield from validation_batches(dataset, batch_size, collate, 0)
+def _not_picklable(error: Exception) -> str:
+    return (
+        f"Workers that start by {multiprocessing.get_start_method()} need a data set, collate and"
+        f" worker_init_fn that pickle, and these do not ({error}). Use top-level functions and"
+        " classes in place of lambdas and local ones, and open files on first use; or set"
+        " num_workers = 0."
+    )
 
 
-def worker_options(workers: int) -> dict[str, Any]:
+def worker_options(workers: int, init: Callable[[int], None] | None = None) -> dict[str, Any]:
     """The DataLoader's arguments for that many workers. Starts the fork server, if they use one."""
     if not workers:
         return {}
     method = multiprocessing.get_start_method()
     options = {"num_workers": workers, "multiprocessing_context": method}
+    options["worker_init_fn"] = WorkerStart(init, watches_parent=method == "forkserver")
     if method != "forkserver":
         return options
     # Without a preload, each worker would import torch anew in each epoch.
@@ -88,7 +108,7 @@ def worker_options(workers: int) -> dict[str, Any]:
     # Some imports ask whether CUDA is available, and the usual way of asking starts it.
     with patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         forkserver.ensure_running()
-    return options | {"worker_init_fn": _end_with_parent}
+    return options
 
 
 def _libraries() -> list[str]:
@@ -115,7 +135,7 @@ def _home(value: Any) -> str:
     return str((value if issubclass(type(value), type | FunctionType) else type(value)).__module__)
 
 
-def _end_with_parent(_: int) -> None:
+def _end_with_parent() -> None:
     """End this worker when the training process ends. torch would watch the fork server."""
 
     def watch() -> None:

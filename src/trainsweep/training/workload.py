@@ -1,16 +1,17 @@
 """What is trained: model, data, loss and optimizer."""
 
-from collections.abc import Callable, Iterable, Sized
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from trainsweep.errors import InputError
+from trainsweep.errors import InputError, UnknownField, choices_hint
 from trainsweep.plan.axes import checked, number, one_of, whole_number
-from trainsweep.plan.settings import Settings
+from trainsweep.plan.settings import AXES, Settings
 
 _FUNCTIONS = {
     "loss": "lambda model, batch: cross_entropy(model(batch[0]), batch[1])",
@@ -19,7 +20,17 @@ _FUNCTIONS = {
     "batch_transform": "lambda batch: ...",
     "score": "lambda model, batches: ...",
     "scheduler": "lambda optimizer: StepLR(optimizer, 10)",
+    "batch_sampler": "lambda batch_size: BatchSampler(sampler, batch_size, drop_last=False)",
+    "worker_init_fn": "lambda worker_id: ...",
+    "loss_weight": "lambda batch: (batch[1] != -100).sum()",
 }
+
+
+class _Default(str):
+    """A default value, which can be told from the same value given on purpose."""
+
+
+_EACH_UPDATE: Any = _Default("update")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +45,10 @@ class Workload:
     collate: Callable[[list[Any]], Any] | None = None
     shuffle: bool = True
     drop_last: bool = False
+    sampler: Iterable[Any] | None = None
+    batch_sampler: Callable[[int], Iterable[Iterable[Any]]] | None = None
+    worker_init_fn: Callable[[int], None] | None = None
+    loss_weight: Callable[[Any], float | Tensor] | None = None
     steps_per_epoch: int | None = None
     raw_dataset: Any = None
     batch_transform: Callable[[Any], Any] | None = None
@@ -41,7 +56,7 @@ class Workload:
     score: Callable[[Any, Iterable[Any]], float | Tensor] | None = None
     higher_is_better: bool = True
     scheduler: Callable[[Optimizer], Any] | None = None
-    scheduler_interval: Literal["update", "epoch", "score"] = "update"
+    scheduler_interval: Literal["update", "epoch", "score"] = _EACH_UPDATE
     clip_grad_norm: float | None = None
     clip_grad_value: float | None = None
     tokens_per_sample: int | None = None
@@ -67,9 +82,36 @@ class Workload:
             ("clip_grad_norm", number(above=0)),
             ("clip_grad_value", number(above=0)),
         ):
-            if getattr(self, name) is not None:
+            if not isinstance(getattr(self, name), _Default | None):
                 object.__setattr__(self, name, checked(read, getattr(self, name), name))
         self._check_pairs()
+        self._check_samplers()
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
+
+    @property
+    def names_interval(self) -> bool:
+        """Whether `scheduler_interval` was given."""
+        return not isinstance(self.scheduler_interval, _Default)
+
+    def _check_samplers(self) -> None:
+        if self.has_sampler and is_stream(self.dataset):
+            raise InputError("An IterableDataset sets its own order. Leave the sampler out.")
+        if self.batch_sampler is not None and (self.sampler is not None or self.drop_last):
+            raise InputError(
+                "batch_sampler decides the batches alone. Give sampler and drop_last to the batch"
+                " sampler that it returns."
+            )
+        readable = hasattr(type(self.sampler), "__iter__") and not isinstance(
+            self.sampler, Iterator
+        )
+        if self.sampler is not None and not readable:
+            raise InputError(
+                f"sampler is {_kind(self.sampler)}. Give a Sampler or a list of indices, which each"
+                " epoch can read anew."
+            )
 
     def _check_pairs(self) -> None:
         for first, second in (("raw_dataset", "batch_transform"), ("validation", "score")):
@@ -82,11 +124,28 @@ class Workload:
             )
         if self.scheduler_interval == "score" and self.score is None:
             raise InputError('scheduler_interval="score" needs validation and score.')
-        if self.steps_per_epoch is not None and not is_stream(self.dataset):
+        if self.steps_per_epoch is not None and not (is_stream(self.dataset) or self.has_sampler):
             raise InputError(
-                "steps_per_epoch is for an IterableDataset. To shorten this data set's epochs,"
-                " wrap it in torch.utils.data.Subset."
+                "steps_per_epoch is for an IterableDataset or a sampler. To shorten this data set's"
+                " epochs, wrap it in torch.utils.data.Subset."
             )
+
+
+def _naming_unknown_fields(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def checked_init(self: Workload, *args: Any, **given: Any) -> None:
+        known = [entry.name for entry in fields(Workload)]
+        for name in given:
+            if name not in known:
+                setting = f"It is a setting: give baseline=Settings({name}=...)."
+                hint = setting if name in AXES else choices_hint(name, known)
+                raise UnknownField(f"Workload has no field `{name}`. {hint}")
+        init(self, *args, **given)
+
+    return checked_init
+
+
+Workload.__init__ = _naming_unknown_fields(Workload.__init__)  # type: ignore[method-assign]
 
 
 def is_stream(dataset: Any) -> bool:
@@ -101,9 +160,8 @@ def length(dataset: Any) -> int | None:
 
 
 def _check_dataset(name: str, dataset: Any) -> None:
-    if not is_stream(dataset) and not (
-        hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
-    ):
+    indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if not is_stream(dataset) and not (indexed and isinstance(dataset, Sized)):
         raise InputError(
             f"{name} is {_kind(dataset)}. Give a data set with __getitem__ and __len__, or an"
             " IterableDataset. trainsweep builds the DataLoader itself."

@@ -1,21 +1,23 @@
 """Real epochs with validation: what `train` prints, and what time to a target is read from."""
 
+import contextlib
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainsweep.errors import Diverged
+from trainsweep.errors import Diverged, Unsupported
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import FirstLosses, Learn, Learned, Losses
-from trainsweep.training.flops import example_samples
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
 from trainsweep.training.randomness import generator_states
+from trainsweep.training.reading import read_example, without_workers
 from trainsweep.trial.setup import loop_for
 
 _FOLDED_LOSSES = 512
@@ -37,27 +39,47 @@ class Epoch:
         return self.samples / (self.ended - self.began)
 
 
-def run_epochs(loop: Loop, count: int, on_batch: Callable[[], None]) -> Iterator[Epoch]:
-    for number in range(1, count + 1):
-        epoch = _train(loop, number, on_batch)
+def run_epochs(
+    loop: Loop,
+    count: int | None,
+    on_batch: Callable[[], None],
+    *,
+    updates: int | None = None,
+    step: Callable[[Any], Tensor] | None = None,
+    before_validation: Callable[[], None] = lambda: None,
+) -> Iterator[Epoch]:
+    """Train and validate until `count` epochs or `updates` are done. `step` wraps the loop's."""
+    for number in itertools.islice(itertools.count(1), count):
+        epoch = _train(loop, number, on_batch, updates, step or loop.step)
         if not math.isfinite(epoch.loss):
             kind = "NaN" if math.isnan(epoch.loss) else "infinite"
             raise Diverged(f"The loss turned {kind} in epoch {number}.")
+        before_validation()
         yield replace(epoch, score=loop.validate(on_batch)) if loop.source.workload.score else epoch
+        if loop.updates == updates:
+            return
 
 
-def _train(loop: Loop, number: int, on_batch: Callable[[], None]) -> Epoch:
+def _train(
+    loop: Loop,
+    number: int,
+    on_batch: Callable[[], None],
+    updates: int | None,
+    step: Callable[[Any], Tensor],
+) -> Epoch:
     loop.pacer.wait()
     began, first = time.monotonic(), loop.samples
     losses: list[Tensor] = []  # each weighted by its batch's share of a full one
     for batch in loop.batches(Pass(number - 1)):
         before = loop.samples
-        loss = loop.step(batch)
+        loss = step(batch)
         share = (loop.samples - before) / loop.source.batch_size
         losses.append(loss if share == 1 else loss * share)
         if len(losses) == _FOLDED_LOSSES:
             losses = [torch.stack(losses).sum(dtype=torch.float32)]
         on_batch()
+        if loop.updates == updates:
+            break
     loop.pacer.wait()
     ended, samples = time.monotonic(), loop.samples - first
     total = loop.group.mean(float(torch.stack(losses).sum(dtype=torch.float32)))
@@ -78,7 +100,8 @@ def first_losses(job: Job, task: FirstLosses) -> Losses:
         loop.group.mean(float(loop.step(batch))) for batch in itertools.islice(batches, steps)
     ]
     # What workers draw shows only if this process reads some samples too.
-    source.collate(example_samples(source.dataset, 8))
+    with contextlib.suppress(Unsupported), without_workers(source.workload):
+        source.collate(read_example(source.workload, source.dataset, 8)[1])
     return Losses(losses, before != (generator_states(), device_generator()))
 
 

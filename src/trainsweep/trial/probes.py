@@ -19,7 +19,6 @@ from trainsweep.process.tasks import DescribeWorkload, DeviceFacts
 from trainsweep.process.torch_facts import torch_facts
 from trainsweep.training.batches import digest
 from trainsweep.training.derived.workloads import has_raw_data
-from trainsweep.training.flops import example_samples
 from trainsweep.training.loading import (
     argument_defaults,
     check_arguments,
@@ -27,6 +26,7 @@ from trainsweep.training.loading import (
     supplied_arguments,
 )
 from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.reading import read_example
 from trainsweep.training.workload import length
 from trainsweep.trial.setup import workload_for
 
@@ -73,7 +73,7 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
         baseline=to_flat(workload.baseline),
         arg_defaults=argument_defaults(job.workload),
         data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
-        shuffled=workload.shuffle,
+        shuffled=workload.shuffle and not workload.has_sampler,
         has_raw_data=workload.raw_dataset is not None,
         has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
         code=sources.fingerprint(files),
@@ -97,7 +97,7 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
 
     def fingerprint() -> str:
         seed_everything(0)
-        return digest(example_samples(workload.dataset, _FINGERPRINTED_SAMPLES))
+        return digest(read_example(workload, workload.dataset, _FINGERPRINTED_SAMPLES)[1])
 
     first = fingerprint()  # samples that no seed fixes would make every run's data look new
     return facts(fingerprint=first if first == fingerprint() else None)

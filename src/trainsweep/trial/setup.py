@@ -17,11 +17,10 @@ from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.group import rank_device, under_torchrun
 from trainsweep.training.loading import build_workload
 from trainsweep.training.loop import Loop
-from trainsweep.training.order import Pass
+from trainsweep.training.order import WARM_UP_EPOCH, Pass
 from trainsweep.training.preparation import choose_device, free_memory, shares_host_memory
 from trainsweep.training.workload import Workload, length
 
-_WARM_UP_EPOCH = 2**20  # far from the timed epochs, whose samples it should not put in the cache
 _MOST_WARM_UP_PASSES = 16  # fp16's loss scale halves from 2**16 until an update gets through
 
 
@@ -47,11 +46,12 @@ def loop_for(job: Job) -> Loop:
     workload, settings, device = workload_for(job)
     if job.limit_memory:
         _limit_memory(device)
-    size = length(workload.dataset)
-    if size and isinstance(settings.batch_size, int):
+    size = length(workload.dataset if workload.sampler is None else workload.sampler)
+    if size and not workload.batch_sampler and isinstance(settings.batch_size, int):
         needed = settings.batch_size * settings.accumulation_steps
         if needed > size:
-            raise Unsupported(f"An update needs {needed:,} samples, and the data set has {size:,}.")
+            holder = "data set" if workload.sampler is None else "sampler"
+            raise Unsupported(f"An update needs {needed:,} samples, and the {holder} has {size:,}.")
     return Loop(workload, settings, device, job.seed)
 
 
@@ -62,7 +62,7 @@ def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
     for number in range(_MOST_WARM_UP_PASSES):
         updates = 2 if number == 0 else WARM_UP_UPDATES
         channel.progress()
-        for batch in loop.batches(Pass(_WARM_UP_EPOCH + number, (start + 0.5) % 1, updates)):
+        for batch in loop.batches(Pass(WARM_UP_EPOCH + number, (start + 0.5) % 1, updates)):
             channel.progress(setup=slow)
             loop.step(batch)
             channel.progress()

@@ -7,6 +7,7 @@ from torch.utils.data import default_collate
 
 from trainsweep.training.derived.derive import derive
 from trainsweep.training.derived.refusal import refuse
+from trainsweep.training.sampling import epoch_followers
 from trainsweep.training.workload import Workload
 
 
@@ -16,6 +17,8 @@ def with_raw_data(workload: Workload, device: torch.device) -> Workload:
         return workload
     if workload.collate not in (None, default_collate):
         refuse("collate would get the images before their transforms", "Leave collate out")
+    if workload.worker_init_fn or epoch_followers(workload.dataset):
+        refuse("set_epoch and worker_init_fn would not reach the data set's copy", "Leave them out")
     raw, transform = derive(workload.dataset, device)
     return replace(workload, raw_dataset=raw, batch_transform=transform)
 
