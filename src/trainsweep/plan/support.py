@@ -1,8 +1,9 @@
 """Which settings a machine can run, decided before any process is spent on them."""
 
+import json
 from dataclasses import dataclass
 
-from trainsweep.plan.settings import AXES, Settings
+from trainsweep.plan.settings import AXES, DEFAULTS, Flat, Settings
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,27 @@ def obstacle(settings: Settings, hardware: Hardware) -> str | None:
             has = f"this card has {hardware.capability}"
             return f"{names[key]} needs compute capability {least}; {has}."
     return _data_parallel_obstacle(settings, hardware) if settings.parallel == "dp" else None
+
+
+def lacking(baseline: Flat, hardware: Hardware) -> dict[str, str]:
+    """The baseline's settings that this hardware lacks, each with a warning that it is left out."""
+    found = {}
+    for key, axis in AXES.items():
+        value = baseline.get(key, DEFAULTS[key])
+        least, gpus = axis.needs_capability.get(value, 0), hardware.gpus
+        if key == "devices" and baseline.get("parallel") == "ddp":
+            gpus *= hardware.nodes
+        if not gpus and value in axis.needs_cuda:
+            need = "a CUDA device"
+        elif gpus and hardware.capability < least:
+            need = f"compute capability {least}"
+        elif key == "devices" and value != "all" and 0 < gpus < value:
+            need = f"{value} GPUs"
+        else:
+            continue
+        name = key if value is True else f"{key} = {json.dumps(value)}"
+        found[key] = f"The baseline runs without {name}, which needs {need}."
+    return found
 
 
 def replica_count(settings: Settings, hardware: Hardware) -> int:

@@ -12,8 +12,8 @@ from trainsweep.plan.cases import Case, expand, make_case, shareable
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.scenario_file import read_overrides
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
-from trainsweep.plan.settings import to_flat
-from trainsweep.plan.support import Hardware
+from trainsweep.plan.settings import DEFAULTS, to_flat
+from trainsweep.plan.support import Hardware, lacking
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.jobs import Failure, Job, RepoCopy
 from trainsweep.process.launcher import Launcher, TimeLimits
@@ -95,17 +95,31 @@ def make_plan(
         )
         for ref in scenario.workloads
     }
+    hardware = Hardware(len(device.uuids), device.capability, request.nodes.nodes)
+    left_out = []
+    for ref, target in targets.items():
+        lacks = lacking({**target.facts.baseline, **scenario.baseline}, hardware)
+        left_out += [f"{ref.name}: {warning}" for warning in lacks.values()]
+        baseline = {**target.facts.baseline, **{key: DEFAULTS[key] for key in lacks}}
+        targets[ref] = replace(target, facts=replace(target.facts, baseline=baseline))
+    lacks = lacking(scenario.baseline, hardware)
+    kept = {key: value for key, value in scenario.baseline.items() if key not in lacks}
+    scenario = replace(scenario, baseline=kept)
     cases = expand(scenario, {ref.name: target.facts for ref, target in targets.items()})
     host = {"driver": read_driver().version, **describe_host(), "nodes": request.nodes.nodes}
     return RunPlan(
         request=request,
         scenario=scenario,
-        hardware=Hardware(len(device.uuids), device.capability, request.nodes.nodes),
+        hardware=hardware,
         machine={**device.machine, **host},
         uuids=device.uuids,
         targets=targets,
         cases=cases,
-        warnings=[*_machine_warnings(request, device), *_unused_overrides(request, cases)],
+        warnings=[
+            *_machine_warnings(request, device),
+            *left_out,
+            *_unused_overrides(request, cases),
+        ],
     )
 
 

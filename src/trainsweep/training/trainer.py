@@ -2,22 +2,24 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainsweep.plan.settings import Settings
-from trainsweep.training.group import rank_device
+from trainsweep.plan.settings import DEFAULTS, Settings, to_flat
+from trainsweep.plan.support import lacking
+from trainsweep.training.group import hardware_of_ranks, rank_device
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.preparation import choose_device
+from trainsweep.training.preparation import choose_device, find_device
 from trainsweep.training.workload import Workload
 
 
 class Trainer:
-    """Trains a workload with given settings, by default its baseline.
+    """Trains a workload with given settings, by default its baseline as far as the machine has it.
 
     `device` defaults to the GPU, if there is one. `seed` sets the order of samples, and defaults to
     the seed last given to `torch.manual_seed`. A setting that cannot take effect raises
@@ -42,7 +44,11 @@ class Trainer:
                 stacklevel=2,
             )
         seed = torch.initial_seed() if seed is None else seed
-        settings = settings or workload.baseline
+        if settings is None:
+            lacks = lacking(to_flat(workload.baseline), hardware_of_ranks(find_device(device)))
+            settings = replace(workload.baseline, **{key: DEFAULTS[key] for key in lacks})
+            for warning in lacks.values():
+                warnings.warn(warning, stacklevel=2)
         if settings.parallel == "ddp" and ":" not in str(device):
             device = rank_device(device)
         self._loop = Loop(workload, settings, choose_device(device), seed)
