@@ -13,7 +13,10 @@ def train(
         Path | None, option("FILE", "A scenario, for its [baseline] and data.")
     ] = None,
     overrides: OneValue = None,
-    epochs: Annotated[int, option("N", "Passes over the data.", min=1)] = 1,
+    epochs: Annotated[
+        int | None, option("N", "Passes over the data. By default 1, or as --steps needs.", min=1)
+    ] = None,
+    steps: Annotated[int | None, option("N", "Stop after this many updates.", min=1)] = None,
     data: Data = None,
     logdir: Annotated[
         Path | None, option("DIR", "For curves and weights. By default a new one in runs/.")
@@ -22,12 +25,14 @@ def train(
     seed: Annotated[int, option("N", "Seeds weights and order.", min=0)] = 0,
 ) -> None:
     """Train for real with any settings, validate after each epoch, and save the weights."""
+    from trainsweep.plan.scenario_file import read_overrides
     from trainsweep.plan.workloads import split_workload
     from trainsweep.process.tasks import Train
     from trainsweep.trial.in_process import workload_job
 
     name = f"{Path(split_workload(workload)[0]).stem}-{datetime.now():%Y%m%d-%H%M%S}"
-    task = Train(epochs, str(logdir or Path("runs") / name))
+    folder, insisted = str(logdir or Path("runs") / name), list(read_overrides(overrides or ()))
+    task = Train(epochs or (None if steps else 1), folder, steps, insisted)
     job = workload_job(
         task, workload, overrides or (), data, settings=settings, device=device, seed=seed
     )

@@ -114,5 +114,9 @@ class Train(Task[Done]):
     """The real training of `trainsweep train`."""
 
     answer = Done
-    epochs: int
+    epochs: int | None
     folder: str
+    steps: int | None = None
+    """The most updates. It or `epochs` is given, and the first to be reached ends the training."""
+    insisted: Sequence[str] = ()
+    """The settings that `--set` names, which are never left out for want of hardware."""

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from rich.console import Console
@@ -12,7 +12,6 @@ from rich.progress import (
     MofNCompleteColumn,
     Progress,
     ProgressColumn,
-    TaskProgressColumn,
     TextColumn,
     TimeRemainingColumn,
 )
@@ -20,6 +19,8 @@ from rich.text import Text
 
 from trainsweep.result.journal import Trial
 from trainsweep.textfile import printable
+
+_LONGEST_PAUSE_SECONDS = 30
 
 
 def trial_line(tag: str, trial: Trial) -> str:
@@ -90,12 +91,13 @@ class SweepProgress:
 
 
 class EpochProgress:
-    """A bar over the samples of a real training, on a terminal only."""
+    """A real training's progress: a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, samples: int | None) -> None:
-        self._bar = _bar(BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-        self._task = self._bar.add_task("", total=samples)
-        self._drawn = 0.0
+    def __init__(self, updates: int | None) -> None:
+        text = TextColumn("{task.description}")
+        self._bar = _bar(BarColumn(), text, TimeRemainingColumn())
+        self._task = self._bar.add_task("", total=updates)
+        self._drawn, self._pause = time.monotonic(), 1.0
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -104,10 +106,15 @@ class EpochProgress:
     def __exit__(self, *_: object) -> None:
         _hide(self._bar)
 
-    def advance_to(self, samples: int) -> None:
-        if time.monotonic() - self._drawn >= 1:
-            self._drawn = time.monotonic()
-            self._bar.update(self._task, completed=samples, refresh=True)
+    def advance_to(self, updates: int, describe: Callable[[], str]) -> None:
+        if time.monotonic() - self._drawn < self._pause:
+            return
+        self._drawn = time.monotonic()
+        if self._bar.disable:
+            self.note(describe())
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            self._bar.update(self._task, completed=updates, description=describe(), refresh=True)
 
     def note(self, text: str) -> None:
         self._bar.console.print(Text(printable(text)))
@@ -115,6 +122,7 @@ class EpochProgress:
     def result(self, line: str) -> None:
         """Print a line to standard output, with the bar out of its way."""
         _hide(self._bar)
+        self._drawn = time.monotonic() if self._bar.disable else self._drawn
         print(printable(line), flush=True)
         self._bar.start()
 

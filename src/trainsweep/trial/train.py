@@ -4,12 +4,15 @@ import contextlib
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
 
 from trainsweep.errors import InputError, RankFailed
 from trainsweep.plan.cases import Case
 from trainsweep.plan.scenario import Scenario
-from trainsweep.plan.settings import from_flat
-from trainsweep.plan.support import obstacle, replica_count
+from trainsweep.plan.settings import DEFAULTS, from_flat
+from trainsweep.plan.support import lacking, obstacle, replica_count
 from trainsweep.process import ranks
 from trainsweep.process.jobs import Job, Ranks, python_command
 from trainsweep.process.tasks import Train
@@ -18,24 +21,35 @@ from trainsweep.run.progress import EpochProgress
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 from trainsweep.sensors.poller import Poller, mean_of_known
-from trainsweep.textfile import printable
-from trainsweep.training.group import under_torchrun
+from trainsweep.signals import exit_status
+from trainsweep.textfile import printable, warn
+from trainsweep.training.group import hardware_of_ranks, under_torchrun
 from trainsweep.training.loop import Loop
 from trainsweep.training.preparation import find_device, hardware_of
 from trainsweep.trial.epochs import run_epochs
 from trainsweep.trial.in_process import users_code
+from trainsweep.trial.interruption import Interruption
 from trainsweep.trial.setup import card_uuids, loop_for, save_weights, with_baseline
 
 
 def train(job: Job) -> None:
     """Do a `Train` task, with the job's settings laid over the workload's baseline."""
     with users_code(2):
-        job = with_baseline(job)
+        job = _without_lacking(with_baseline(job))
     if job.settings["reuse_batch"]:
         raise InputError("reuse_batch trains on one batch alone. It is a ceiling for `run`.")
     if job.settings["batch_size"] == "max":
         job = replace(job, settings={**job.settings, "batch_size": _largest_batch(job)})
     _start(job)
+
+
+def _without_lacking(job: Job) -> Job:
+    """The job without the baseline's settings that this machine lacks."""
+    assert isinstance(job.task, Train)
+    lacks = lacking(job.settings, hardware_of_ranks(find_device(job.device)))
+    lacks = {key: warning for key, warning in lacks.items() if key not in job.task.insisted}
+    warn(list(lacks.values()))
+    return replace(job, settings={**job.settings, **{key: DEFAULTS[key] for key in lacks}})
 
 
 def _largest_batch(job: Job) -> int:
@@ -52,7 +66,7 @@ def _largest_batch(job: Job) -> int:
 
 def _start(job: Job) -> None:
     assert isinstance(job.task, Train)
-    epochs, folder = job.task.epochs, Path(job.task.folder)
+    task = job.task
     settings = from_flat(job.settings)
     if settings.parallel == "ddp" and not under_torchrun():
         hardware = hardware_of(find_device(job.device))
@@ -69,11 +83,13 @@ def _start(job: Job) -> None:
     with users_code(2):
         loop = loop_for(job)
     with users_code(1):
+        interruption = Interruption(loop.group)
         if loop.group.rank:
-            for _ in run_epochs(loop, epochs, lambda: None):
-                pass
+            with interruption.handled():
+                for _ in run_epochs(loop, task.epochs, lambda: None, updates=task.steps):
+                    pass
         else:
-            _run(job, loop, epochs, tensorboard.fresh_folder(folder))
+            _lead(job, task, loop, interruption)
         loop.group.leave()
 
 
@@ -82,29 +98,79 @@ def main() -> None:
     ranks.tie_to_launcher()
     try:
         _start(Job.from_text(sys.argv[1]))
+    except KeyboardInterrupt as interruption:
+        sys.exit(exit_status(interruption))
+
+
+def _lead(job: Job, task: Train, loop: Loop, interruption: Interruption) -> None:
+    """Train as the rank that reports, and that saves the weights even if it is interrupted."""
+    file = tensorboard.fresh_folder(Path(task.folder)) / "weights.pt"
+    try:
+        with interruption.handled():
+            _run(job, task, loop, interruption, file)
     except KeyboardInterrupt:
-        sys.exit(130)
+        model = loop.source.workload.model
+        built = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+        if any(weight.isnan().any() for weight in built):
+            said = "The weights have turned NaN, so they are not saved."
+        else:
+            save_weights(model, file)
+            said = f"Weights: {printable(file)}"
+        print(f"Interrupted after {loop.updates:,} steps. {said}", file=sys.stderr)
+        raise
+    for note in loop.notes():
+        if note not in loop.warnings:
+            print(f"note: {note}", file=sys.stderr)
+    print(f"Weights: {printable(file)}", file=sys.stderr)
 
 
-def _run(job: Job, loop: Loop, epochs: int, folder: Path) -> None:
+def _run(job: Job, task: Train, loop: Loop, interruption: Interruption, file: Path) -> None:
     assert job.workload is not None
-    source = loop.source
+    source, folder = loop.source, file.parent
     score_name = getattr(source.workload.score, "__name__", "").replace("<lambda>", "") or "score"
     print(printable(f"{Case(job.workload, loop.settings).id} on {source.device}"), file=sys.stderr)
-    if source.epoch_samples is None:
+    warn(loop.warnings)
+    if source.epoch_samples is None and not task.steps:
         print(
             "The data has no length: if it never ends, give the workload steps_per_epoch.",
             file=sys.stderr,
         )
-    poller = Poller(card_uuids(loop))
+    poller, each = Poller(card_uuids(loop)), source.epoch_updates
+    total = min(
+        filter(None, [task.steps, each and task.epochs and each * task.epochs]), default=None
+    )
+    of_epochs, of_steps = f"/{task.epochs}" if task.epochs else "", f"/{total:,}" if total else ""
+    number, validating = 1, False
+
+    def describe() -> str:
+        place = f"step {loop.updates:,}{of_steps}, in epoch {number}"
+        return f"{place}: validating" if validating else place
+
+    def step(batch: Any) -> Tensor:
+        with interruption.held():
+            return loop.step(batch)
+
+    def save() -> None:
+        nonlocal validating
+        validating = True
+        save_weights(source.workload.model, file)
+
     with (
         contextlib.closing(tensorboard.Curves(folder)) as curves,
         poller.in_background(),
-        EpochProgress(source.epoch_samples and source.epoch_samples * epochs) as progress,
+        EpochProgress(total) as progress,
     ):
         hint = f"Curves: tensorboard --logdir {folder}" if curves.written else tensorboard.MISSING
         progress.note(hint)
-        for epoch in run_epochs(loop, epochs, lambda: progress.advance_to(loop.samples)):
+        for epoch in run_epochs(
+            loop,
+            task.epochs,
+            lambda: progress.advance_to(loop.updates, describe),
+            updates=task.steps,
+            step=step,
+            before_validation=save,
+        ):
+            number, validating = epoch.number + 1, False
             polls = poller.between(epoch.began, epoch.ended)
             busy = mean_of_known(gpu.utilization for poll in polls for gpu in poll.gpus)
             values: dict[str, float | None] = {"loss": epoch.loss}
@@ -113,13 +179,9 @@ def _run(job: Job, loop: Loop, epochs: int, folder: Path) -> None:
                 epoch.number,
                 values | {"samples_per_second": epoch.samples_per_second, "gpu_utilization": busy},
             )
-            save_weights(source.workload.model, folder / "weights.pt")
             parts = [f"{key} {numbers.fixed(value, '{:.4f}')}" for key, value in values.items()]
             parts.append(f"{numbers.rate(epoch.samples_per_second)} samples/s")
             if tokens := source.workload.tokens_per_sample:
                 parts.append(f"{numbers.rate(epoch.samples_per_second * tokens)} tokens/s")
             parts.append(f"GPU {numbers.fixed(busy, '{:.0f}%')}")
-            progress.result(f"epoch {epoch.number}/{epochs}  {'  '.join(parts)}")
-    for note in loop.notes():
-        print(f"note: {note}", file=sys.stderr)
-    print(f"Weights: {printable(folder / 'weights.pt')}", file=sys.stderr)
+            progress.result(f"epoch {epoch.number}{of_epochs}  {'  '.join(parts)}")
