@@ -91,3 +91,14 @@ def test_a_schedule_that_counts_epochs_draws_a_warning(scheduler, fields, warns)
     assert any("scheduler_interval" in str(warning.message) for warning in seen) == warns
     assert trainer._loop._scheduler.last_epoch == 0
     assert trainer.optimizer.param_groups[0]["lr"] in (0.05, 0.05 * 0.01)
+
+
+def test_a_teacher_outside_the_model_still_trains_with_a_note():
+    teacher = images().model
+
+    def distilled(model, batch):
+        return (model(batch[0]) - teacher(batch[0]) - 1).square().mean()
+
+    with pytest.warns(UserWarning, match="module that is not in the model"):
+        _, losses = train(images(loss=distilled))
+    assert losses[-1] < losses[0]

@@ -75,6 +75,7 @@ class Learner:
         self._compiled: Callable[[Any], Tensor] | None = None
         self._sizes_vary = source.sizes_vary
         self._first_step = True
+        self.notes: list[str] = []
         # A graph that ends before the update must leave its gradients at addresses that stay put.
         self._keeps_gradients = settings.cuda_graph and (
             settings.accumulation_steps > 1 or not captures_update(settings)
@@ -150,7 +151,7 @@ class Learner:
 
     def _after_first_forward(self, loss: Tensor) -> None:
         """Check the first loss, and only then compile, so that the checks see the model itself."""
-        check_first_loss(loss, self.workload, self._parameters)
+        self.notes += check_first_loss(loss, self.workload, self._parameters)
         self._first_step = self.objective.checks_precision = False
         if self.settings.compile:
             # Past its limit of variants, compile would fall back to eager with only a log line.

@@ -100,7 +100,7 @@ class Loop:
             notes.append(f"DataParallel ran {copies} on one GPU: that shows overhead, not scaling.")
         if self.settings.cuda_graph and not captures_update(self.settings):
             notes.append("The update ran outside the graph: fp16 needs fused_optimizer for that.")
-        return [*self.warnings, *notes, *self.feed.notes]
+        return [*self.warnings, *notes, *self.learner.notes, *self.feed.notes]
 
     def batches(self, plan: Pass) -> Iterator[Any]:
         """Yield one pass's batches. At its end, those too few for a full update still make one."""

@@ -29,8 +29,8 @@ def check_optimizer(workload: Workload, optimized: list[Tensor]) -> None:
         _require_trained(workload.loss.parameters(recurse=False), workload, optimized)
 
 
-def check_first_loss(loss: Tensor, workload: Workload, optimized: list[Tensor]) -> None:
-    """Refuse a loss without gradients, or with gradients for a parameter that nothing trains."""
+def check_first_loss(loss: Tensor, workload: Workload, optimized: list[Tensor]) -> list[str]:
+    """Refuse a loss without gradients, or with a parameter of its own. Returns any warning."""
     if not loss.requires_grad:
         raise InputError(
             "loss does not depend on the model's parameters. Compute it from the model that"
@@ -38,8 +38,15 @@ def check_first_loss(loss: Tensor, workload: Workload, optimized: list[Tensor]) 
         )
     # Other leaves are inputs that want a gradient, as for a gradient penalty.
     held = {id(value) for value in _values_held_by(workload.loss)}
-    used = (t for t in _leaves_behind(loss) if isinstance(t, nn.Parameter) or id(t) in held)
-    _require_trained(used, workload, optimized)
+    used, known = list(_leaves_behind(loss)), {*workload.model.parameters(), *optimized}
+    _require_trained((leaf for leaf in used if id(leaf) in held), workload, optimized)
+    # A whole module outside the model may well be meant to stay fixed, as a teacher is.
+    if any(isinstance(leaf, nn.Parameter) and leaf not in known for leaf in used):
+        return [
+            "loss uses a module that is not in the model, so it is never trained. Put it in the"
+            " model or, if it should stay fixed, save time with requires_grad_(False)."
+        ]
+    return []
 
 
 def _require_trained(used: Iterable[Tensor], workload: Workload, optimized: list[Tensor]) -> None:
