@@ -1,5 +1,6 @@
 """The tuner on a simulated machine and clock, to test its choices. No figure comes from this."""
 
+import re
 import tomllib
 from types import SimpleNamespace
 from unittest import mock
@@ -14,12 +15,13 @@ from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.tasks import FirstLosses, Learned, Losses
+from trainsweep.process.tasks import Learned
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
 from trainsweep.tuning import budget as trial_budget
 from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
+from trainsweep.tuning.moves import loader_changes
 from trainsweep.tuning.snippets import best_scenario, flag_lines
 
 TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
@@ -91,10 +93,12 @@ class Machine:
             case=case.id, number=number, status="ok", seconds_per_sample=1 / rate, readings=readings
         )
 
+    def check(self, case, seconds_per_sample, limits):
+        self.now += self.seconds
+        return {"checked": not self.spoils(case.settings), "check": "Its batches differ."}
+
     def ask(self, case, task, limits, seed_offset):
         self.now += self.seconds
-        if isinstance(task, FirstLosses):
-            return Losses([2.0, 1.0 + self.spoils(case.settings)], random=False)
         epochs = {64: 1, 256: 1, 1024: 3}[case.settings.batch_size]
         return Learned(0, [0.6] * epochs, 1.0 if epochs <= task.max_epochs else None)
 
@@ -150,12 +154,56 @@ def test_a_crash_only_steers_the_search(tuned):
     done = tuned(breaks=lambda s: "failed" if s.cuda_graph else None)
     assert "data_on" in done.changes
     assert "cuda_graph" not in done.changes
+    assert "cuda_graph, sleep_on_sync: failed. planted" in done.text
 
 
 def test_a_winner_that_trains_differently_is_set_aside(tuned):
     done = tuned(spoils=lambda s: s.data_on == "device")
     assert "data_on" not in done.changes
-    assert "was set aside" in done.text
+    assert "set aside. It does not train as the baseline does. Its batches differ." in done.text
+
+
+def test_the_flags_alone_are_checked_too(tuned):
+    done = tuned(spoils=lambda s: s.num_workers > 4 or s.persistent_workers)
+    assert done.changes["data_on"] == "device"
+    assert "From flags alone: no gain was confirmed" in done.text
+
+
+def test_a_skipped_candidate_is_explained_where_the_ceiling_is_far_above(tuned):
+    def starved(s):
+        return (np.inf if s.reuse_batch else 1000), 30_000, 10**6
+
+    done = tuned(starved, breaks=lambda s: "skipped" if s.data_on == "device" else None)
+    assert re.search(
+        r"it would be \S+× as fast again. What was left out.*skipped. planted", done.text
+    )
+
+
+def test_the_runner_up_stands_if_the_best_cannot_be_confirmed(tuned):
+    seen = []
+
+    def breaks(s):
+        seen.append(s.compile)
+        return "failed" if s.compile and sum(seen) > 1 else None
+
+    done = tuned(breaks=breaks, budget=240)
+    assert (done.changes["data_on"], "compile" in done.changes) == ("device", False)
+    assert "led the search, but" in done.text
+
+
+def test_one_change_gets_one_figure(tuned):
+    def only_fusing_pays(s):
+        return np.inf, 10**6, 50_000 * (2 if s.fused_optimizer else 1)
+
+    done = tuned(only_fusing_pays, Settings(batch_size=64, **TUNED | {"fused_optimizer": False}))
+    assert list(done.changes) == ["fused_optimizer"]
+    assert len(set(re.findall(r"(?:gain:|fused_optimizer|script:) (\S+×)", done.text))) == 1
+
+
+def test_workers_that_others_starve_are_not_taken_for_sleeping_ones():
+    readings = {"data_wait_share": 0.8, "cpu_cores": 0.6, "other_cpu_cores": 1.4, "disturbed": True}
+    at = mock.Mock(settings={"num_workers": 4}, readings=readings, headroom=9, cores=2)
+    assert loader_changes(at)["num_workers"] <= 4
 
 
 def test_noise_alone_is_rarely_called_a_gain(tuned):

@@ -12,7 +12,7 @@ from trainsweep.plan.cases import spell
 from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
 from trainsweep.result.records import CaseResult, Result
 
-_WORTHWHILE_GAIN = 1.25
+WORTHWHILE_GAIN = 1.25
 
 
 class Training(NamedTuple):
@@ -74,11 +74,12 @@ class Ranking:
 
     def leaders(self, change: Change) -> list[Row]:
         """The section's fastest case that surely beats the baseline, then all that tie with it."""
-        gains = [r for r in self.section(change) if r.differs and r.speedup and r.speedup.value > 1]
+        sound = [row for row in self.section(change) if row.case.checked is not False]
+        gains = [r for r in sound if r.differs and r.speedup and r.speedup.value > 1]
         if not gains:
             return []
         best = gains[0]
-        others = (r for r in self.section(change) if r is not best and not r.is_baseline)
+        others = (r for r in sound if r is not best and not r.is_baseline)
         rivals = [row for row in others if len(row.case.trials) > 1 and not row.case.disturbed]
         leads = [speedup(best.case.trials, row.case.trials) for row in rivals]
         pairs = zip(rivals, leads, strict=True)
@@ -90,7 +91,8 @@ class Ranking:
             row
             for row in self.section(change)
             if row.speedup and not row.is_baseline and not row.differs
-            if (row.speedup.high or 0) > _WORTHWHILE_GAIN
+            if row.case.checked is not False
+            if (row.speedup.high or 0) > WORTHWHILE_GAIN
             or any(r and r.case.disturbed for r in (row, self.baseline))
         ]
 
@@ -139,14 +141,23 @@ def _has_trials(case: CaseResult) -> bool:
 
 
 def change_of(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
+    """The section of the ranking that the case belongs in."""
+    if case.settings["reuse_batch"] or (
+        case.readings.get("overhead_only") and changed(case.settings, baseline)
+    ):
+        return Change.UNRANKED
+    return largest_change(case, baseline)
+
+
+def largest_change(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
+    """What the case changes against the baseline, by its settings and by what its check found."""
     keys = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
     # A setting from a later release could change anything.
     found = {AXES[k].changes if k in AXES else Change.UNRANKED for k in keys - set(dict(case.args))}
-    if case.settings["reuse_batch"] or (case.readings.get("overhead_only") and keys):
-        return Change.UNRANKED
     # Each replica normalises by the statistics of its own part of the batch.
     splits_statistics = case.readings.get("batch_norm") and keys & {"parallel", "devices"}
-    if splits_statistics or (case.readings.get("repeats_samples") and "num_workers" in keys):
+    repeats_samples = case.readings.get("repeats_samples") and "num_workers" in keys
+    if splits_statistics or repeats_samples or case.checked is False:
         found.add(Change.LEARNING)
     return max(found, key=list(Change).index, default=Change.SPEED)
 
@@ -177,6 +188,8 @@ def training_of(case: CaseResult) -> Training | None:
     """A case's precision and effective batch. None for a case that is not real training."""
     settings = case.settings
     if case.workload is None or settings["reuse_batch"] or case.readings.get("overhead_only"):
+        return None
+    if case.checked is False:  # it is not the training that its settings name
         return None
     size = case.number("batch_size_used") or settings["batch_size"]
     steps = settings["accumulation_steps"]

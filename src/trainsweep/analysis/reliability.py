@@ -1,4 +1,4 @@
-"""Whether a case's timings can be relied on: not if it was disturbed, or its trials disagree."""
+"""Why a case cannot be relied on: it was disturbed, its trials disagree, or its check did."""
 
 import math
 import statistics
@@ -23,6 +23,19 @@ def doubt_about(case: CaseResult) -> str | None:
         return f"it was disturbed, as {case.disturbance}"
     if is_unsteady(case.trials):
         return f"its slowest trial took {max(case.trials) / min(case.trials):.1f} times its fastest"
+    return None
+
+
+def check_note(case: CaseResult) -> str | None:
+    """What the check against the baseline found, unless it found that they agree."""
+    return check_sentence(case.checked, case.readings.get("check")) if case.workload else None
+
+
+def check_sentence(checked: bool | None, text: object) -> str | None:
+    if checked is False:
+        return f"It does not train as the baseline does. {text}"
+    if checked is None and text:
+        return f"It could not be checked against the baseline: {str(text).removesuffix('.')}."
     return None
 
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.machines import cost_per_million
+from trainsweep.analysis.ranking import baseline_settings, largest_change
 from trainsweep.analysis.statistics import rate_interval, speedup
+from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import AXES
 from trainsweep.result.read import read_results
 from trainsweep.result.readings import COLUMNS
@@ -27,7 +29,17 @@ _SPEED = (
     "speedup_high",
     "trials",
 )
-_REMARKS = ("disturbed", "bottleneck", "evidence", "throttling", "data", "notes")
+_REMARKS = (
+    "changes",
+    "checked",
+    "check",
+    "disturbed",
+    "bottleneck",
+    "evidence",
+    "throttling",
+    "data",
+    "notes",
+)
 
 
 def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -55,6 +67,13 @@ def long_table(
     return columns, rows
 
 
+def _changes(result: Result, case: CaseResult) -> str | None:
+    if case.workload is None:
+        return None
+    change = largest_change(case, baseline_settings(result, case))
+    return (Change.LEARNING if change is Change.UNRANKED else change).name.lower()
+
+
 def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[str, Any]:
     baseline = result.baseline_of(case)
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
@@ -68,6 +87,9 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
     return {
         **({"cost_per_million_samples": cost} if prices else {}),
         "bottleneck": diagnosis and diagnosis.bottleneck,
+        "changes": _changes(result, case),
+        "checked": case.checked,
+        "check": case.readings.get("check") if case.workload else None,
         "disturbed": case.disturbed,
         "evidence": diagnosis and diagnosis.evidence,
         **case.settings,

@@ -67,5 +67,5 @@ def _measure(runner: Runner, store: Store, task: int) -> None:
     header = plan.header(list(dict.fromkeys(cases)))
     journal = Journal.create(store.folder / f".{task}-{header.run_id}{SUFFIX}", header)
     for case, (_, number) in zip(cases, own, strict=True):
-        journal.append(runner.trial(case, number))
+        journal.append(runner.trial(case, number, check=number == 0))
     journal.path.replace(store.folder / f"{task}{SUFFIX}")

@@ -97,16 +97,20 @@ class Learn(Task[Learned]):
 
 
 @dataclass(frozen=True)
-class Losses:
-    losses: list[float]
-    random: bool
-    """Whether the training drew random numbers."""
+class Checked:
+    agrees: bool | None
+    """None if the check could not decide."""
+    text: str | None = None
+    """What differed and the usual remedy, or why it could not decide."""
 
 
 @dataclass(frozen=True)
-class FirstLosses(Task[Losses]):
-    answer = Losses
-    steps: int
+class Check(Task[Checked]):
+    """Compare the job's batches and first updates with those that other settings give."""
+
+    answer = Checked
+    baseline: Mapping[str, Any]
+    samples: int
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from trainsweep.analysis.diagnosis import advice, diagnose_case
 from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.ranking import Row, rank
+from trainsweep.analysis.reliability import check_note
 from trainsweep.report import numbers
 from trainsweep.result.records import CaseResult, Result
 
@@ -21,7 +22,7 @@ def all_cases(
         ranked = {row.case.id: (row, ranking) for ranking in rank(machine) for row in ranking.rows}
         for case in machine.cases:
             row, ranking = ranked.get(case.id, (None, None))
-            remarks = [case.reason, *case.notes]
+            remarks = [case.reason, check_note(case), *case.notes]
             if ranking and (diagnosis := diagnose_case(case, machine.machine)):
                 remarks.insert(0, f"{diagnosis.evidence[0].upper()}{diagnosis.evidence[1:]}.")
                 if diagnosis.wants_advice:

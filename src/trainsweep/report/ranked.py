@@ -8,6 +8,7 @@ from trainsweep.analysis.diagnosis import BUSY_PERCENT, advice, diagnose_case
 from trainsweep.analysis.effects import best_row
 from trainsweep.analysis.machines import cost_per_million
 from trainsweep.analysis.ranking import Ranking, Row, rank
+from trainsweep.analysis.reliability import check_note
 from trainsweep.analysis.scaling import imbalance
 from trainsweep.plan.axes import Change
 from trainsweep.report import blocks, numbers
@@ -146,6 +147,7 @@ def _verdicts(ranking: Ranking, names: dict[str, str]) -> list[str]:
     sentences = []
     for change, kind in _CHANGE_TITLES.items():
         rivals = [row for row in ranking.section(change) if not row.is_baseline]
+        rivals = [row for row in rivals if row.case.checked is not False]
         leaders, undecided = ranking.leaders(change), ranking.undecided(change)
         if undecided and not leaders:
             listed = _listed([names[row.case.id] for row in undecided])
@@ -221,6 +223,7 @@ def _learning_blocks(result: Result, rows: list[Row], places: dict[str, str]) ->
 
 def _notes(row: Row) -> list[str]:
     notes = row.case.notes + imbalance(row.case)
+    notes += filter(None, [check_note(row.case)])
     if row.case.disturbed:
         notes.append("Disturbed, so its figures may be off by any amount.")
     elif row.case.number("retries"):

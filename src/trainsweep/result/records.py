@@ -40,6 +40,12 @@ class CaseResult:
         return [str(note) for note in notes] if self.workload and isinstance(notes, list) else []
 
     @property
+    def checked(self) -> bool | None:
+        """Whether its batches and first updates agreed with the baseline's, if that is known."""
+        known = self.readings.get("checked") if self.workload else None
+        return known if type(known) is bool else None
+
+    @property
     def disturbed(self) -> bool | None:
         """Whether others took enough of its cores or its card to move the figure, if known."""
         known = self.readings.get("disturbed") if self.workload else None

@@ -18,14 +18,16 @@ from trainsweep.plan.scratch import cache_variables
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.sources import edited_files
 from trainsweep.plan.support import replica_count
+from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.process.jobs import Failure, Ranks, RepoCopy
 from trainsweep.process.launcher import Launcher, TimeLimits
 from trainsweep.process.tasks import Answer, Learn, Task, Timed, TimeTrial, TryFit
 from trainsweep.result.files import require_writable
 from trainsweep.result.journal import Trial
 from trainsweep.result.privacy import scrub
-from trainsweep.result.readings import require_listed
+from trainsweep.result.readings import Readings, require_listed
 from trainsweep.result.saving import lock
+from trainsweep.run import checking
 from trainsweep.run.fitting import accumulation_advice, largest_batch
 from trainsweep.run.plan import make_plan
 from trainsweep.run.request import Request
@@ -67,6 +69,7 @@ class Runner:
             self._held = stack.pop_all()
         self._exploring, self._launches = exploring, 0
         self._retries_left: float = _MOST_SAVED_RETRIES
+        self._baseline_seconds: dict[WorkloadRef, float] = {}
         self._places = {case.id: place for place, case in enumerate(self.plan.cases)}
         self._largest: dict[str, int | Failure] = {}
         self._limits = TimeLimits(self.plan.scenario.timeout, self.plan.scenario.setup_timeout)
@@ -100,8 +103,12 @@ class Runner:
         deadline: float = math.inf,
         far_slower: float = math.inf,
         on_tick: Callable[[], None] | None = None,
+        check: bool = False,
     ) -> Trial:
-        """Measure the case once. Status "invalid" means that the workload itself is wrong."""
+        """Measure the case once. Status "invalid" means that the workload itself is wrong.
+
+        With `check`, a case that is not `far_slower` is also checked against its baseline.
+        """
         began, facts = time.monotonic(), self.plan.facts(case.workload)
         limits = replace(self._limits, deadline=deadline, on_tick=on_tick)
         # No two trials start at the same sample, or the page cache would serve the second.
@@ -118,12 +125,23 @@ class Runner:
         trial = partial(Trial, case=case.id, number=number, readings=found.readings)
         if isinstance(found, Failure):
             return trial(status=found.status, reason=scrub(found.reason))
+        if not case.cell:
+            self._baseline_seconds[case.workload] = found.seconds_per_sample
+        if check and found.seconds_per_sample < far_slower:
+            found.readings.update(self.check(case, found.seconds_per_sample, limits))
         return trial(
             status="ok",
             seconds_per_sample=found.seconds_per_sample,
             notes=found.notes,
             wall_seconds=time.monotonic() - began,
         )
+
+    def check(self, case: Case, seconds_per_sample: float, limits: TimeLimits) -> Readings:
+        """Compare the case's batches and first updates with its baseline's."""
+        size, baseline = self.batch_size(case, limits), self.plan.baseline(case.workload)
+        slowest = max(seconds_per_sample, self._baseline_seconds.get(case.workload, 0))
+        task = isinstance(size, int) and checking.check_for(case, baseline, size, slowest)
+        return checking.readings_of(self.ask(case, task, limits)) if task else {}
 
     def remember(self, trial: Trial) -> None:
         """Keep the batch size that "max" came to in a trial from elsewhere, or its failure."""

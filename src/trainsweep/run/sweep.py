@@ -101,7 +101,9 @@ class Sweep:
         earlier, baseline = self.trials_of(case), self._plan.baseline(case.workload)
         reference = self.trials_of(baseline) if self._plan.scenario.budget else []
         far_slower = budget.far_slower_from(case, reference, len(earlier) + 1)
-        run = partial(self._runner.trial, case, len(earlier), far_slower=far_slower)
+        run = partial(
+            self._runner.trial, case, len(earlier), far_slower=far_slower, check=not earlier
+        )
         if self._peers and case.settings.parallel == "ddp":
             self._peers.gather(None)  # or a node that is ahead would use up its time limit waiting
             trial = self._peers.settle(run(on_tick=self._peers.require_present))

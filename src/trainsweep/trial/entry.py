@@ -5,7 +5,7 @@ import torchvision  # noqa: F401 - most workloads import it, and that takes a se
 from trainsweep.against import redirect
 from trainsweep.process import tasks
 from trainsweep.process.jobs import Channel, Job
-from trainsweep.trial import epochs, probes, setup, timing
+from trainsweep.trial import checking, epochs, probes, setup, timing
 
 
 def do(job: Job, channel: Channel) -> object:
@@ -29,8 +29,8 @@ def _answer(job: Job, channel: Channel) -> object:
             return timing.measure(job, task, channel)
         case tasks.Learn():
             return epochs.learn(job, task, channel)
-        case tasks.FirstLosses():
-            return epochs.first_losses(job, task)
+        case tasks.Check():
+            return checking.check(job, task, channel)
         case tasks.TryFit():
             setup.warm_up(setup.loop_for(job), channel)
             return tasks.Done()

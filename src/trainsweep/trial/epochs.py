@@ -1,6 +1,5 @@
 """Real epochs with validation: what `train` prints, and what time to a target is read from."""
 
-import contextlib
 import itertools
 import math
 import time
@@ -11,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainsweep.errors import Diverged, Unsupported
+from trainsweep.errors import Diverged
 from trainsweep.process.jobs import Channel, Job
-from trainsweep.process.tasks import FirstLosses, Learn, Learned, Losses
+from trainsweep.process.tasks import Learn, Learned
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.randomness import generator_states
-from trainsweep.training.reading import read_example, without_workers
 from trainsweep.trial.setup import loop_for
 
 _FOLDED_LOSSES = 512
@@ -84,25 +81,6 @@ def _train(
     ended, samples = time.monotonic(), loop.samples - first
     total = loop.group.mean(float(torch.stack(losses).sum(dtype=torch.float32)))
     return Epoch(number, total * loop.source.batch_size / samples, samples, began, ended)
-
-
-def first_losses(job: Job, task: FirstLosses) -> Losses:
-    steps = task.steps
-    loop = loop_for(job)
-    source = loop.source
-
-    def device_generator() -> list[int]:
-        return torch.cuda.get_rng_state(source.device).tolist() if loop.replicas else []
-
-    before = generator_states(), device_generator()
-    batches = (batch for epoch in range(steps) for batch in loop.batches(Pass(epoch)))
-    losses = [
-        loop.group.mean(float(loop.step(batch))) for batch in itertools.islice(batches, steps)
-    ]
-    # What workers draw shows only if this process reads some samples too.
-    with contextlib.suppress(Unsupported), without_workers(source.workload):
-        source.collate(read_example(source.workload, source.dataset, 8)[1])
-    return Losses(losses, before != (generator_states(), device_generator()))
 
 
 def learn(job: Job, task: Learn, channel: Channel) -> Learned:

@@ -24,13 +24,18 @@ from trainsweep.training.workload import Workload, length
 _MOST_WARM_UP_PASSES = 16  # fp16's loss scale halves from 2**16 until an update gets through
 
 
-def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
-    assert job.workload is not None
+def device_for(job: Job) -> torch.device:
+    """The job's device, made current, with as many threads as there are usable cores."""
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     settings = from_flat(job.settings)
     # Until the workload's baseline has been read, a rank may not know that it is one.
     is_rank = settings.parallel == "ddp" or (under_torchrun() and "parallel" not in job.settings)
-    device = rank_device(job.device) if is_rank else choose_device(job.device)
+    return rank_device(job.device) if is_rank else choose_device(job.device)
+
+
+def workload_for(job: Job) -> tuple[Workload, Settings, torch.device]:
+    assert job.workload is not None
+    settings, device = from_flat(job.settings), device_for(job)
     workload = build_workload(
         job.workload, settings=settings, data=job.data, device=device, seed=job.seed
     )

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from trainsweep.analysis.ranking import changed, differences
+from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed, differences
+from trainsweep.analysis.reliability import REMEDY, check_sentence
 from trainsweep.analysis.statistics import times
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
@@ -15,8 +16,32 @@ from trainsweep.tuning.proof import Finalist
 from trainsweep.tuning.snippets import flag_lines, trainer_lines
 from trainsweep.tuning.tune import Tuning
 
+_FAR_ABOVE = 1.5
+
 
 def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
+    warning = _warning(tuning)
+    return [
+        *([Heading(warning)] if warning else []),
+        *_answer(tuning, scenario_file, bool(warning)),
+    ]
+
+
+def _warning(tuning: Tuning) -> str | None:
+    """What must be said first: that trials were disturbed, or too unsteady."""
+    doubts = (finalist.doubt for finalist in (tuning.baseline, *tuning.finalists))
+    searched = [probe.trial.readings for probe in tuning.search.trials.probes.values()]
+    if doubt := next(filter(None, doubts), None):
+        return f"This tuning cannot be trusted: {doubt}. {REMEDY}"
+    if causes := [readings["disturbance"] for readings in searched if readings.get("disturbed")]:
+        return (
+            f"{len(causes)} of the search's {len(searched)} trials were disturbed, as {causes[0]}."
+            f" It may have missed a faster case. {REMEDY}"
+        )
+    return None
+
+
+def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     search, winner = tuning.search, tuning.winner
     baseline, notes = search.baseline, list(tuning.notes)
     if baseline.trial.status != "ok" or not tuning.searched:
@@ -29,21 +54,36 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     if winner is None:
         caveat = ", of what there was time to try" if search.trials.dropped else ""
         title = f"Nothing beats the baseline{caveat}."
+        gains = [finalist.gain(tuning.baseline) for finalist in tuning.finalists]
+        if (
+            in_doubt
+            or tuning.unconfirmed
+            or any(not g or (g.high or 0) > WORTHWHILE_GAIN for g in gains)
+        ):
+            title = "This run could not tell whether anything beats the baseline."
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
             title = "Nothing keeps within the limits, not even the baseline."
-        return [Heading(title), start, *map(Item, notes)]
+        return [Heading(title), start, *map(Item, notes), *_left_out(tuning)]
     changes = changed(winner.probe.settings, baseline.settings)
     if "batch_size" in changes and search.target is None:
         notes.append("The workload has no score, so the batch size was chosen by throughput alone.")
     rows = [_row(spell(key, value), search.without.get(key)) for key, value in changes.items()]
-    rows.append(_row("all of them", (_typical(tuning.baseline), _typical(winner))))
+    whole = _typical(tuning.baseline), _typical(winner)
+    if len(rows) == 1:  # its fresh trials are the better figure for it
+        rows = [_row(rows[0][0], whole)]
+    else:
+        rows.append(_row("all of them", whole))
+        notes.insert(
+            0, "A change's row compares one trial with it and one without. Gains do not multiply."
+        )
+    notes += _check_notes(tuning, winner)
     blocks: list[Block] = [
         Heading(f"Full gain: {_gain(winner, tuning)}"),
         start,
         f"With {differences(winner.probe.settings, baseline.settings)}: {_speed(winner)}.",
         Table(("Change", "Gain", "CPU cores", "Set-up", "Epochs to repay"), rows),
-        Item("A change's row compares one trial with it and one without. Gains do not multiply."),
         *map(Item, notes),
+        *_left_out(tuning),
         Heading("To use it"),
         Code(trainer_lines(tuning, scenario_file)),
     ]
@@ -52,7 +92,40 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     flags = changed(tuning.flags.probe.settings, baseline.settings)
     title = f"From flags alone, in your own script: {_gain(tuning.flags, tuning)}"
     on_gpu = bool(search.trials.plan.hardware.gpus)
-    return [*blocks, Heading(title), Code(flag_lines(flags, on_gpu=on_gpu))]
+    checks = [] if tuning.flags is winner else _check_notes(tuning, tuning.flags)
+    return [*blocks, Heading(title), *map(Item, checks), Code(flag_lines(flags, on_gpu=on_gpu))]
+
+
+def _check_notes(tuning: Tuning, finalist: Finalist) -> list[str]:
+    found = tuning.search.trials.checks().get(finalist.probe.case.id, {})
+    if found.get("checked"):
+        return ["Checked: it gets the baseline's batches, and makes the same first updates."]
+    return list(filter(None, [check_sentence(found.get("checked"), found.get("check"))]))
+
+
+def _left_out(tuning: Tuning) -> list[Block]:
+    """Each reason that a candidate was skipped or set aside, once, which says what unlocks it."""
+    search, reasons = tuning.search, dict[str, str]()
+    for probe in search.trials.probes.values():
+        words = differences(probe.settings, search.baseline.settings)
+        if probe.trial.status != "ok":
+            reasons.setdefault(
+                f"{probe.trial.status.replace('_', ' ')}. {probe.trial.reason}", words
+            )
+    for case, found in search.trials.checks().items():
+        if found.get("checked") is False:
+            reasons.setdefault(f"set aside. {check_sentence(False, found['check'])}", case)
+    for probe in tuning.unconfirmed[:1]:
+        words = differences(probe.settings, search.baseline.settings)
+        reasons["there was no time to confirm it. Give a larger --budget."] = words
+    if not reasons:
+        return []
+    title, best = "What was left out", _typical(tuning.winner or tuning.baseline)
+    if search.ceiling and (gap := best.cost / search.ceiling.cost) > _FAR_ABOVE:
+        title = (
+            f"Without waiting for data it would be {times(gap)} as fast again. What was left out"
+        )
+    return [Heading(title), *(Item(f"{words}: {reason}") for reason, words in reasons.items())]
 
 
 def _typical(finalist: Finalist) -> Probe:

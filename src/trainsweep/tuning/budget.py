@@ -16,6 +16,7 @@ from trainsweep.process.launcher import TimeLimits
 from trainsweep.process.tasks import Answer, Task
 from trainsweep.result.header import PlannedCase
 from trainsweep.result.journal import Journal, Trial
+from trainsweep.result.readings import Readings
 from trainsweep.run.progress import trial_line
 from trainsweep.run.runner import Runner
 from trainsweep.tuning.moves import FLAGS, Changes
@@ -62,6 +63,10 @@ class Probe:
         readings = self.trial.readings
         return sum(readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds"))
 
+    @property
+    def checked(self) -> bool | None:
+        return self.trial.readings.get("checked")
+
     def excess(self, limits: ResourceLimits) -> float:
         """How many times over the limits it is. 1 if it is within them."""
         readings = self.trial.readings
@@ -80,6 +85,7 @@ class TrialBudget:
         self.probes: dict[str, Probe] = {}
         self.dropped: dict[str, str] = {}
         """The candidates that the budget had no room for, and what each would have changed."""
+        self._checks: dict[str, Readings] = {}
         self.lacking_seconds = 0.0
         """The largest amount of time by which one of those did not fit."""
 
@@ -111,12 +117,29 @@ class TrialBudget:
         self._job_deadline = latest
         return self._measure(changes)
 
+    def check(self, probe: Probe) -> Readings:
+        """Check the case against the baseline, once. Returns the readings `checked` and `check`."""
+        case = probe.case
+        if case.id not in self._checks:
+            seconds = probe.trial.seconds_per_sample or 1
+            self._checks[case.id] = self._runner.check(case, seconds, self._limits())
+            if (known := self.probes.get(case.id)) and known.trial.status == "ok":
+                known.trial.readings.update(self._checks[case.id])
+                self.record(case, known.trial)
+        return self._checks[case.id]
+
+    def checks(self) -> Mapping[str, Readings]:
+        return self._checks
+
+    def can_confirm(self, *probes: Probe, rounds: float = CONFIRMATIONS) -> bool:
+        return rounds * sum(probe.duration for probe in probes) <= self.seconds_left()
+
     def reserve(self, best: Probe) -> float:
-        """The time to keep for confirming the baseline, the best and the flags alone."""
+        """The time to keep for confirming the baseline, the best and the flags, with checks."""
         baseline = self.probes[self.case({}).id]
         flags = 0 if set(best.changes) <= set(FLAGS) else best.duration
         one_round = baseline.duration + best.duration + flags
-        return (CONFIRMATIONS + 0.5) * one_round + _CLOSING_SECONDS
+        return (CONFIRMATIONS + 1) * one_round + _CLOSING_SECONDS
 
     def seconds_left(self) -> float:
         return self.deadline - _CLOSING_SECONDS - time.monotonic()
@@ -132,9 +155,7 @@ class TrialBudget:
 
     def ask(self, case: Case, task: Task[Answer], seed: int = 0) -> Answer | Failure:
         """Run a task other than a trial, under the same deadline as the last trial."""
-        scenario = self.plan.scenario
-        limits = TimeLimits(scenario.timeout, scenario.setup_timeout, self._job_deadline)
-        return self._runner.ask(case, task, limits, seed_offset=seed)
+        return self._runner.ask(case, task, self._limits(), seed_offset=seed)
 
     def end_search(self) -> None:
         """Let later tasks use the time that was kept from the search."""
@@ -144,7 +165,13 @@ class TrialBudget:
         """Put a trial on disk. A case's first fresh trial replaces its one from the search."""
         if trial.number <= 1:
             self._journal.plan(PlannedCase.of(case))
-        self._journal.append(trial)
+        self._journal.append(
+            replace(trial, readings=trial.readings | self._checks.get(case.id, {}))
+        )
+
+    def _limits(self) -> TimeLimits:
+        scenario = self.plan.scenario
+        return TimeLimits(scenario.timeout, scenario.setup_timeout, self._job_deadline)
 
     def _measure(self, changes: Changes) -> Probe:
         case, began = self.case(changes), time.monotonic()
@@ -153,7 +180,8 @@ class TrialBudget:
             raise InputError(f"{self.workload.name}: {trial.reason}")
         self.record(case, trial)
         compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
-        duration = time.monotonic() - began - 0.8 * compiling
+        tries = 1 + (trial.readings.get("retries") or 0)
+        duration = (time.monotonic() - began - 0.8 * compiling) / tries
         self.probes[case.id] = Probe(changes, case, trial, duration)
         print(trial_line("search", trial), file=sys.stderr)
         return self.probes[case.id]

@@ -63,7 +63,9 @@ def loader_changes(at: Situation) -> Changes:
     workers = at.settings["num_workers"]
     if (at.readings.get("data_wait_share") or 0) <= 0.1:
         return loader
-    load = at.readings.get("cpu_cores") or 1
+    # A starved worker looks asleep, so what other processes took counts as its load.
+    others = at.readings.get("other_cpu_cores") if at.readings.get("disturbed") else 0
+    load = (at.readings.get("cpu_cores") or 1) + (others or 0)
     wanted = math.ceil(max(workers, 1) * min(at.headroom, at.cores / load, 8))
     # Workers that mostly sleep, on a disk or a network, may well outnumber the cores.
     asleep = load < min(0.3 * max(workers, 1), 0.4 * at.cores)
@@ -72,8 +74,9 @@ def loader_changes(at: Situation) -> Changes:
 
 
 def _on_device(at: Situation) -> list[Changes]:
-    raw = [{"data_on": "device", "transform_on": "device"}] if at.has_raw_data else []
-    return [*raw, {"data_on": "device"}]
+    """Without raw data the second is skipped, and its reason says what would unlock it."""
+    both, data = {"data_on": "device", "transform_on": "device"}, {"data_on": "device"}
+    return [both, data] if at.has_raw_data else [data, both]
 
 
 def _input(at: Situation) -> Iterator[list[Changes]]:

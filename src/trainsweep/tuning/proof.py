@@ -1,20 +1,15 @@
-"""Checks after the search: that the winner trains the same, and that its gain is not luck."""
+"""Fresh trials after the search, which show whether a gain is more than the search's luck."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from trainsweep.analysis.reliability import is_unsteady
 from trainsweep.analysis.statistics import Ratio, speedup
-from trainsweep.plan.axes import Change
-from trainsweep.plan.settings import axes_that_change
-from trainsweep.process.jobs import Failure
-from trainsweep.process.tasks import FirstLosses, Losses
 from trainsweep.result.journal import Trial
 from trainsweep.tuning.budget import CONFIRMATIONS, Probe
 from trainsweep.tuning.search import GAIN, Search
 
-CURVE_STEPS = 10
-_TOLERANCE = {False: 0.02, True: 0.10}  # by whether precision changed; of the baseline's mean loss
 _MOST_CONFIRMATIONS = 5
 
 
@@ -32,39 +27,18 @@ class Finalist:
             return None
         return speedup(self.costs, baseline.costs)
 
+    @property
+    def doubt(self) -> str | None:
+        """Why its fresh trials cannot be trusted, as a clause."""
+        for trial in self.trials:
+            if trial.readings.get("disturbed"):
+                return f"its trials were disturbed, as {trial.readings['disturbance']}"
+        seconds = [trial.seconds_per_sample for trial in self.trials if trial.seconds_per_sample]
+        return "its trials were too unsteady to rank" if is_unsteady(seconds) else None
+
     def beats(self, baseline: "Finalist") -> bool:
         gain = self.gain(baseline)
         return gain is not None and gain.differs and gain.value > GAIN
-
-
-def check_curve(search: Search, probe: Probe) -> tuple[bool, str]:
-    """Compare a case's first losses with the baseline's. Returns whether it passes, and why."""
-    trials, baseline = search.trials, search.baseline
-    if probe.settings["batch_size"] != baseline.settings["batch_size"]:
-        return True, "With another batch size, the loss curves cannot be compared step by step."
-    task = FirstLosses(CURVE_STEPS)
-    if isinstance(wanted := trials.ask(baseline.case, task), Failure):
-        return False, f"Its loss curve could not be checked: {wanted.reason}"
-    if wanted.random:
-        return True, "The workload draws random numbers, so its loss curves were not compared."
-    if isinstance(found := trials.ask(probe.case, task), Failure):
-        return False, f"Its loss curve could not be checked: {found.reason}"
-    precision = axes_that_change(Change.PRECISION)
-    tolerance = _TOLERANCE[any(probe.settings[key] != baseline.settings[key] for key in precision)]
-    if (gap := curve_gap(found.losses, wanted.losses)) > tolerance:
-        again = trials.ask(baseline.case, task)
-        if isinstance(again, Losses) and curve_gap(again.losses, wanted.losses) > tolerance / 2:
-            return True, "The baseline's own loss varies from run to run, so none was compared."
-    return gap <= tolerance, (
-        f"Over {CURVE_STEPS} steps, its loss is at most {gap:.2%} from the baseline's"
-        f" (tolerance: {tolerance:.0%} of the mean loss)."
-    )
-
-
-def curve_gap(found: Sequence[float], wanted: Sequence[float]) -> float:
-    scale = sum(map(abs, wanted)) / len(wanted) or 1
-    gaps = [abs(a - b) / scale for a, b in zip(found, wanted, strict=False)]
-    return max(gaps) if len(found) == len(wanted) and all(map(math.isfinite, gaps)) else math.inf
 
 
 def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
@@ -78,7 +52,7 @@ def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
             if trial is None or (trial.status == "timeout" and trials.seconds_left() <= 0):
                 return
             epochs = 1.0
-            other_batch = "batch_size" in probe.changes and finalist is not finalists[0]
+            other_batch = "batch_size" in probe.changes
             if search.target is not None and other_batch:
                 epochs = search.epochs_to_target(probe, int(2 * probe.epochs + 1), number + 1)
                 if trials.seconds_left() <= 0:

@@ -48,8 +48,14 @@ class Search:
         # Compiling or learning anew for this side answer would cost as much as the whole search.
         return {k: v for k, v in (flags | loader).items() if k not in ("compile", "batch_size")}
 
+    def runners_up(self, best: Probe) -> list[Probe]:
+        """The other cases that beat the baseline in the search, fastest first."""
+        same_batch = (p for p in self.trials.probes.values() if "batch_size" not in p.changes)
+        others = (p for p in same_batch if p.case != best.case and self._beats(p, self.baseline))
+        return sorted(others, key=lambda probe: (probe.excess(self.limits), probe.cost))
+
     def _valid(self, probe: Probe) -> bool:
-        if probe.trial.status != "ok" or probe.settings["reuse_batch"]:
+        if probe.trial.status != "ok" or probe.settings["reuse_batch"] or probe.checked is False:
             return False
         same_workers = probe.settings["num_workers"] == self.baseline.settings["num_workers"]
         return same_workers or not any(
@@ -69,13 +75,16 @@ class Search:
                 merged = best.changes | changes
                 best = self._better(best, changes) or best
                 known = self.trials.probes.get(self.trials.case(merged).id)
-                if known is not None and known.trial.status == "ok":
+                if known is not None and self._valid(known):
                     break
 
     def _better(self, best: Probe, move: Changes) -> Probe | None:
         changes = best.changes | move
         probe = self.trials.probe(changes, best) if self.trials.is_new(changes) else None
         if probe is None or not self._beats(probe, best):
+            return None
+        # Checked now, or the search would go on to build on a case that cannot be advised.
+        if self.trials.check(probe).get("checked") is False:
             return None
         if len(added := changed(probe.settings, best.settings)) == 1:
             self.without[next(iter(added))] = best, probe

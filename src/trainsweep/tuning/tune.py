@@ -5,13 +5,14 @@ import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 from trainsweep.errors import Edited, InputError
 from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
 from trainsweep.tuning.budget import Probe, ResourceLimits, TrialBudget
-from trainsweep.tuning.proof import Finalist, check_curve, confirm
+from trainsweep.tuning.proof import Finalist, confirm
 from trainsweep.tuning.search import Search
 
 _LEAST_TRIALS = 8
@@ -24,6 +25,9 @@ class Tuning:
     winner: Finalist | None = None
     """None where nothing beats the baseline."""
     flags: Finalist | None = None
+    finalists: list[Finalist] = field(default_factory=list)
+    unconfirmed: list[Probe] = field(default_factory=list)
+    """Cases that did well in the search, and that there was no time to confirm."""
     notes: list[str] = field(default_factory=list)
     searched: bool = False
     within_limits: bool = True
@@ -75,6 +79,7 @@ def _ask_for(seconds: float) -> str:
 
 
 def _confirm_winner(tuning: Tuning, best: Probe) -> None:
+    """Confirm the best case and the flags alone. If the best fails, try its runner-up."""
     search, trials = tuning.search, tuning.search.trials
     changes = search.flags_alone(best)
     # It goes straight to confirmation, so it needs no trial of its own first.
@@ -82,44 +87,58 @@ def _confirm_winner(tuning: Tuning, best: Probe) -> None:
     flags = trials.probes.get(case.id) or replace(search.baseline, case=case)
     flags = best if flags.case == best.case else replace(flags, changes=changes)
     trials.end_search()
-    distinct = {probe.case.id: probe for probe in (best, flags)}
-    candidates = [probe for probe in distinct.values() if probe.case != search.baseline.case]
-    while candidates:
-        same, sentence = check_curve(search, candidates[0])
-        tuning.notes.append(
-            sentence if same else f"{candidates[0].case.id} was set aside. {sentence}"
-        )
-        if same:
-            break
-        candidates.pop(0)
-    if not candidates:
+    queue = [best, *search.runners_up(best)] if best.case != search.baseline.case else []
+    first = _next_finalist(tuning, queue, search.baseline)
+    finalists = [first] if first else []
+    if flags.case not in (search.baseline.case, first and first.probe.case):
+        others = [search.baseline, *(finalist.probe for finalist in finalists)]
+        finalists += filter(None, [_next_finalist(tuning, [flags], *others)])
+    if not finalists:
         return
-    finalists = [tuning.baseline, *map(Finalist, candidates)]
-    confirm(search, finalists)
-
-    def within_limits(finalist: Finalist) -> bool:
-        probes = (replace(finalist.probe, trial=trial) for trial in finalist.trials)
-        excess = sorted(probe.excess(search.limits) for probe in probes)
-        return bool(excess) and excess[len(excess) // 2] == 1
-
-    def qualifies(finalist: Finalist) -> bool:
-        """Whether it keeps the limits, and either is faster or the baseline breaks them."""
-        rescues = finalist.gain(tuning.baseline) is not None and not within_limits(tuning.baseline)
-        return within_limits(finalist) and (finalist.beats(tuning.baseline) or rescues)
-
-    qualified = [finalist for finalist in finalists[1:] if qualifies(finalist)]
-    tuning.within_limits = within_limits(tuning.baseline) or not tuning.baseline.trials
-    tuning.winner = qualified[0] if qualified and qualified[0] is finalists[1] else None
+    confirm(search, [tuning.baseline, *finalists])
+    tuning.within_limits = _within_limits(search, tuning.baseline) or not tuning.baseline.trials
+    if first and not _qualifies(tuning, first):
+        tuning.notes.append(f"{first.probe.case.id} led the search, but {_failing(tuning, first)}.")
+        queue = [probe for probe in queue if probe.case != flags.case]
+        if second := _next_finalist(tuning, queue[:1]):
+            confirm(search, [second])
+            finalists.append(second)
+    tuning.finalists = finalists
+    qualified = [finalist for finalist in finalists if _qualifies(tuning, finalist)]
     tuning.flags = next((f for f in qualified if f.probe.case == flags.case), None)
-    if tuning.winner is None:
-        gain = finalists[1].gain(tuning.baseline)
-        if gain is None:
-            found = "too few fresh trials fitted, or one failed"
-        elif within_limits(finalists[1]):
-            found = f"fresh trials gave {gain.value:.2f}×, which proves no gain"
-        else:
-            cores = max(trial.readings["cpu_cores"] for trial in finalists[1].trials)
-            found = f"at {gain.value:.2f}× it goes over the limits, with up to {cores:.2f} cores"
-        tuning.notes = [f"{finalists[1].probe.case.id} led the search, but {found}."]
-        if tuning.flags and check_curve(search, tuning.flags.probe)[0]:
-            tuning.winner = tuning.flags
+    tuning.winner = (
+        first if first in qualified else min(qualified, key=lambda f: median(f.costs), default=None)
+    )
+
+
+def _next_finalist(tuning: Tuning, queue: list[Probe], *beside: Probe) -> Finalist | None:
+    """Take from the queue the first case that there is time to confirm, and whose check passes."""
+    trials = tuning.search.trials
+    while queue:
+        probe = queue.pop(0)
+        if not trials.can_confirm(probe, *beside, rounds=2):
+            tuning.unconfirmed.append(probe)
+        elif trials.check(probe).get("checked") is not False:
+            return Finalist(probe)
+    return None
+
+
+def _within_limits(search: Search, finalist: Finalist) -> bool:
+    probes = (replace(finalist.probe, trial=trial) for trial in finalist.trials)
+    excess = sorted(probe.excess(search.limits) for probe in probes)
+    return bool(excess) and excess[len(excess) // 2] == 1
+
+
+def _qualifies(tuning: Tuning, finalist: Finalist) -> bool:
+    """Whether it keeps the limits, and either is faster or the baseline breaks them."""
+    rescues = finalist.gain(tuning.baseline) is not None and not tuning.within_limits
+    return _within_limits(tuning.search, finalist) and (finalist.beats(tuning.baseline) or rescues)
+
+
+def _failing(tuning: Tuning, finalist: Finalist) -> str:
+    if (gain := finalist.gain(tuning.baseline)) is None:
+        return "too few fresh trials fitted, or one failed"
+    if _within_limits(tuning.search, finalist):
+        return f"fresh trials gave {gain.value:.2f}×, which proves no gain"
+    cores = max(trial.readings["cpu_cores"] for trial in finalist.trials)
+    return f"at {gain.value:.2f}× it goes over the limits, with up to {cores:.2f} cores"

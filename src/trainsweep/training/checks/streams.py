@@ -1,0 +1,127 @@
+"""Compares what two settings get from a stream, whose samples cannot be asked for by index."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from trainsweep.plan.settings import Settings
+from trainsweep.training.batches import digest
+from trainsweep.training.checks.batches import (
+    EPOCHS,
+    REPEATED_DRAWS,
+    SURE,
+    MakeLoop,
+    as_rows,
+    delivered,
+    moments,
+    remedy_for,
+)
+from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.training.order import Pass
+from trainsweep.training.workload import Workload, length
+
+_SECONDS = 4.0, 0.5  # for the first epoch, and for the start of the second
+_KEPT_SAMPLES = 4096
+_SPLIT = "Split the stream among the workers, by torch.utils.data.get_worker_info()."
+
+
+@dataclass
+class _Epoch:
+    samples: int = 0
+    is_whole: bool = False
+    hashes: list[str] = field(default_factory=list)
+    means: list[Tensor] = field(default_factory=list)
+    """For each sample, each field's mean and spread."""
+
+    @property
+    def repeated_share(self) -> float:
+        return 1 - len(set(self.hashes)) / len(self.hashes)
+
+
+def compare_streams(
+    case: tuple[Workload, Settings], baseline: tuple[Workload, Settings], make: MakeLoop
+) -> None:
+    """Raise `Differs` unless the case's epoch holds what the baseline's does."""
+    (found, found_next), (wanted, wanted_next) = _read(*case, make), _read(*baseline, make)
+    other_workers = case[1].num_workers != baseline[1].num_workers
+    remedy = remedy_for(case[1], baseline[1])
+    size = (
+        wanted.samples if wanted.is_whole else max(length(baseline[0].dataset) or 0, wanted.samples)
+    )
+    # With drop_last, each worker drops a short batch of its own.
+    slack = (
+        int(case[1].batch_size) * case[1].num_workers
+        if case[0].drop_last or case[0].steps_per_epoch
+        else 0
+    )
+    known = wanted.is_whole or length(baseline[0].dataset)
+    if known and (
+        found.samples > size + slack or (found.is_whole and found.samples < wanted.samples - slack)
+    ):
+        count = f"{found.samples:,}" if found.is_whole else f"at least {found.samples:,}"
+        raise Differs(f"An epoch gives it {count} samples, and the baseline {size:,}. {_SPLIT}")
+    if (
+        other_workers
+        and found.repeated_share > wanted.repeated_share + 0.3
+        and len(wanted.hashes) >= len(found.hashes) / 2
+    ):
+        raise Differs(
+            f"{found.repeated_share:.0%} of its samples are repeats. {_SPLIT} {REPEATED_DRAWS}"
+        )
+    if _begins_alike(found, found_next) and not _begins_alike(wanted, wanted_next):
+        raise Differs(f"Each epoch repeats the same random draws. {REPEATED_DRAWS}")
+    whole = found.is_whole and wanted.is_whole
+    if not (whole and Counter(found.hashes) == Counter(wanted.hashes)):
+        ours, theirs = torch.cat(found.means), torch.cat(wanted.means)
+        if ours.shape[1:] != theirs.shape[1:]:
+            raise Differs(f"Its batches have other fields than the baseline's. {remedy}")
+        is_random = not _begins_alike(wanted, wanted_next)
+        error = (ours.var(0) / len(ours) + theirs.var(0) / len(theirs)).sqrt()
+        least = 0.1 * theirs[..., 1:].mean(0) + 0.1 * theirs.std(0) + 1e-6
+        apart = (ours.mean(0) - theirs.mean(0)).abs() > torch.maximum(SURE * error, least)
+        # The start of a sorted stream differs from a worker's share of it, and that is no fault.
+        if apart.any() and (whole or is_random or not other_workers):
+            number = int(apart.any(-1).nonzero()[0])
+            words = moments(ours[:, number, 0], theirs[:, number, 0])
+            raise Differs(
+                f"In field {number} of its batches, the samples' means have {words}. {remedy}"
+            )
+        if (
+            whole
+            and not is_random
+            and case[1].transform_on == baseline[1].transform_on
+            and not slack
+        ):
+            raise Differs(f"An epoch gives it other samples than the baseline. {remedy}")
+    if other_workers and not whole and case[1].num_workers > 1:
+        raise CannotTell("an epoch of the stream is too long to count whether the workers split it")
+
+
+def _begins_alike(first: _Epoch, second: _Epoch) -> bool:
+    count = min(len(first.hashes), len(second.hashes))
+    return first.hashes[:count] == second.hashes[:count]
+
+
+def _read(workload: Workload, settings: Settings, make: MakeLoop) -> list[_Epoch]:
+    loop, epochs = make(workload, settings), [_Epoch() for _ in range(EPOCHS)]
+    most = 2 * (length(workload.dataset) or math.inf)
+    for number, (epoch, seconds) in enumerate(zip(epochs, _SECONDS, strict=True)):
+        loop.source.begin(number)
+        deadline = None
+        for count, batch in loop.feed.batches(Pass(number)):
+            deadline = deadline or time.monotonic() + seconds
+            epoch.samples += count
+            if len(epoch.hashes) < _KEPT_SAMPLES or number == 0:
+                rows = [as_rows(leaf, count).expand(count, -1) for leaf in delivered(loop, batch)]
+                epoch.hashes += [digest([field[n] for field in rows]) for n in range(count)]
+                pairs = [torch.stack([r.mean(1), r.std(1, correction=0)], -1) for r in rows]
+                epoch.means.append(torch.stack(pairs, 1))
+            if time.monotonic() > deadline or epoch.samples > most:
+                break
+        else:
+            epoch.is_whole = True
+    return epochs
