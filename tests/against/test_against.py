@@ -52,6 +52,7 @@ def repository(tmp_path):
     for name, text in {
         "lib/project/__init__.py": "import time\ndef pause(): time.sleep(0.004)",
         "requirements.txt": "torch",
+        **dict.fromkeys(("train.py", "gone.py", "same.py"), ""),
         ".gitignore": "ignored/",
         "ignored/data.txt": "data",
     }.items():
@@ -69,6 +70,9 @@ def test_each_side_runs_its_own_code_and_the_working_tree_is_untouched(repositor
     (repository / "requirements.txt").write_text("torch>=3")
     (repository / "w.py").write_text(WORKLOAD.format(imports="from project import pause"))
     (tmp_path / "sitecustomize.py").write_text(EDITABLE.format(file=str(module)))
+    (repository / "train.py").write_text("import time; time.sleep(60)")
+    (repository / "lib" / "added.py").write_text("NEW = 1")
+    (repository / "gone.py").unlink()
     before = snapshot(repository)
     done = spawn(
         *("gate", "--against=main", "s.toml", "--setup=touch built", "--device=cpu"),
@@ -79,6 +83,7 @@ def test_each_side_runs_its_own_code_and_the_working_tree_is_untouched(repositor
     assert done.returncode == 1, done.stderr
     (found,) = json.loads(done.stdout)["cases"]
     assert found["readings"]["seconds"]["change"] > 0.5
+    assert "say nothing about them: gone.py, lib/added.py, train.py." in done.stdout
     assert "requirements.txt changed" in done.stderr
     assert "w.py is not in main" in done.stderr
     sides = [line.split("]")[0][1:] for line in done.stderr.splitlines() if line.startswith("[")]

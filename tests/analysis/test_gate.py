@@ -61,10 +61,10 @@ def test_the_repeats_that_it_names_do_settle_it():
     def sides(count):
         noise = np.arange(count) - (count - 1) / 2
         noise *= 0.04 / noise.std(ddof=1)
-        return np.exp(noise), 1.1 * np.exp(noise)
+        return tuple(np.exp(noise)), tuple(1.1 * np.exp(noise))
 
-    needed = judge(*sides(3), 0.05, 1e-4).repeats_needed
-    assert [judge(*sides(n), 0.05, 1e-4).verdict for n in (needed - 1, needed)] == [
+    needed = judge(sides(3), 0.05, 1e-4).repeats_needed
+    assert [judge(sides(n), 0.05, 1e-4).verdict for n in (needed - 1, needed)] == [
         "unclear",
         "regressed",
     ]
@@ -146,6 +146,16 @@ def test_no_false_comfort(gate, tmp_path):
     assert "nothing to compare" in gate([steady(100)], [steady(100, workload="other")]).stderr
     assert "partial" in gate([steady(100)], [steady(100), case([], TF32)]).stderr
     assert call("gate", tmp_path / "none.json", tmp_path / "old.json").returncode == 2
+
+
+def test_the_same_run_on_both_sides_is_bad_input(tmp_path):
+    run = save(tmp_path / "runs" / "a.json", steady(100))
+    save(tmp_path / "runs" / "b.json", steady(101))
+    copy = tmp_path / "copy.json"
+    copy.write_text(run.read_text().replace('"label": "test"', '"label": "other"'))
+    for baseline in (run, copy, tmp_path / "runs"):
+        done = call("gate", baseline, run)
+        assert (done.returncode, "the same run is on both sides" in done.stderr) == (2, True)
 
 
 def test_with_several_files_a_side_drift_between_runs_counts_as_noise(tmp_path):

@@ -16,8 +16,8 @@ def text_of(*cases):
 
 
 def test_the_statistics_agree_with_scipy():
-    first, second = [1.0, 1.1, 0.95], [1.3, 1.2, 1.25, 1.4]
-    test = stats.ttest_ind(np.log(second), np.log(first))
+    first, second = [1.0, 1.1, 0.95, 1.0], [1.3, 1.2, 1.25, 1.4]
+    test = stats.ttest_ind(np.log(second), np.log(first), equal_var=False)
     ratio = speedup(first, second)
     assert (ratio.low, ratio.high) == pytest.approx(np.exp(test.confidence_interval()))
     assert (ratio.value, ratio.p_value) == pytest.approx((1.275, test.pvalue))
@@ -46,7 +46,7 @@ def test_gains_are_kept_apart_by_what_they_change():
 
 
 def test_a_gap_within_the_noise_names_no_winner():
-    text = text_of(case(around(100, 0.05)), case(around(104, 0.05), {"pin_memory": True}))
+    text = text_of(case(around(100, 0.05)), case(around(104, -0.05), {"pin_memory": True}))
     assert "nothing beats the baseline" in text
     assert "1.04" not in text
 

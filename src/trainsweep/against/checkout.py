@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,11 +133,21 @@ def run_setup(command: str, folder: Path, side: str) -> None:
 
 
 def differing_dependencies(first: Path, second: Path) -> list[str]:
+    return _differing(first, second, _DEPENDENCY_FILES)
+
+
+def differing_code(first: Path, second: Path) -> list[str]:
+    """The Python files that were edited, added or removed."""
+    return _differing(first, second, ["**/*.py"])
+
+
+def _differing(first: Path, second: Path, patterns: Sequence[str]) -> list[str]:
     names = {
         str(file.relative_to(root))
         for root in (first, second)
-        for pattern in _DEPENDENCY_FILES
+        for pattern in patterns
         for file in root.glob(pattern)
+        if file.is_file()
     }
     _, different, one_sided = filecmp.cmpfiles(first, second, sorted(names), shallow=False)
     return sorted(different + one_sided)

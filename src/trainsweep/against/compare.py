@@ -9,10 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainsweep.against.checkout import Repository, differing_dependencies, run_setup
+from trainsweep.against.checkout import (
+    Repository,
+    differing_code,
+    differing_dependencies,
+    run_setup,
+)
 from trainsweep.analysis.gate import Gate, Rules, gate
 from trainsweep.analysis.pairing import pair_cases
-from trainsweep.analysis.sequential import FIRST_REPEATS, next_pair
+from trainsweep.analysis.sequential import next_pair
+from trainsweep.analysis.verdict import FIRST_REPEATS
 from trainsweep.errors import InputError
 from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.process.jobs import RepoCopy
@@ -48,9 +54,9 @@ class _Side:
     def result(self) -> Result:
         return parse_result(build_result(self.journal), self.name)
 
-    def runs_own_code(self) -> bool:
-        imports = (trial.readings.get("imports", ()) for trial in self.journal.trials)
-        return any(set(files) - self.borrowed for files in imports)
+    def imported(self) -> set[str]:
+        """The repository's files that any trial imported."""
+        return {file for trial in self.journal.trials for file in trial.readings.get("imports", ())}
 
 
 def compare_to_ref(
@@ -59,7 +65,7 @@ def compare_to_ref(
     deadline = time.monotonic() + budget
     # The data is one and the same; a fingerprint differs only if the code transforms it anew.
     rules = replace(rules, sequential=True, allow=[*rules.allow, "data"])
-    with _sides(ref, request, setup, out) as (old, new, notes):
+    with _sides(ref, request, setup, out) as (old, new, changed, notes):
         planned = pair_cases(old.result(), new.result())
         pairs = [(a.id if a else None, b.id if b else None) for a, b in planned]
         first = old.journal.header.scenario["repeats"]
@@ -79,9 +85,18 @@ def compare_to_ref(
             pair = unclear.before.id, unclear.after.id
             for side, case_id in _turns(old, new, [pair], len(unclear.before.trials)):
                 side.measure(case_id)
+    if unseen := sorted(set(changed) - old.imported() - new.imported()):
+        notes.append(
+            "No trial imported these changed files, so the verdicts say nothing about them:"
+            f" {_some(unseen, 30)}."
+        )
     if unclear is not None:
         notes.append(f"The budget of {budget:g} s ran out before every case was clear.")
     return replace(found, notes=[*notes, *found.notes])
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _turns(
@@ -97,7 +112,7 @@ def _require_own_code(old: _Side, ref: str) -> None:
     good = [trial for trial in old.journal.trials if trial.status == "ok"]
     if not good:
         raise InputError(f"no case ran at {ref}: {old.journal.trials[0].reason}")
-    if not old.runs_own_code():
+    if not old.imported() - old.borrowed:
         raise InputError(
             f"no trial imported code that this repository has at {ref}, so both sides would run"
             " the same. Use a workload that is in the repository, or that imports from it."
@@ -107,7 +122,8 @@ def _require_own_code(old: _Side, ref: str) -> None:
 @contextlib.contextmanager
 def _sides(
     ref: str, request: Request, setup: str | None, out: Path | None
-) -> Iterator[tuple[_Side, _Side, list[str]]]:
+) -> Iterator[tuple[_Side, _Side, list[str], list[str]]]:
+    """Set up both sides. Yields them, the Python files in which they differ, and notes."""
     repository = Repository.around(Path.cwd())
     commit = repository.commit_of(ref)
     scenario = resolve_scenario(request, "cpu")
@@ -117,15 +133,13 @@ def _sides(
         copies = scratch / "old", scratch / "new"
         repository.export(commit, copies[0])
         repository.copy_working_tree(copies[1])
-        notes = []
+        changed, notes = differing_code(*copies), []
         if files := differing_dependencies(*copies):
             names = ", ".join(files)
             notes.append(f"{names} changed, but both sides ran with the installed packages.")
         own = Path(scenario.source).resolve()
         if untracked := [n for n in repository.untracked() if repository.root / n != own]:
-            names = ", ".join(untracked[:5]) + (
-                f" and {len(untracked) - 5} more" if len(untracked) > 5 else ""
-            )
+            names = _some(untracked, 5)
             notes.append(f"Both sides got these files, which git does not track: {names}.")
         if own.is_relative_to(repository.root) and git(
             repository.root, "diff-index", "-p", "--diff-filter=M", commit, "--", str(own)
@@ -160,7 +174,7 @@ def _sides(
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
         warn([*runner.claim_device(), *notes])
-        yield sides[0], sides[1], notes
+        yield sides[0], sides[1], changed, notes
 
 
 def _borrow_workloads(

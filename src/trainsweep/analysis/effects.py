@@ -60,7 +60,8 @@ def ladder(ranking: Ranking, top: Row) -> list[Step]:
     steps = [Step(start, "baseline", None)]
     for before, row in itertools.pairwise(chains[-1][1]):
         words = differences(row.case.settings, before.case.settings)
-        steps.append(Step(row, f"+ {words}", speedup(row.case.trials, before.case.trials)))
+        gain = speedup(row.case.trials, before.case.trials, paired=True)
+        steps.append(Step(row, f"+ {words}", gain))
     return steps
 
 
@@ -75,7 +76,7 @@ def axis_effects(ranking: Ranking) -> dict[str, list[Ratio]]:
             revived = {key: baseline[key] for key in idle_axes(case.settings)}
             twin = measured.get(_key(plain | revived)) or measured.get(_key(plain))
             if twin is not None and twin is not case and axis in AXES:
-                effects[axis, value].append(speedup(case.trials, twin.trials))
+                effects[axis, value].append(speedup(case.trials, twin.trials, paired=True))
     order = sorted(effects, key=lambda pair: (list(AXES).index(pair[0]), sort_key(pair[1])))
     return {spell(*pair): effects[pair] for pair in order}
 

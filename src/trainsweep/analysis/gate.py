@@ -4,20 +4,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from trainsweep.analysis.pairing import Pair, moved_baselines, pair_cases, require_comparable
-from trainsweep.analysis.pooling import TITLES, distinct_runs, facts, pool
+from trainsweep.analysis.evidence import (
+    GATED,
+    SIDES,
+    Evidence,
+    interleaved_evidence,
+    stored_evidence,
+    values_of,
+)
+from trainsweep.analysis.facts import TITLES, differing_facts
+from trainsweep.analysis.gaps import sample_of
+from trainsweep.analysis.pairing import (
+    Pair,
+    moved_baselines,
+    pair_cases,
+    require_comparable,
+    require_other_runs,
+)
+from trainsweep.analysis.pooling import distinct_runs, pool
 from trainsweep.analysis.ranking import differences
-from trainsweep.analysis.verdict import SUITE_ALPHA, Judgement, alpha_at, by_threshold, judge
+from trainsweep.analysis.verdict import (
+    SUITE_ALPHA,
+    Judgement,
+    Sides,
+    alpha_at,
+    by_threshold,
+    change_in,
+    equally_noisy,
+    judge,
+)
 from trainsweep.errors import InputError
 from trainsweep.plan.thresholds import matches, read_gate, thresholds_for
 from trainsweep.result.records import CaseResult, Result
 
-# Each gated reading, and the key of its threshold.
-GATED = {
-    "seconds": "threshold",
-    "peak_memory_bytes": "memory_threshold",
-    "cpu_seconds_per_sample": "cpu_threshold",
-}
 FAILING = ("regressed", "missing")
 _LEAST_FILES_BESIDE_ONE = 5  # fewer leave the t-test too few degrees of freedom
 
@@ -28,7 +47,7 @@ class Rules:
     allow: Sequence[str] = ()
     allow_missing: Sequence[str] = ()
     sequential: bool = False
-    """Trials are added until a verdict is clear, so each count gets a share of the error."""
+    """The sides take turns until a verdict is clear, so each count gets a share of the error."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,10 @@ class CaseVerdict:
     verdict: str
     """A reading's verdict, or `missing`, `allowed missing`, `new` or `not measured`."""
     readings: Mapping[str, Judgement] = field(default_factory=dict)
+    disturbed: bool = False
+    """Whether it is unclear because others disturbed its trials."""
+    remarks: Sequence[str] = ()
+    """Sentences on its disturbed and stalled trials."""
 
     @property
     def id(self) -> str:
@@ -66,6 +89,8 @@ class Gate:
 
 def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules) -> Gate:
     require_comparable([*baselines, *candidates], rules.allow)
+    if not rules.sequential:
+        require_other_runs(baselines, candidates)
     sides = distinct_runs(baselines), distinct_runs(candidates)
     old, new = map(pool, sides)
     pairs = pair_cases(old, new)
@@ -77,36 +102,41 @@ def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules
     files = [[{case.id: case for case in result.cases} for result in side] for side in sides]
     table = read_gate(new.scenario.get("gate") or {}, f"{new.file}: gate")
     # Every case of the baseline counts, so that no interval narrows when others drop out.
-    tests = sum(bool(_values(case, name)) for case, _ in pairs if case for name in GATED)
+    tests = sum(bool(values_of(case, name)) for case, _ in pairs if case for name in GATED)
 
-    def evidence(case: CaseResult, side: int, name: str) -> list[float]:
-        if not by_file:
-            return _values(case, name)
-        each = (_values(file[case.id], name) for file in files[side] if case.id in file)
-        return [median(values) for values in each if values]
-
-    findings = []
-    for before, after in pairs:
+    def gather(before: CaseResult | None, after: CaseResult | None) -> Evidence | None:
         if before is None or after is None or before.seconds is None or after.seconds is None:
-            findings.append(CaseVerdict(before, after, _absence((before, after), rules)))
-            continue
-        limits, readings = thresholds_for(after.id, table, rules.threshold), {}
-        for name, key in GATED.items():
-            values = evidence(before, 0, name), evidence(after, 1, name)
-            if all(values):
-                share = alpha_at(min(map(len, values))) if rules.sequential else 1
-                exact = foreign or name == "peak_memory_bytes"
-                readings[name] = _judge(*values, limits[key], SUITE_ALPHA / tests * share, exact)
-        findings.append(CaseVerdict(before, after, _overall(readings), readings))
+            return None
+        if rules.sequential:
+            return interleaved_evidence(before, after)
+        olds, news = (
+            [file[case.id] for file in side if case.id in file]
+            for case, side in zip((before, after), files, strict=True)
+        )
+        return stored_evidence(olds, news, by_file=by_file)
+
+    gathered = [gather(*pair) for pair in pairs]
+    usable = [evidence.readings for evidence in gathered if evidence and not evidence.disturbed]
+    alike = {name: equally_noisy(r[name] for r in usable if name in r) for name in GATED}
+    method = _Method(SUITE_ALPHA / tests, alike, by_file, foreign, rules.sequential)
+    findings = [
+        method.finding((before, after), evidence, thresholds_for(after.id, table, rules.threshold))
+        if evidence and after
+        else CaseVerdict(before, after, _absence((before, after), rules))
+        for (before, after), evidence in zip(pairs, gathered, strict=True)
+    ]
     notes = [*_method_notes(sides, by_file, foreign, rules), *_change_notes(old, new)]
+    notes += [
+        f"The {side}'s files differ among themselves in: {', '.join(mixed)}."
+        for side, results in zip(SIDES, sides, strict=True)
+        if len(results) > 1 and (mixed := [t for t in _changes(results) if t != TITLES["commit"]])
+    ]
     for case in old.cases:
         held = [sum(case.id in file for file in side) for side in files]
         if held[0] == len(files[0]) and 0 < held[1] < len(files[1]):
             notes.append(
                 f"{case.id} is in only {held[1]} of the candidate's {len(files[1])} files."
             )
-    if len(distinct_runs([*sides[0], *sides[1]])) < fewest + most and not rules.sequential:
-        notes.append("The same run is on both sides, and cannot differ from itself.")
     notes += [
         f"--allow-missing {pattern} matches no case."
         for pattern in rules.allow_missing
@@ -115,22 +145,52 @@ def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules
     return Gate(findings, "file" if by_file else "trial", notes, not rules.sequential)
 
 
-def _values(case: CaseResult, name: str) -> list[float]:
-    if case.seconds is None:
-        return []
-    if name == "seconds":
-        return list(case.trials) or [case.seconds]
-    return [value for value in case.each(name) if value and value > 0]
+@dataclass(frozen=True)
+class _Method:
+    """How each reading of one suite is tested."""
 
+    alpha: float
+    alike: Mapping[str, bool]
+    """For each reading, whether the suite's two sides are equally noisy."""
+    by_file: bool
+    foreign: bool
+    sequential: bool
 
-def _judge(
-    before: list[float], after: list[float], threshold: float, alpha: float, exact: bool
-) -> Judgement:
-    """Judge one reading. With one value a side, an `exact` one is held to its threshold alone."""
-    if len(before) + len(after) > 2:
-        return judge(before, after, threshold, alpha)
-    change = after[0] / before[0] - 1
-    return by_threshold(change, threshold) if exact else Judgement("unclear", change, threshold)
+    def finding(self, pair: Pair, evidence: Evidence, limits: Mapping[str, float]) -> CaseVerdict:
+        readings = {
+            name: self._judge(name, sides, limits[GATED[name]])
+            for name, sides in evidence.readings.items()
+        }
+        remarks = [evidence.remark] if evidence.remark else []
+        if evidence.disturbed:
+            readings = {
+                name: Judgement("unclear", j.change, j.threshold)
+                if name != "peak_memory_bytes" or j.verdict != "unchanged"
+                else j
+                for name, j in readings.items()
+            }
+        else:
+            remarks += self._stalls(evidence.readings["seconds"])
+        return CaseVerdict(*pair, _overall(readings), readings, evidence.disturbed, remarks)
+
+    def _judge(self, name: str, sides: Sides, threshold: float) -> Judgement:
+        fewest, most = sorted(map(len, sides))
+        exact = self.foreign or name == "peak_memory_bytes"
+        if exact and most == 1:
+            return by_threshold(change_in(sides), threshold)
+        # A lone trial may be a stall. A file's median is safe from one.
+        if most == 1 or (fewest == 1 and not exact and not self.by_file):
+            return Judgement("unclear", change_in(sides), threshold)
+        alpha = self.alpha * (alpha_at(fewest) if self.sequential else 1)
+        return judge(sides, threshold, alpha, alike=self.alike[name], paired=self.sequential)
+
+    def _stalls(self, times: Sides) -> list[str]:
+        return [
+            f"A {'file' if self.by_file else 'trial'} of the {side} stalled, at"
+            f" {values[place] / median(values):.1f} times the median, and the test left it out."
+            for side, values in zip(SIDES, times, strict=True)
+            for place in sample_of(values).stalls
+        ]
 
 
 def _overall(readings: Mapping[str, Judgement]) -> str:
@@ -166,12 +226,16 @@ def _method_notes(
     ]
 
 
+def _changes(results: Sequence[Result]) -> dict[str, list[str | None]]:
+    """The facts that differ, by their titles. The workload's code is what is being tested."""
+    differing = differing_facts(results).items()
+    return {TITLES.get(k, k): values for k, values in differing if not k.startswith("code of")}
+
+
 def _change_notes(old: Result, new: Result) -> list[str]:
-    before, after = facts(old), facts(new)
     notes = [
-        f"{TITLES.get(key, key)} changed from {value or 'none'} to {after[key] or 'none'}."
-        for key, value in before.items()
-        if after.get(key, value) != value and not key.startswith("code of")
+        f"{title} changed from {was or 'none'} to {now or 'none'}."
+        for title, (was, now) in _changes([old, new]).items()
     ]
     for name in moved_baselines(old, new):
         was, now = old.baselines[name], new.baselines[name]

@@ -9,7 +9,7 @@ import ruptures
 from numpy.typing import NDArray
 from scipy import stats
 
-from trainsweep.analysis.statistics import speedup
+from trainsweep.analysis.gaps import pooled_gap, sample_of
 from trainsweep.result.series import Point, Series
 
 LEAST_RUNS = 3
@@ -84,12 +84,13 @@ def _height(logs: Logs, start: int, cut: int, end: int) -> float:
 def _is_step(logs: Logs, start: int, cut: int, end: int, least: float) -> bool:
     """Whether a cut is large, significant among all possible cuts, and fits better than a slope."""
     before, after = _sides(logs, start, cut, end)
-    p_value = speedup(np.exp(before).tolist(), np.exp(after).tolist()).p_value
+    # A new level of three runs says too little of its own noise, so it borrows the old level's.
+    p_value = pooled_gap(*(sample_of(tuple(np.exp(side))) for side in (before, after))).p_value
     both = np.concatenate([before, after])
     places = np.arange(len(both))
     as_slope = np.sum((both - np.polyval(np.polyfit(places, both, 1), places)) ** 2)
     as_step = before.var() * len(before) + after.var() * len(after)
-    sure = p_value is not None and p_value < _ALPHA / len(logs)
+    sure = p_value < _ALPHA / len(logs)
     return bool(abs(_height(logs, start, cut, end)) >= least and sure and as_step < as_slope)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.diagnosis import bottleneck_of
-from trainsweep.analysis.pooling import differing_facts
+from trainsweep.analysis.facts import differing_facts
 from trainsweep.analysis.ranking import (
     Training,
     baseline_settings,

@@ -1,8 +1,9 @@
 """Pairing the baseline's cases with the candidate's, and checking that they can be compared."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
-from trainsweep.analysis.pooling import TITLES, facts
+from trainsweep.analysis.facts import TITLES, facts
 from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.settings import Flat, without_idle
@@ -46,6 +47,16 @@ def require_comparable(results: Sequence[Result], allowed: Collection[str]) -> N
             f"these results cannot be compared. {' '.join(problems.values())} Record a new"
             f" baseline here, use --against, or pass {flags}."
         )
+
+
+def require_other_runs(baselines: Sequence[Result], candidates: Sequence[Result]) -> None:
+    for old, new in itertools.product(baselines, candidates):
+        same = (old.run_id, old.datetime, old.cases) == (new.run_id, new.datetime, new.cases)
+        if same and facts(old) == facts(new):
+            raise InputError(
+                f"the same run is on both sides ({old.file} and {new.file}), and cannot differ"
+                " from itself. Measure the candidate anew, and keep it out of the baseline's files."
+            )
 
 
 def _field_of(key: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Pooling result files that measured the same thing, and naming what differs between others."""
+"""Pooling result files that measured the same thing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,52 +7,13 @@ from pathlib import PurePath
 from statistics import median
 from typing import Any
 
+from trainsweep.analysis.facts import TITLES, all_facts, differing_facts
 from trainsweep.analysis.statistics import speedup
 from trainsweep.result.readings import are_numbers, rates, reading_for
 from trainsweep.result.records import CaseResult, Result
 
-_MACHINE_FACTS = {
-    "gpu": "GPU",
-    "gpu_count": "GPUs",
-    "nodes": "Nodes",
-    "cpu": "CPU",
-    "usable_cores": "Cores",
-    "driver": "Driver",
-    "cuda": "CUDA",
-    "cudnn": "cuDNN",
-    "torch": "torch",
-    "torchvision": "torchvision",
-    "python": "Python",
-    "system": "System",
-}
-TITLES = _MACHINE_FACTS | {"commit": "Commit"}
 _DISAGREE = "The pooled files disagree by over 10%. Give the runs labels of their own."
-_Group = tuple[dict[str, str | None], list[Result]]
-
-
-def facts(result: Result) -> dict[str, str | None]:
-    """What a figure depends on besides its case. Workloads add `data of` and `code of` NAME."""
-    cards = result.machine.get("gpus")
-    machine = {**result.machine, "gpu_count": len(cards) if isinstance(cards, list) else None}
-    found = {key: None if machine.get(key) is None else str(machine[key]) for key in _MACHINE_FACTS}
-    commit = result.commit.get("id")
-    dirty = "+changes" if result.commit.get("dirty") else ""
-    found["commit"] = f"{str(commit)[:10]}{dirty}" if commit else None
-    for workload, data in result.data.items():
-        found[f"data of {workload}"] = ", ".join(
-            str(data[key]) for key in ("kind", "size", "fingerprint") if data.get(key) is not None
-        )
-    return found | {f"code of {name}": str(code) for name, code in result.code.items() if code}
-
-
-def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
-    """The facts that differ, with each result's value. A fact that a result lacks is ignored."""
-    each = [facts(result) for result in results]
-    return {
-        key: [found.get(key) for found in each]
-        for key in dict.fromkeys(key for found in each for key in found)
-        if len({found[key] for found in each if key in found}) > 1
-    }
+_Group = tuple[dict[Any, Any], list[Result]]
 
 
 def distinct_runs(results: Sequence[Result]) -> list[Result]:
@@ -65,14 +26,14 @@ def distinct_runs(results: Sequence[Result]) -> list[Result]:
 
 
 def columns(results: Sequence[Result]) -> list[Result]:
-    """One result for each set of files with one label, machine, software, commit, code and data.
+    """One result for each set of files with one label and the same facts.
 
     Where columns share a label, their `name` says what tells them apart.
     """
     groups: list[_Group] = []
     by_label: dict[str, list[_Group]] = defaultdict(list)
     for result in distinct_runs(results):
-        found = facts(result)
+        found = all_facts(result)
         for known, members in by_label[result.label]:
             if all(known.get(key, value) == value for key, value in found.items()):
                 known |= found
@@ -109,7 +70,8 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
     if bad or len(good) < 2:
         return bad or (good or cases)[0]
     trials = tuple(time for case in good for time in case.trials)
-    readings, per_trial = {}, {}
+    readings: dict[str, Any] = {}
+    per_trial: dict[str, Sequence[Any]] = {}
     for name in dict.fromkeys(name for case in good for name in case.readings):
         figures = [case.readings.get(name) for case in good]
         reading = reading_for(name, figures)
@@ -120,6 +82,9 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
             readings[name] = reading.over_trials(each)
         if are_numbers(figures):
             per_trial[name] = good[0].each(name) if name.endswith("_to_target") else each
+    if spoilt := next((case for case in good if case.disturbed), None):
+        readings |= {"disturbed": True, "disturbance": spoilt.disturbance}
+        per_trial["disturbed"] = [flag for case in good for flag in case.disturbed_trials]
     readings |= rates(readings, median(trials))
     drift = (speedup(case.trials, good[0].trials) for case in good[1:])
     notes = list(dict.fromkeys(note for case in good for note in case.notes))
@@ -133,23 +98,21 @@ def _named(results: list[Result]) -> list[Result]:
     by_label = defaultdict(list)
     for result in results:
         by_label[result.label].append(result)
-    telling = {label: _telling_fact(group) for label, group in by_label.items()}
+    telling = {label: iter(_details(group)) for label, group in by_label.items() if len(group) > 1}
     names: Counter[str] = Counter()
     named = []
     for result in results:
         name = result.label
-        if len(by_label[name]) > 1:
-            key = telling[name]
-            detail = f"{TITLES[key]} {facts(result)[key]}" if key else PurePath(result.file).stem
-            name += f" ({detail})"
+        if name in telling:
+            name += f" ({next(telling[name])})"
         names[name] += 1
         named.append(replace(result, column=name if names[name] == 1 else f"{name} {names[name]}"))
     return named
 
 
-def _telling_fact(group: Sequence[Result]) -> str | None:
-    """The first fact whose value tells all of these results apart."""
+def _details(group: Sequence[Result]) -> list[str]:
+    """Tell these results apart by the first fact that can, or else by their files' names."""
     for key, values in differing_facts(group).items():
         if key in TITLES and len(set(values) - {None}) == len(group):
-            return key
-    return None
+            return [f"{TITLES[key]} {value}" for value in values]
+    return [PurePath(result.file).stem for result in group]

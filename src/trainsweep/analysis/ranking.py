@@ -81,7 +81,7 @@ class Ranking:
         best = gains[0]
         others = (r for r in sound if r is not best and not r.is_baseline)
         rivals = [row for row in others if len(row.case.trials) > 1 and not row.case.disturbed]
-        leads = [speedup(best.case.trials, row.case.trials) for row in rivals]
+        leads = [speedup(best.case.trials, row.case.trials, paired=True) for row in rivals]
         pairs = zip(rivals, leads, strict=True)
         return [best, *(row for row, lead in pairs if lead.value <= 1 or not lead.differs)]
 
@@ -109,7 +109,7 @@ def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
     first, baseline = cases[0], result.baseline_of(cases[0])
     settings = baseline_settings(result, first)
     ratios = {
-        case.id: speedup(case.trials, baseline.trials)
+        case.id: speedup(case.trials, baseline.trials, paired=True)
         for case in cases
         if baseline and case is not baseline and _has_trials(case) and _has_trials(baseline)
     }

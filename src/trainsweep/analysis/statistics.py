@@ -1,12 +1,18 @@
 """Intervals and tests over trials. Noise in timings is proportional, so all work on logarithms."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from scipy import special
+from trainsweep.analysis.gaps import (
+    SHARE_OF_TWO,
+    moments,
+    paired_gap,
+    sample_of,
+    t_quantile,
+    unpaired_gap,
+)
 
 ALPHA = 0.05
 
@@ -34,29 +40,29 @@ def rate_interval(seconds: Sequence[float]) -> tuple[float, float] | None:
     """The 95% interval of the rate (Student's t), widened if need be to hold the median."""
     if len(seconds) < 2:
         return None
-    mean, squares = log_moments(seconds)
-    freedom = len(seconds) - 1
-    reach = t_quantile(freedom, 1 - ALPHA / 2) * math.sqrt(squares / freedom / len(seconds))
+    mean, variance = moments([math.log(time) for time in seconds])
+    reach = t_quantile(len(seconds) - 1, 1 - ALPHA / 2) * math.sqrt(variance / len(seconds))
     rate = 1 / median(seconds)
     return min(math.exp(-mean - reach), rate), max(math.exp(-mean + reach), rate)
 
 
-def speedup(seconds: Sequence[float], reference: Sequence[float]) -> Ratio:
-    """The ratio of the median rates, with the interval and p-value of a pooled t-test.
+def speedup(seconds: Sequence[float], reference: Sequence[float], *, paired: bool = False) -> Ratio:
+    """The ratio of the median rates, with an interval and p-value that allow for unequal noise.
 
-    With three trials a side, Welch's test has too few degrees of freedom to show anything.
+    With `paired`, trial n of each side is from pass n of one run, and shares that pass's drift.
     """
     value = median(reference) / median(seconds)
     if len(seconds) < 2 or len(reference) < 2:
         return Ratio(value)
-    (mean, squares), (other_mean, other_squares) = log_moments(seconds), log_moments(reference)
-    freedom = len(seconds) + len(reference) - 2
-    error = math.sqrt((squares + other_squares) / freedom * (1 / len(seconds) + 1 / len(reference)))
-    gap, reach = other_mean - mean, t_quantile(freedom, 1 - ALPHA / 2) * error
-    p_value = 2 * float(special.stdtr(freedom, -abs(gap) / error)) if error else float(gap == 0)
-    return Ratio(
-        value, min(math.exp(gap - reach), value), max(math.exp(gap + reach), value), p_value
-    )
+    sides = sample_of(tuple(seconds)), sample_of(tuple(reference))
+    gaps, share = [unpaired_gap(*sides)], 1.0
+    if paired and (by_pass := paired_gap(*sides)):
+        gaps, share = [*gaps, by_pass], SHARE_OF_TWO
+    reach, gap = min((gap.reach(share * ALPHA / 2), gap) for gap in gaps)
+    low, high = (math.exp(min(bound, 700)) for bound in (gap.size - reach, gap.size + reach))
+    # A test that points the other way than the medians is no evidence for the figure shown.
+    p_value = min(gap.p_value / share, 1) if gap.size * math.log(value) > 0 else 1.0
+    return Ratio(value, min(low, value), max(high, value), p_value)
 
 
 def significant_after_fdr(ratios: Sequence[Ratio]) -> list[bool]:
@@ -67,15 +73,3 @@ def significant_after_fdr(ratios: Sequence[Ratio]) -> list[bool]:
     p_values = sorted(ratio.p_value for ratio in ratios if ratio.p_value is not None)
     passed = [p for rank, p in enumerate(p_values, start=1) if p < ALPHA * rank / len(p_values)]
     return [r.p_value is not None and r.p_value <= max(passed, default=-1) for r in ratios]
-
-
-def log_moments(values: Sequence[float]) -> tuple[float, float]:
-    """The mean of the logarithms, and the sum of their squared deviations."""
-    logs = [math.log(value) for value in values]
-    mean = math.fsum(logs) / len(logs)
-    return mean, math.fsum((log - mean) ** 2 for log in logs)
-
-
-@functools.cache
-def t_quantile(freedom: float, probability: float) -> float:
-    return float(special.stdtrit(freedom, probability))

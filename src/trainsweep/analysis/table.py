@@ -80,7 +80,8 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
     reference = baseline.seconds if baseline else None
     ratio = None
     if baseline and baseline is not case and reference and case.seconds:
-        ratio = speedup(case.trials, baseline.trials) if case.trials and baseline.trials else None
+        timed = case.trials and baseline.trials
+        ratio = speedup(case.trials, baseline.trials, paired=True) if timed else None
     diagnosis = diagnose_case(case, result.machine)
     throttling = case.readings.get("throttling")
     cost = cost_per_million(case, prices.get(result.label))

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
+from trainsweep.analysis.facts import TITLES, differing_facts
 from trainsweep.analysis.machines import (
     MachineComparison,
     compare_machines,
     cost_per_million,
     host_gaps,
 )
-from trainsweep.analysis.pooling import TITLES, differing_facts
 from trainsweep.analysis.ranking import baseline_settings, differences, title_of
 from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
 from trainsweep.plan.settings import DEFAULTS

@@ -57,7 +57,9 @@ def gate_blocks(gate: Gate, *, strict: bool) -> list[Block]:
 def last_line(gate: Gate, *, strict: bool) -> str:
     outcome = {0: "Passed", 1: "Failed", 3: "Could not tell"}[gate.exit_status(strict=strict)]
     parts = [f"{n} {v}" for v in _ORDER if (n := gate.count(v)) or v in ("regressed", "unclear")]
-    return f"{outcome}: {', '.join(parts)}."
+    disturbed = sum(judged.disturbed for judged in gate.findings)
+    cause = f" Other work on the machine disturbed {disturbed} of them." if disturbed else ""
+    return f"{outcome}: {', '.join(parts)}.{cause}"
 
 
 def explanation(judged: CaseVerdict, unit: str) -> str:
@@ -70,8 +72,9 @@ def explanation(judged: CaseVerdict, unit: str) -> str:
             return "It was measured before, and is not in the candidate." if measured else ""
         return f"It is now {after.status.replace('_', ' ')}. {after.reason}" if after.reason else ""
     parts = [f"It is now {after.id}."] if after.id != before.id else []
+    parts += judged.remarks
     for name, judgement in judged.readings.items():
-        if judgement.verdict == "unclear":
+        if judgement.verdict == "unclear" and not judged.disturbed:
             parts.append(_unclear(_NAMES[name], judgement, unit))
     if judged.verdict == "regressed" and (moved := _moved(before, after)):
         parts.append(f"With it, {', and '.join(moved)}.")
@@ -142,6 +145,7 @@ def _case_entry(judged: CaseVerdict, unit: str) -> dict[str, Any]:
         "case": judged.id,
         "verdict": judged.verdict,
         **{key: getattr(time, key, None) for key in ("change", "low", "high")},
+        "disturbed": judged.disturbed,
         "explanation": explanation(judged, unit) or None,
         "readings": {name: asdict(j) for name, j in judged.readings.items()},
     }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from trainsweep.analysis.facts import TITLES, differing_facts
 from trainsweep.analysis.history import LEAST_RUNS, History, Shift
-from trainsweep.analysis.pooling import TITLES, differing_facts
 from trainsweep.report.blocks import Block, Item, Row, Table
 from trainsweep.result.series import Series
 
@@ -101,7 +101,7 @@ def _also_changed(step: Shift) -> str:
         return ""
     differing = differing_facts([step.before.result, step.after.result])
     return ", ".join(
-        f"{TITLES.get(key, key)} ({old} to {new})"
+        f"{TITLES.get(key, key)} ({old or 'none'} to {new or 'none'})"
         for key, (old, new) in differing.items()
         if key != "commit" and not key.startswith("code of")
     )

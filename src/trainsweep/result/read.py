@@ -90,6 +90,8 @@ def parse_result(document: Any, file: str) -> Result:
         machine=get(ours, "machine", dict),
         commit=get(document, "commit_info", dict, {}),
         datetime=get(document, "datetime", str, "") or None,
+        run_id=get(ours, "run_id", str, "") or None,
+        release=get(ours, "version", str, "") or None,
         partial=get(ours, "partial", bool, False),
         scenario=get(ours, "scenario", dict, {}),
         data=_tables(ours, "data"),

@@ -89,6 +89,9 @@ class Result:
     machine: Mapping[str, Any]
     commit: Mapping[str, Any]
     datetime: str | None
+    run_id: str | None = None
+    release: str | None = None
+    """The version of trainsweep that measured it."""
     foreign: bool = False
     """Written by pytest-benchmark for some other project."""
     partial: bool = False

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from trainsweep.analysis.statistics import speedup
+from trainsweep.analysis.gaps import pooled_gap, sample_of
 from trainsweep.plan.cases import Case
 from trainsweep.result.journal import Trial
 
@@ -57,7 +57,8 @@ def _with_open_rank(cases: Sequence[Case], trials: Trials) -> list[Case]:
         case
         for ranked in by_workload.values()
         for a, b in itertools.pairwise(ranked)
-        if (speedup(times[a.id], times[b.id]).p_value or 0) > _CLEAR_P_VALUE
+        if pooled_gap(*(sample_of(tuple(times[case.id])) for case in (a, b))).p_value
+        > _CLEAR_P_VALUE
         for case in (a, b)
     }
     workloads = {case.workload for case in unclear}

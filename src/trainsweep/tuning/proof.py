@@ -25,7 +25,7 @@ class Finalist:
         both = [*self.costs, *baseline.costs]
         if min(len(self.costs), len(baseline.costs)) < 2 or not all(map(math.isfinite, both)):
             return None
-        return speedup(self.costs, baseline.costs)
+        return speedup(self.costs, baseline.costs, paired=True)
 
     @property
     def doubt(self) -> str | None:
