@@ -62,7 +62,7 @@ def facts(result: Result) -> dict[str, str | None]:
 def _case_facts(result: Result, name: str) -> dict[str, Any]:
     """One fact's value for each case that recorded it."""
     values = ((case.id, case.readings.get(name)) for case in result.cases if case.workload)
-    return {case: value for case, value in values if isinstance(value, int | float | str)}
+    return {case: value for case, value in values if isinstance(value, (int, float, str))}
 
 
 def all_facts(result: Result) -> dict[Any, Any]:
@@ -73,13 +73,18 @@ def all_facts(result: Result) -> dict[Any, Any]:
 
 def differing_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
     """The facts that differ, with each result's value. A fact that a result lacks is ignored."""
+    by_case = {name: found for name in _CASE_FACTS if (found := _by_case(results, name))}
+    return differing_run_facts(results) | by_case
+
+
+def differing_run_facts(results: Sequence[Result]) -> dict[str, list[str | None]]:
+    """Those of the `differing_facts` that hold for a whole run, which are quicker to find."""
     each = [facts(result) for result in results]
-    differing = {
+    return {
         key: [found.get(key) for found in each]
         for key in dict.fromkeys(key for found in each for key in found)
         if len({found[key] for found in each if key in found}) > 1
     }
-    return differing | {name: found for name in _CASE_FACTS if (found := _by_case(results, name))}
 
 
 def _by_case(results: Sequence[Result], name: str) -> list[str | None]:

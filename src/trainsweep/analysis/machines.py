@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.diagnosis import bottleneck_of
-from trainsweep.analysis.facts import differing_facts
+from trainsweep.analysis.facts import differing_run_facts
 from trainsweep.analysis.ranking import (
     Training,
     baseline_settings,
@@ -106,7 +106,7 @@ def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult
 
 
 def _unlike(first: Result, second: Result, case: CaseResult) -> list[str]:
-    differing = differing_facts([first, second])
+    differing = differing_run_facts([first, second])
     keys = {"data": f"data of {case.workload}", "commit": "commit"}
     if "commit" not in differing:
         keys["workload's code"] = f"code of {case.workload}"
