@@ -38,6 +38,7 @@ def journal_lines(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_ctrl_c_sigterm_and_sigkill(folder):
     (folder / "r.json").write_text("an earlier result")
     kept = []
@@ -64,6 +65,7 @@ def test_a_run_outlasts_ctrl_c_sigterm_and_sigkill(folder):
     assert not [*folder.glob("*.journal"), *folder.glob("*.earlier")]
 
 
+@pytest.mark.slow
 def test_an_edit_stops_the_run_before_it_mixes_two_trainings(folder):
     file, command = folder / "faulty.py", (*RUN, "--set=batch_size=4,8")
     code = file.read_text()

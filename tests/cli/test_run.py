@@ -184,6 +184,7 @@ def test_dry_run_lists_the_selection_after_its_baseline(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_k_matches_the_ids_and_not_the_tests_own_name(tmp_path):
     def selected(expression):
         done = spawn("run", "smoke", "--device=cpu", "--dry-run", "-k", expression, cwd=tmp_path)

@@ -120,6 +120,7 @@ def test_show_gives_shapes_parameters_and_flops(folder):
     assert lines[-1] == "FLOPs per sample: 16 forward, 32 with the backward pass"
 
 
+@pytest.mark.slow
 def test_time_to_a_target(folder):
     (folder / "s.toml").write_text(
         'workload = "code/mine.py"\ntarget = 0.95\nmax_epochs = 3\nmin_time = 0.05\nrepeats = 2\n'
