@@ -30,24 +30,45 @@ def trial_line(tag: str, trial: Trial) -> str:
     return printable(f"[{tag}] {trial.case}: {found}{disturbed}")
 
 
-class SweepProgress:
-    def __init__(self, trials: Mapping[str, int]) -> None:
-        """`trials` says how many each case will have."""
-        self._left = Counter(trials)
-        self._durations: dict[str, float] = {}
-        self._done = 0
-        self._began = self._drawn = time.monotonic()
-        self._bar = _bar(
-            BarColumn(), MofNCompleteColumn(), TextColumn("trials, {task.description}")
+class _Bar:
+    """A progress bar that the caller redraws: an animating thread would take CPU from training."""
+
+    def __init__(self, *columns: ProgressColumn) -> None:
+        console = Console(stderr=True, soft_wrap=True)
+        self._bar = Progress(
+            *columns,
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task(self._time_left(), total=self._left.total())
 
     def __enter__(self) -> Self:
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        _hide(self._bar)
+        self._hide()
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(Text(printable(text)))
+
+    def _hide(self) -> None:
+        if not self._bar.disable:  # or it prints an empty line
+            self._bar.stop()
+
+
+class SweepProgress(_Bar):
+    def __init__(self, trials: Mapping[str, int]) -> None:
+        """`trials` says how many each case will have."""
+        text = TextColumn("trials, {task.description}")
+        super().__init__(BarColumn(), MofNCompleteColumn(), text)
+        self._left = Counter(trials)
+        self._durations: dict[str, float] = {}
+        self._done = 0
+        self._began = self._drawn = time.monotonic()
+        self._task = self._bar.add_task(self._time_left(), total=self._left.total())
 
     def tick(self) -> None:
         if time.monotonic() - self._drawn >= 1:
@@ -67,19 +88,14 @@ class SweepProgress:
         self._done += 1
         count = f"{self._done}/{self._done + self._left.total()}"
         eta = f", {self._time_left()}" if self._bar.disable and self._left.total() else ""
-        self._bar.console.print(Text(trial_line(f"{count}{eta}", trial)))
+        self.note(trial_line(f"{count}{eta}", trial))
         self._draw()
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        total = self._done + self._left.total()
-        self._bar.update(
-            self._task,
-            completed=self._done,
-            total=total,
-            description=self._time_left(),
-            refresh=True,
-        )
+        total, left = self._done + self._left.total(), self._time_left()
+        self._bar.update(self._task, completed=self._done, total=total, description=left)
+        self._bar.refresh()
 
     def _time_left(self) -> str:
         if not self._durations:
@@ -90,21 +106,13 @@ class SweepProgress:
         return f"{minutes}:{seconds:02} left"
 
 
-class EpochProgress:
+class EpochProgress(_Bar):
     """A real training's progress: a bar on a terminal, and elsewhere a line now and then."""
 
     def __init__(self, updates: int | None) -> None:
-        text = TextColumn("{task.description}")
-        self._bar = _bar(BarColumn(), text, TimeRemainingColumn())
+        super().__init__(BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         self._task = self._bar.add_task("", total=updates)
         self._drawn, self._pause = time.monotonic(), 1.0
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _hide(self._bar)
 
     def advance_to(self, updates: int, describe: Callable[[], str]) -> None:
         if time.monotonic() - self._drawn < self._pause:
@@ -116,30 +124,9 @@ class EpochProgress:
         else:
             self._bar.update(self._task, completed=updates, description=describe(), refresh=True)
 
-    def note(self, text: str) -> None:
-        self._bar.console.print(Text(printable(text)))
-
     def result(self, line: str) -> None:
         """Print a line to standard output, with the bar out of its way."""
-        _hide(self._bar)
+        self._hide()
         self._drawn = time.monotonic() if self._bar.disable else self._drawn
         print(printable(line), flush=True)
         self._bar.start()
-
-
-def _bar(*columns: ProgressColumn) -> Progress:
-    """A progress bar that the caller redraws: an animating thread would take CPU from training."""
-    console = Console(stderr=True, soft_wrap=True)
-    return Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
-
-
-def _hide(bar: Progress) -> None:
-    if not bar.disable:  # or it prints an empty line
-        bar.stop()
