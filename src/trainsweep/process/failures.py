@@ -146,9 +146,7 @@ def is_users(file: str) -> bool:
 
 
 def users_line(traceback_text: str, *, show_code: bool) -> str | None:
-    frames = [
-        (file, line, code) for file, line, code in _FRAME.findall(traceback_text) if is_users(file)
-    ]
+    frames = [frame for frame in _FRAME.findall(traceback_text) if is_users(frame[0])]
     if not frames:
         return None
     file, line, code = frames[-1]

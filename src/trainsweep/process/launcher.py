@@ -86,10 +86,8 @@ class Launcher:
                     case "exited":
                         if tree:
                             tree.kill()
-                        if (
-                            event["code"] == -signal.SIGKILL
-                            and out_of_memory_kills() > memory_kills
-                        ):
+                        killed = event["code"] == -signal.SIGKILL
+                        if killed and out_of_memory_kills() > memory_kills:
                             outcome = outcome or _OUT_OF_MAIN_MEMORY
                         outcome = outcome or self._crash(event["code"])
                         return fallback if fallback and isinstance(outcome, Failure) else outcome
@@ -97,9 +95,8 @@ class Launcher:
             if recorder and tree and now >= next_poll:
                 recorder.poll(tree)
                 next_poll = now + POLL_SECONDS
-            if now > min(
-                beat + (limits.setup_timeout if setup else limits.timeout), limits.deadline
-            ):
+            patience = limits.setup_timeout if setup else limits.timeout
+            if now > min(beat + patience, limits.deadline):
                 outcome = outcome or _timed_out(limits, setup, stalls)
                 if tree is None:
                     self.close()
@@ -168,9 +165,7 @@ def _timed_out(limits: TimeLimits, setup: bool, stalls: Mapping[int, str | None]
     if time.monotonic() > limits.deadline:
         return Failure("timeout", "It did not fit in the budget.")
     key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
-    stuck = [
-        f"Rank {rank} is stuck at {place}. " for rank, place in sorted(stalls.items()) if place
-    ]
+    stuck = [f"Rank {rank} is stuck at {line}. " for rank, line in sorted(stalls.items()) if line]
     return Failure(
         "timeout",
         f"{''.join(stuck[:3])}No progress for {seconds:g} s"

@@ -53,14 +53,12 @@ def _with_open_rank(cases: Sequence[Case], trials: Trials) -> list[Case]:
     by_workload = defaultdict(list)
     for case in sorted(cases, key=lambda case: median(times[case.id])):
         by_workload[case.workload].append(case)
-    unclear = {
-        case
-        for ranked in by_workload.values()
-        for a, b in itertools.pairwise(ranked)
-        if pooled_gap(*(sample_of(tuple(times[case.id])) for case in (a, b))).p_value
-        > _CLEAR_P_VALUE
-        for case in (a, b)
-    }
+    unclear: set[Case] = set()
+    for ranked in by_workload.values():
+        for pair in itertools.pairwise(ranked):
+            gap = pooled_gap(*(sample_of(tuple(times[case.id])) for case in pair))
+            if gap.p_value > _CLEAR_P_VALUE:
+                unclear.update(pair)
     workloads = {case.workload for case in unclear}
     return [c for c in cases if c in unclear or (not c.cell and c.workload in workloads)]
 

@@ -83,21 +83,12 @@ def make_plan(
     blank = Job(task=DescribeDevice(), device=request.device, seed=scenario.seed)
     device: DeviceFacts = ask(blank)
     scenario = resolve_scenario(request, "default" if device.uuids else "cpu")
-    blank = replace(
-        blank,
-        device=device.machine["device"],
-        repo_copy=repo_copy,
-        environment={SCRATCH_VARIABLE: str(scratch)},
-    )
-    targets = {
-        ref: WorkloadTarget.describe(
-            ref, scenario, blank, partial(ask, where=f"{scenario.source}: ")
-        )
-        for ref in scenario.workloads
-    }
+    chosen, environment = device.machine["device"], {SCRATCH_VARIABLE: str(scratch)}
+    blank = replace(blank, device=chosen, repo_copy=repo_copy, environment=environment)
     hardware = Hardware(len(device.uuids), device.capability, request.nodes.nodes)
-    left_out = []
-    for ref, target in targets.items():
+    targets, left_out, where = {}, [], f"{scenario.source}: "
+    for ref in scenario.workloads:
+        target = WorkloadTarget.describe(ref, scenario, blank, partial(ask, where=where))
         lacks = lacking({**target.facts.baseline, **scenario.baseline}, hardware)
         left_out += [f"{ref.name}: {warning}" for warning in lacks.values()]
         baseline = {**target.facts.baseline, **{key: DEFAULTS[key] for key in lacks}}
@@ -107,6 +98,7 @@ def make_plan(
     scenario = replace(scenario, baseline=kept)
     cases = expand(scenario, {ref.name: target.facts for ref, target in targets.items()})
     host = {"driver": read_driver().version, **describe_host(), "nodes": request.nodes.nodes}
+    unused = _unused_overrides(request, cases)
     return RunPlan(
         request=request,
         scenario=scenario,
@@ -115,11 +107,7 @@ def make_plan(
         uuids=device.uuids,
         targets=targets,
         cases=cases,
-        warnings=[
-            *_machine_warnings(request, device),
-            *left_out,
-            *_unused_overrides(request, cases),
-        ],
+        warnings=[*_machine_warnings(request, device), *left_out, *unused],
     )
 
 
@@ -129,9 +117,8 @@ def _machine_warnings(request: Request, device: DeviceFacts) -> Iterator[str]:
     for name in () if device.uuids else filter(None, dict.fromkeys(present)):
         yield f"This run uses the CPU, and leaves {name} unused."
     for found in check_machine(device.torch):
-        if found.remedy and (
-            request.device.lower() != "cpu" or found.topic in ("Cores", "/dev/shm", "Load")
-        ):
+        applies = request.device.lower() != "cpu" or found.topic in ("Cores", "/dev/shm", "Load")
+        if found.remedy and applies:
             yield f"{found.topic}: {found.text} {found.remedy}"
 
 

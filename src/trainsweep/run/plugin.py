@@ -48,22 +48,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     targets = (Path(argument.partition("::")[0]).resolve() for argument in config.args)
-    if config.getoption("numprocesses", None) and any(
-        t.is_relative_to(suite.BENCHMARKS) for t in targets
-    ):
+    parallel = config.getoption("numprocesses", None)
+    if parallel and any(target.is_relative_to(suite.BENCHMARKS) for target in targets):
         raise pytest.UsageError(_NOT_IN_PARALLEL)  # from a worker, it would come as a crash
-    names = (
-        "scenario",
-        "data",
-        "device",
-        "repeats",
-        "whole_epochs",
-        "seed",
-        "label",
-        "out",
-        "resume",
-    )
-    request = Request(overrides=config.getoption("set"), **{n: config.getoption(n) for n in names})
+    names = ("scenario", "data", "device", "repeats", "whole_epochs", "seed", "label", "out")
+    given = {name: config.getoption(name) for name in names}
+    request = Request(overrides=config.option.set, resume=config.option.resume, **given)
     config.pluginmanager.register(SweepPlugin(lambda: Runner(request)))
 
 

@@ -40,9 +40,8 @@ class WorkloadTarget:
     ) -> Self:
         """Build the workload once, through `ask`, and check that it suits the scenario."""
         keys = [k for table in (scenario.baseline, *grids_for(scenario, workload)) for k in table]
-        task = DescribeWorkload(
-            [k.removeprefix(ARG_PREFIX) for k in keys if k.startswith(ARG_PREFIX)]
-        )
+        arguments = [key.removeprefix(ARG_PREFIX) for key in keys if key.startswith(ARG_PREFIX)]
+        task = DescribeWorkload(arguments)
         data = None if scenario.data is None else str(scenario.data.absolute())
         job = replace(blank, task=task, workload=workload, data=data, settings=scenario.baseline)
         facts: WorkloadFacts = ask(job)
