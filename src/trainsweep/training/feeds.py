@@ -159,10 +159,8 @@ class LoaderFeed(Feed):
         if settings.num_workers:
             self.depth = settings.num_workers * settings.prefetch_factor
             self.start_method = options["multiprocessing_context"]
-            options |= {
-                "prefetch_factor": settings.prefetch_factor,
-                "persistent_workers": settings.persistent_workers,
-            }
+            options["prefetch_factor"] = settings.prefetch_factor
+            options["persistent_workers"] = settings.persistent_workers
         self._sampler: _Sampler | None = None
         if is_stream(source.dataset):
             options |= {"batch_size": source.batch_size, "drop_last": source.workload.drop_last}
@@ -181,10 +179,8 @@ class LoaderFeed(Feed):
         )
 
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
-        self._generator.manual_seed(
-            hash((self.source.seed, plan.epoch, self.source.group.rank)) % 2**63
-        )
         source = self.source
+        self._generator.manual_seed(hash((source.seed, plan.epoch, source.group.rank)) % 2**63)
         if self._shared is not None:
             self._shared.epoch.fill_(plan.epoch)
             self._shared.told = plan.epoch  # workers that start now copy a data set that knows

@@ -53,9 +53,8 @@ class Group:
             return
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         distributed.all_reduce(flat.div_(self.size))
-        for gradient, part in zip(
-            gradients, flat.split([g.numel() for g in gradients]), strict=True
-        ):
+        parts = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, part in zip(gradients, parts, strict=True):
             gradient.copy_(part.view(gradient.shape))
 
     def shard(self, count: int) -> range:
@@ -109,8 +108,6 @@ def join(settings: Settings, device: torch.device) -> Group:
     size = distributed.get_world_size()
     if settings.devices not in ("all", size):
         raise Unsupported(f"devices = {settings.devices}, but torchrun started {size} ranks.")
-    if isinstance(settings.batch_size, int) and settings.batch_size < 2 * size > 2:
-        raise Unsupported(
-            f"A batch of {settings.batch_size} gives {size} ranks under 2 samples each."
-        )
+    if isinstance(batch := settings.batch_size, int) and batch < 2 * size > 2:
+        raise Unsupported(f"A batch of {batch} gives {size} ranks under 2 samples each.")
     return Group(distributed.get_rank(), size, distributed.new_group(backend="gloo"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torchinfo
 from torch import Tensor, nn
+from torchinfo.layer_info import LayerInfo
 
 from trainsweep.plan.settings import Settings
 from trainsweep.training.flops import Flops, count_flops, example_batch
@@ -48,20 +49,11 @@ def describe_model(
     summary = torchinfo.summary(
         _OnOneBatch(objective, batch), input_data=torch.zeros(1), depth=depth + 1, verbose=0
     )
-    return (
-        samples,
-        flops,
-        [
-            Layer(
-                depth=layer.depth - 1,
-                name=layer.var_name,
-                kind=layer.class_name,
-                output_shape=tuple(layer.output_size)
-                if layer.executed and layer.output_size
-                else None,
-                parameters=sum(parameter.numel() for parameter in layer.module.parameters()),
-            )
-            for layer in summary.summary_list
-            if 1 <= layer.depth <= depth + 1
-        ],
-    )
+    shown = [layer for layer in summary.summary_list if 1 <= layer.depth <= depth + 1]
+    return samples, flops, [_layer(layer) for layer in shown]
+
+
+def _layer(info: LayerInfo) -> Layer:
+    shape = tuple(info.output_size) if info.executed and info.output_size else None
+    parameters = sum(parameter.numel() for parameter in info.module.parameters())
+    return Layer(info.depth - 1, info.var_name, info.class_name, shape, parameters)

@@ -65,9 +65,8 @@ class Learner:
             self._weighting = Weighting(source, workload.loss_weight)
         self._replicated = None
         if settings.parallel == "dp":
-            self._replicated = Replicated(
-                self.objective, replicas, source.batch_size, workload.loss_weight
-            )
+            weight = workload.loss_weight
+            self._replicated = Replicated(self.objective, replicas, source.batch_size, weight)
         self._group, self._unreduced = source.group, False
         self._ranks: DistributedDataParallel | None = None
         if settings.parallel == "ddp":

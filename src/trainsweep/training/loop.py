@@ -52,9 +52,8 @@ class Loop:
         self.learner = Learner(self.source, self.replicas, self.pacer)
         self.objective = self.learner.objective
         self.feed = _feed(self.source, self.pacer)
-        self.graph = None
-        if settings.cuda_graph:
-            self.graph = GraphedLearner(self.learner, self.feed.packing)
+        packing = self.feed.packing
+        self.graph = GraphedLearner(self.learner, packing) if settings.cuda_graph else None
         self.samples = 0
         self.updates = 0
         self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
@@ -190,10 +189,8 @@ class Loop:
 
 def _source(workload: Workload, settings: Settings, device: torch.device, seed: int) -> Source:
     # The ranks exist by now, on however many nodes, so their number is no longer in question.
-    if reason := obstacle(
-        replace(settings, devices=1) if settings.parallel == "ddp" else settings,
-        hardware_of(device),
-    ):
+    checked = replace(settings, devices=1) if settings.parallel == "ddp" else settings
+    if reason := obstacle(checked, hardware_of(device)):
         raise Unsupported(reason)
     if settings.parallel == "ddp" and is_stream(workload.dataset):
         raise Unsupported('parallel = "ddp" cannot split a stream. Give a data set with indexes.')

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import is_text, leaves, map_leaves, to_device
+from trainsweep.training.batches import is_text, map_leaves, tensors, to_device
 from trainsweep.training.objective import Objective
 from trainsweep.training.preparation import has_lazy_modules
 from trainsweep.training.replica import ReplicaMode
@@ -27,11 +27,10 @@ def split_batch(batch: Any, count: int, parts: int) -> list[tuple[Any, float]]:
     """Near-equal shards, each with its share of the samples."""
 
     def has_rows(leaf: Any) -> bool:
-        return (is_text(leaf) or (isinstance(leaf, Tensor) and leaf.dim() > 0)) and len(
-            leaf
-        ) == count
+        sized = is_text(leaf) or (isinstance(leaf, Tensor) and leaf.dim() > 0)
+        return sized and len(leaf) == count
 
-    fields = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.dim() > 0]
+    fields = [tensor for tensor in tensors(batch) if tensor.dim() > 0]
     if not fields or not all(map(has_rows, fields)):
         raise Unsupported(
             "DataParallel cannot split this batch. It needs tensors, inside tuples or dicts, that"
@@ -95,9 +94,8 @@ class Replicated(nn.DataParallel[Objective]):
             ) from error
         if self._needs_mode is None and len(modes) > 1:
             self._needs_mode = any(mode.was_needed for mode in modes)
-            if any(
-                t in modes[1].versions and t._version != n for t, n in modes[0].versions.items()
-            ):
+            first, second = modes[0].versions, modes[1].versions
+            if any(tensor in second and tensor._version != was for tensor, was in first.items()):
                 raise Unsupported(
                     "The loss changes a tensor that all of DataParallel's replicas share. Make it"
                     " a buffer of the model, and use the model that loss is given."
@@ -111,12 +109,8 @@ class Replicated(nn.DataParallel[Objective]):
         parts = len(device_ids)
         if count < self._batch_size:  # BatchNorm cannot train on a shard of one sample
             parts = max(min(parts, count // 2), 1)
-        shards = tuple(
-            (to_device(shard, torch.device(device)), share)
-            for (shard, share), device in zip(
-                self._weighted(split_batch(batch, count, parts)), device_ids, strict=False
-            )
-        )
+        placed = zip(self._weighted(split_batch(batch, count, parts)), device_ids, strict=False)
+        shards = tuple((to_device(rows, torch.device(d)), share) for (rows, share), d in placed)
         return shards, ({},) * len(shards)
 
     def _weighted(self, shards: list[tuple[Any, float]]) -> list[tuple[Any, float]]:

@@ -41,10 +41,8 @@ def find_device(wanted: str | torch.device | None) -> torch.device:
         cause = "it finds no usable GPU" if torch.version.cuda else "it is a build without CUDA"
         raise InputError(f"The device is {name}, but torch {torch.__version__} cannot: {cause}.")
     device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
-    if device.index >= torch.cuda.device_count():
-        raise InputError(
-            f"The device is {name}, but the last is cuda:{torch.cuda.device_count() - 1}."
-        )
+    if device.index > (last := torch.cuda.device_count() - 1):
+        raise InputError(f"The device is {name}, but the last is cuda:{last}.")
     return device
 
 
@@ -73,13 +71,11 @@ def set_backends(settings: Settings) -> list[str]:
     The old TF32 flag is written and the new one read. After a new-style write, old-style reads
     raise, and Inductor still makes some. Convolutions keep PyTorch's default, which allows TF32.
     """
-    found = {
-        "tf32": tf32_in_use()["tf32_matmul"],
-        "cudnn_benchmark": torch.backends.cudnn.benchmark,
-    }
+    cudnn = torch.backends.cudnn
+    found = {"tf32": tf32_in_use()["tf32_matmul"], "cudnn_benchmark": cudnn.benchmark}
     overruled = [k for k, on in found.items() if on and not (_OURS.get(k) or getattr(settings, k))]
     torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
-    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    cudnn.benchmark = settings.cudnn_benchmark
     _OURS.update({key: getattr(settings, key) for key in found})
     return overruled
 
@@ -149,9 +145,8 @@ def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
     # SGD has no such option and needs none: it keeps no step count on the host.
     if captures_update(settings) and optimizer.defaults.get("capturable") is False:
         optimizer = build(**options, capturable=True)
-    if needs_closure(optimizer) and (
-        settings.cuda_graph or settings.amp == "fp16" or settings.parallel == "ddp"
-    ):
+    evaluates_once = settings.cuda_graph or settings.amp == "fp16" or settings.parallel == "ddp"
+    if needs_closure(optimizer) and evaluates_once:
         raise Unsupported(
             f"{type(optimizer).__name__} evaluates the loss again inside its step, which a CUDA"
             " graph, fp16's loss scaling and ddp do not allow."

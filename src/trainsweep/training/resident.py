@@ -79,11 +79,8 @@ class _ColumnFeed(Feed):
             isinstance(column, Tensor) and column.numel() and not column.requires_grad
             for column in self._columns
         ):
-            rows = (
-                column.new_empty(source.batch_size, *column.shape[1:]) for column in self._columns
-            )
-            example = [self._laid_out(column) for column in rows]
-            self.packing = Packing(example)
+            example = (c.new_empty(source.batch_size, *c.shape[1:]) for c in self._columns)
+            self.packing = Packing([self._laid_out(field) for field in example])
 
     def batches(self, plan: Pass) -> Iterator[Counted]:
         began, packing, batch_size = time.perf_counter(), self.packing, self.source.batch_size

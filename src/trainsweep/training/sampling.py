@@ -17,6 +17,7 @@ from trainsweep.training.order import WARM_UP_EPOCH
 from trainsweep.training.workload import Workload, length
 
 _ENDLESS_FROM = 100  # times the data set's size, for a sampler that has no length
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def epoch_followers(holder: Any) -> list[Any]:
@@ -127,9 +128,7 @@ def _as_array(keys: list[Any]) -> NDArray[Any]:
 def _own_generators(sampler: Any, depth: int = 3) -> Iterator[Any]:
     """The random number generators that a sampler holds, or that samplers inside it do."""
     for name, value in getattr(sampler, "__dict__", {}).items():
-        if isinstance(
-            value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-        ):
+        if isinstance(value, _GENERATORS):
             yield value
         elif depth and ("sampler" in name or isinstance(value, torch.utils.data.Sampler)):
             for inner in value if isinstance(value, list | tuple) else [value]:

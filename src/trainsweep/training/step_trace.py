@@ -34,10 +34,8 @@ class StepTrace(TorchDispatchMode):
     def save(self, tensors: Iterable[Tensor]) -> None:
         for storage in (tensor.untyped_storage() for tensor in _dense(tensors)):
             if id(storage) not in self._saved and storage not in self._made_in:
-                self._saved[id(storage)] = (
-                    storage,
-                    storage.cpu() if storage.is_cuda else storage.clone(),
-                )
+                values = storage.cpu() if storage.is_cuda else storage.clone()
+                self._saved[id(storage)] = storage, values
 
     def restore(self) -> None:
         """Put the saved values back in place, since a graph holds their addresses."""

@@ -104,10 +104,8 @@ class Workload:
                 "batch_sampler decides the batches alone. Give sampler and drop_last to the batch"
                 " sampler that it returns."
             )
-        readable = hasattr(type(self.sampler), "__iter__") and not isinstance(
-            self.sampler, Iterator
-        )
-        if self.sampler is not None and not readable:
+        iterable = hasattr(type(self.sampler), "__iter__")
+        if self.sampler is not None and (not iterable or isinstance(self.sampler, Iterator)):
             raise InputError(
                 f"sampler is {_kind(self.sampler)}. Give a Sampler or a list of indices, which each"
                 " epoch can read anew."
