@@ -105,8 +105,12 @@ class GraphedLearner:
     def _warm_up(self, update: bool) -> Tensor:
         with self._cuda.aside():
             if self._warm_updates < WARM_UP_UPDATES - 1:
-                with self._text_explained():
+                try:
                     return self._eager(update)
+                except (TypeError, AttributeError) as error:
+                    if _Text.__name__ in str(error):
+                        _Text().refuse()
+                    raise
             with host_side_unchanged(self._learner), _explained(), self._cuda.waits_forbidden():
                 return self._eager(update)
 
@@ -164,15 +168,6 @@ class GraphedLearner:
                 slot.copy_(field)
             elif not isinstance(slot, _Text) and not _same_constant(field, slot):
                 _refuse_change(f"a field of type {type(field).__name__}")
-
-    @contextlib.contextmanager
-    def _text_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, AttributeError) as error:
-            if _Text.__name__ in str(error):
-                _Text().refuse()
-            raise
 
     def _require_tensor_rates(self) -> None:
         rates = [group.get("lr") for group in self._learner.optimizer.param_groups]
