@@ -129,7 +129,7 @@ def _read(
     keys = [key for group in groups for _ in range(reads) for key in group]
     workload = replace(workload, sampler=keys, batch_sampler=None, steps_per_epoch=None)
     loop = make(workload, replace(settings, batch_size=size))
-    batches, shapes, exact = [], set(), []
+    batches, shapes, exact = [], set[tuple[Any, ...]](), []
     for epoch in range(EPOCHS):
         for number, batch in enumerate(loop.batches(Pass(epoch))):
             found = delivered(loop, batch)
