@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 from tests.support.workloads import assert_same, classify, images, train, weights
-from trainsweep import Settings, Trainer
+from trainsweep import Settings, Trainer, Workload
 from trainsweep.errors import Unsupported
 from trainsweep.training.capture import CudaCapture, idle_pool_bytes
 
@@ -96,6 +96,89 @@ def test_a_host_tensor_may_be_read_until_it_is_changed():
     temperature.fill_(1)
     with pytest.raises(Unsupported, match="changes between steps"):
         trainer.step(next(trainer.batches()))
+
+
+def lower_rate(trainer):
+    trainer.optimizer.param_groups[0]["lr"] *= 0.1
+
+
+def lower_scale(trainer):
+    trainer.model.scale *= 0.1
+
+
+def freeze_a_weight(trainer):
+    next(trainer.model.parameters()).requires_grad_(False)
+
+
+def steered(**settings):
+    optimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.5)
+    workload = images(loss=lambda m, b: classify(m, b) * m.scale, optimizer=optimizer)
+    workload.model.scale = 1.0
+    return Trainer(workload, Settings(batch_size=8, **settings), seed=0)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("change", [lower_rate, lower_scale, freeze_a_weight])
+def test_a_change_between_epochs_is_followed(change, steps):
+    def trained(**settings):
+        trainer = steered(accumulation_steps=steps, **settings)
+        for epoch in range(4):
+            if epoch == 2:
+                change(trainer)
+            for batch in trainer.batches():
+                trainer.step(batch)
+        return trainer
+
+    graphed = trained(**GRAPH)
+    assert graphed._loop.graph.captured
+    assert_same(graphed.model.state_dict(), trained(**FUSED).model.state_dict())
+
+
+@pytest.mark.parametrize("change", [lower_rate, lower_scale, freeze_a_weight])
+def test_a_change_within_an_epoch_is_refused(change):
+    trainer = steered(**GRAPH)
+    for batch in trainer.batches():
+        trainer.step(batch)
+    batches = trainer.batches()
+    trainer.step(next(batches))
+    change(trainer)
+    with pytest.raises(Unsupported, match="changed within an epoch"):
+        list(map(trainer.step, batches))
+
+
+def regression_on_dicts(**settings):
+    def loss(model, batch):
+        wanted = batch.pop("y")
+        batch["x"] = batch["x"] * 2
+        return (model(batch["x"]) - wanted).square().mean()
+
+    torch.manual_seed(0)
+    samples = [{"x": x, "y": y} for x, y in torch.randn(64, 2, 4)]
+    optimizer = partial(torch.optim.SGD, lr=0.1)
+    workload = Workload(model=nn.Linear(4, 4), dataset=samples, loss=loss, optimizer=optimizer)
+    return Trainer(workload, Settings(batch_size=8, **settings), seed=0)
+
+
+@pytest.mark.parametrize("data_on", ["cpu", "device"])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_fields_are_matched_by_key_and_the_loss_may_change_its_dict(data_on, swapped):
+    def edited(number, batch):
+        first, second = ("y", "x") if swapped else ("x", "y")
+        return {"y": batch[second], "x": batch[first]} if number % 2 else batch
+
+    def losses(**settings):
+        trainer = regression_on_dicts(data_on=data_on, **settings)
+        return torch.stack([trainer.step(edited(*pair)) for pair in enumerate(trainer.batches())])
+
+    assert_same(losses(**GRAPH), losses(**FUSED))
+
+
+def test_a_batch_with_other_keys_is_refused():
+    trainer = regression_on_dicts(data_on="device", **GRAPH)
+    batches = trainer.batches()
+    trainer.step(next(batches))
+    with pytest.raises(Unsupported, match="changes its keys"):
+        trainer.step(dict(zip("xz", next(batches).values(), strict=True)))
 
 
 def in_place(batch):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.commands import spawn
 from tests.support.masked import masked, plain_weights
-from tests.support.workloads import assert_same, train, weights
+from tests.support.workloads import assert_same, images, train, weights
 from trainsweep import suite
 from trainsweep.errors import InputError, Unsupported
 
@@ -70,3 +70,18 @@ def test_ranks_train_as_one_process_does():
     options = "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.support.sampled_ranks"
     done = spawn(*options, cwd=suite.ROOT, command=torchrun)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"ignore_index": 1}, "not ignored"), ({"weight": torch.arange(1.0, 11)}, "class weights")],
+)
+def test_an_uneven_mean_over_a_split_batch_draws_a_warning(options, said):
+    def loss(model, batch):
+        logits = model(batch[0])
+        own = {k: v[: logits.shape[1]] if k == "weight" else v for k, v in options.items()}
+        return torch.nn.functional.cross_entropy(logits, batch[1], **own)
+
+    with pytest.warns(UserWarning, match=f"{said}.*give the workload loss_weight"):
+        train(images(loss=loss), accumulation_steps=2)
+    assert train(images(loss=loss))[0]._loop.notes() == []

@@ -43,6 +43,24 @@ def leaves(batch: Any) -> list[Any]:
     return [batch]
 
 
+def leaves_like(template: Any, batch: Any) -> list[Any] | None:
+    """The batch's leaves in the template's order, or None if its keys or lengths are others."""
+    if is_text(template) or not isinstance(template, tuple | list | Mapping):
+        return [batch]
+    if isinstance(template, Mapping):
+        if not isinstance(batch, Mapping) or batch.keys() != template.keys():
+            return None
+        template, batch = list(template.values()), [batch[key] for key in template]
+    if not isinstance(batch, tuple | list) or len(batch) != len(template):
+        return None
+    found = []
+    for part in map(leaves_like, template, batch):
+        if part is None:
+            return None
+        found += part
+    return found
+
+
 def tensors(batch: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.training import capture
-from trainsweep.training.batches import is_text, leaves, map_leaves, with_leaves
+from trainsweep.training.batches import is_text, leaves, leaves_like, map_leaves, with_leaves
 from trainsweep.training.graph_checks import (
     ReplayCheck,
     Step,
+    frozen,
     host_side_unchanged,
     options_of,
     require_unchanged,
@@ -22,6 +23,7 @@ from trainsweep.training.graph_checks import (
 from trainsweep.training.learner import Learner
 from trainsweep.training.packing import Packing
 from trainsweep.training.preparation import captures_update
+from trainsweep.training.snapshot import Snapshot
 
 # One to build the optimizer's state, one to compile and tune, and one to look for waits.
 WARM_UP_UPDATES = 3
@@ -45,7 +47,9 @@ class GraphedLearner:
         self._inputs: Any = None
         self._slots: list[Any] = []
         self._graphs: dict[bool, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._warm_updates = 0
+        self._warm_updates = self._replays = 0
+        self._snapshot: Snapshot | None = None
+        """The Python state that the graphs were recorded with."""
         self._between_updates = True
         self._options: dict[str, Any] = {}
         if self._whole and learner.workload.scheduler is not None:
@@ -61,10 +65,13 @@ class GraphedLearner:
     ) -> Tensor:
         """Train on one batch. Without `keep_loss`, the next replay may overwrite the loss."""
         if count != self._learner.batch_size:
+            self.require_current()
             loss = self._learner.run(batch, count, update=False)
+            self._take_snapshot()  # the step may note its batch's size
             inside = False
         else:
-            row = self._packing.row_of(batch) if self._packing else None
+            template = batch if self._inputs is None else self._inputs
+            row = self._packing.row_of(batch, template) if self._packing else None
             if row is not None and self._row is not None:
                 self._row.copy_(row)
             else:
@@ -75,6 +82,9 @@ class GraphedLearner:
             if self._graphs:
                 if self._host_inputs:
                     require_unchanged(self._host_inputs)
+                self._replays += 1
+                if not self._replays & (self._replays - 1):  # ever more rarely, as it is slow
+                    self.require_current()
                 graph, loss = self._graphs[inside]
                 graph.replay()
                 loss = loss.clone() if keep_loss else loss
@@ -90,6 +100,19 @@ class GraphedLearner:
         self._learner.update(correction)
         self._between_updates = True
 
+    def begin_pass(self) -> None:
+        """Drop the graphs if Python state has changed since the last pass, to record them anew."""
+        if self._snapshot is not None and self._snapshot.changed():
+            self._graphs, self._snapshot, self._warm_updates = {}, None, 0
+            self._cuda = capture.CudaCapture(self._learner.device)
+            for weight in self._learner.workload.model.parameters():
+                if not weight.requires_grad:  # a kept gradient would let momentum move it
+                    weight.grad = None
+
+    def require_current(self) -> None:
+        if self._snapshot is not None and (name := self._snapshot.changed()):
+            raise frozen(f"{name}, which changed within an epoch", "Change it between epochs")
+
     def after_scheduler_step(self) -> None:
         if self._graphs and self._whole:
             for name, value in options_of(self._learner.optimizer).items():
@@ -99,8 +122,14 @@ class GraphedLearner:
                         " Schedule the learning rate alone, or leave cuda_graph off."
                     )
 
+    def _take_snapshot(self) -> None:
+        if self._graphs:
+            optimizer = self._learner.optimizer if self._whole else None
+            self._snapshot = Snapshot(self._learner.workload.model, optimizer)
+
     def _eager(self, update: bool) -> Tensor:
-        return self._learner.run(self._inputs, self._learner.batch_size, update=update)
+        batch = with_leaves(self._inputs, self._slots)  # the loss may change its containers
+        return self._learner.run(batch, self._learner.batch_size, update=update)
 
     def _warm_up(self, update: bool) -> Tensor:
         with self._cuda.aside():
@@ -145,6 +174,7 @@ class GraphedLearner:
         check.require_same(replayed)
         self._graphs, self._options = graphs, options_of(learner.optimizer)
         self._host_inputs = [(tensor, tensor._version) for tensor in check.host_inputs]
+        self._take_snapshot()
         reload()
 
     def _load(self, batch: Any, *, packed: bool) -> None:
@@ -156,9 +186,9 @@ class GraphedLearner:
             self._inputs = map_leaves(batch, _slot_for)
             self._slots = leaves(self._inputs)
             return
-        fields = leaves(batch)
-        if len(fields) != len(self._slots):
-            _refuse_change("its number of fields")
+        fields = leaves_like(self._inputs, batch)
+        if fields is None:
+            _refuse_change("its keys or its number of fields")
         for slot, field in zip(self._slots, fields, strict=True):
             if isinstance(slot, Tensor):
                 if not isinstance(field, Tensor) or field.dtype != slot.dtype:

@@ -41,13 +41,13 @@ def host_side_unchanged(learner: Learner) -> Iterator[None]:
     generators, before = generator_states(), _host_numbers(learner)
     yield
     if drawn := drawn_from(generators):
-        raise _frozen(
+        raise frozen(
             f"the random numbers that the step draws from {drawn[0]} on the host",
             "Draw them on the device, as in torch.rand((), device=x.device)",
         )
     for name, value in _host_numbers(learner).items():
         if name in before and repr(before[name]) != repr(value):
-            raise _frozen(f"{name}, which each step changes in Python", _ON_DEVICE)
+            raise frozen(f"{name}, which each step changes in Python", _ON_DEVICE)
 
 
 def _host_numbers(learner: Learner) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class ReplayCheck:
         self._trace.save([*self._weights, *buffers, *tensors(list(self._state.values()))])
         self._run_traced(eager)
         if any(a is not b for a, b in zip(model.buffers(), buffers, strict=False)):
-            raise _frozen("a buffer that each step replaces with a new tensor", _IN_PLACE)
+            raise frozen("a buffer that each step replaces with a new tensor", _IN_PLACE)
         _require_fixed_work(self._trace)
         self.host_inputs = list(self._trace.host_inputs.values())
         """Tensors on the host whose values a graph turns into constants."""
@@ -137,21 +137,21 @@ class ReplayCheck:
 def require_unchanged(host_inputs: list[tuple[Tensor, int]]) -> None:
     """Refuse a replay once a host tensor that the step reads has left the given version."""
     if any(tensor._version != version for tensor, version in host_inputs):
-        raise _frozen("a tensor on the host that changes between steps", _ON_DEVICE)
+        raise frozen("a tensor on the host that changes between steps", _ON_DEVICE)
 
 
 def _require_fixed_work(trace: StepTrace) -> None:
     if trace.changes_host_tensor:
-        raise _frozen("a tensor on the host that each step changes", _ON_DEVICE)
+        raise frozen("a tensor on the host that each step changes", _ON_DEVICE)
     if trace.reads_replaced_tensor:
-        raise _frozen("a tensor that each step replaces with a new one", _ON_DEVICE)
+        raise frozen("a tensor that each step replaces with a new one", _ON_DEVICE)
     for first, second in itertools.zip_longest(*trace.updates):
         if first != second:
             name = (first or second)[0]
-            raise _frozen(f"Python state that changes each step's call of {name}", _ON_DEVICE)
+            raise frozen(f"Python state that changes each step's call of {name}", _ON_DEVICE)
 
 
-def _frozen(what: str, remedy: str) -> Unsupported:
+def frozen(what: str, remedy: str) -> Unsupported:
     return Unsupported(f"A CUDA graph would freeze {what}. {remedy}, or leave cuda_graph off.")
 
 

@@ -89,6 +89,13 @@ class Loop:
             for key, found in unsaid.items()
             if found
         ]
+        is_split = self.settings.accumulation_steps > 1 or self.group.size > 1
+        if is_split and self.source.workload.loss_weight is None:
+            notes += [
+                f"The loss is a mean over {what}, and an update's parts are weighted by samples."
+                " If those differ, it trains unlike one batch: give the workload loss_weight."
+                for what in sorted(self.objective.uneven_means)
+            ]
         if self.feed.repeats_samples:
             notes.append(
                 "Two workers sent the same batch, so each sample is trained on once for each"
@@ -104,6 +111,8 @@ class Loop:
     def batches(self, plan: Pass) -> Iterator[Any]:
         """Yield one pass's batches. At its end, those too few for a full update still make one."""
         self.source.begin(plan.epoch)
+        if self.graph is not None:
+            self.graph.begin_pass()
         empty = True
         for count, batch in self.feed.batches(plan):
             self._count, empty = count, False
@@ -111,6 +120,8 @@ class Loop:
         if empty:
             raise InputError("dataset gave no batch. It is empty, or drop_last dropped it all.")
         self._count = self.source.batch_size
+        if self.graph is not None:
+            self.graph.require_current()
         if self._pending_batches:
             (self.graph or self.learner).update(self._correction())
             self._after_update()

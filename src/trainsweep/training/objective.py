@@ -13,6 +13,7 @@ from trainsweep.plan.settings import Settings
 from trainsweep.training.workload import Workload
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 class Objective(nn.Module):
@@ -30,6 +31,8 @@ class Objective(nn.Module):
         self._cache_casts = not settings.cuda_graph  # a cached cast would outlive its capture
         self.checks_precision = True
         self._own_dtypes: set[torch.dtype] = set()  # a set, so that replicas share it
+        self.uneven_means: set[str] = set()
+        """What the first pass took a mean over, where that was not the samples."""
 
     @property
     def has_own_half_precision(self) -> bool:
@@ -55,8 +58,9 @@ class Objective(nn.Module):
         return loss.reshape(()) if loss.dim() else loss
 
     def _checked_loss(self, batch: Any) -> Tensor:
-        with _DtypeWatch() as watch:
+        with _FirstPassWatch() as watch:
             loss = self._loss(self.model, batch)
+        self.uneven_means |= watch.uneven_means
         if self._amp == "off":
             self._own_dtypes |= watch.seen & set(DTYPES.values())
         elif DTYPES[self._amp] not in watch.seen:
@@ -68,12 +72,13 @@ class Objective(nn.Module):
         return loss
 
 
-class _DtypeWatch(TorchFunctionMode):
-    """Notes the dtype of every result in this thread."""
+class _FirstPassWatch(TorchFunctionMode):
+    """Notes the dtype of every result in this thread, and losses that weigh samples unequally."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: set[torch.dtype] = set()
+        self.uneven_means: set[str] = set()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -82,7 +87,16 @@ class _DtypeWatch(TorchFunctionMode):
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor):
             self.seen.add(first.dtype)
+        if func in _CLASS_LOSSES and kwargs and kwargs.get("reduction") == "mean":
+            self._note_mean(args[1], kwargs)
         return result
+
+    def _note_mean(self, targets: Tensor, options: dict[str, Any]) -> None:
+        if not targets.is_floating_point():
+            if options.get("weight") is not None:
+                self.uneven_means.add("class weights")
+            if (targets == options["ignore_index"]).any():
+                self.uneven_means.add("the targets that are not ignored")
 
 
 def _not_a_scalar(loss: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainsweep.training.batches import leaves
+from trainsweep.training.batches import leaves_like
 
 _ALIGNMENT_BYTES = 512  # as the allocator aligns tensors, which compiled kernels rely on
 
@@ -49,13 +49,15 @@ class Packing:
             for offset, like in self._fields
         ]
 
-    def row_of(self, batch: Any) -> Tensor | None:
-        """The batch's row, if it is the latest one and the user has not changed it."""
+    def row_of(self, batch: Any, template: Any) -> Tensor | None:
+        """The batch's row, if it is the latest one, unchanged, and has the template's keys."""
         row, *fields = self.latest
         kind = type(batch)
-        items = batch if kind in (list, tuple) else batch.values() if kind is dict else (batch,)
+        items = batch if kind in (list, tuple) else (batch,)
+        if kind is dict and type(template) is dict and batch.keys() == template.keys():
+            items = list(map(batch.get, template))
         if len(items) != len(fields) or not all(map(operator.is_, items, fields)):
-            items = leaves(batch)
+            items = leaves_like(template, batch) or ()
             if len(items) != len(fields) or not all(map(operator.is_, items, fields)):
                 return None
         return row if fields and row._version == self._version else None
