@@ -95,6 +95,34 @@ def test_a_shared_tensor_that_the_loss_changes_is_refused(place):
         train(workload, "cuda", parallel="dp")
 
 
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_count_that_replicas_would_lose_is_refused(is_buffer):
+    def loss(model, batch):
+        model.count = model.count + 1
+        return classify(model, batch) * model.count
+
+    workload = images(loss=loss)
+    if is_buffer:
+        workload.model.register_buffer("count", torch.zeros(()))
+    else:
+        workload.model.count = 0
+    with pytest.raises(Unsupported, match=r"lose each step's change to model\.count"):
+        train(workload, "cuda", parallel="dp")
+
+
+def test_an_attribute_that_the_loss_only_caches_is_fine():
+    def loss(model, batch):
+        model.rows = len(batch[0])
+        return classify(model, batch)
+
+    def trained(loss):
+        workload = images(loss=loss, middle=lambda: nn.BatchNorm2d(4))
+        workload.model.rows = 0
+        return weights(workload, "cuda", parallel="dp")
+
+    assert_same(trained(loss), trained(classify))
+
+
 def test_a_tensor_that_is_first_used_late_is_refused():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two cards")

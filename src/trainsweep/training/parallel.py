@@ -13,7 +13,9 @@ from trainsweep.errors import Unsupported
 from trainsweep.training.batches import is_text, map_leaves, tensors, to_device
 from trainsweep.training.objective import Objective
 from trainsweep.training.preparation import has_lazy_modules
+from trainsweep.training.randomness import generators_kept
 from trainsweep.training.replica import ReplicaMode
+from trainsweep.training.snapshot import Snapshot
 from trainsweep.training.weighting import weight_of
 
 
@@ -79,6 +81,8 @@ class Replicated(nn.DataParallel[Objective]):
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> Any:
         modes = []
+        first_replica = replicas[0]
+        before = Snapshot(first_replica.model) if self._needs_mode is None else None
         if self._needs_mode is not False:
             queues = [[SimpleQueue[Tensor | None]() for _ in replicas] for _ in replicas]
             modes = [ReplicaMode(number, queues) for number in range(len(replicas))]
@@ -100,7 +104,23 @@ class Replicated(nn.DataParallel[Objective]):
                     "The loss changes a tensor that all of DataParallel's replicas share. Make it"
                     " a buffer of the model, and use the model that loss is given."
                 )
+        if before is not None and len(modes) > 1 and before.changed():
+            self._require_settled(first_replica, inputs[0])
         return losses
+
+    def _require_settled(self, replica: Objective, inputs: Sequence[Any]) -> None:
+        """Refuse state that a second pass changes again. A cache, which it does not, is fine."""
+        snapshot = Snapshot(replica.model)
+        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        with generators_kept(self.src_device_obj):
+            replica(*inputs)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+        if name := snapshot.changed():
+            raise Unsupported(
+                f"DataParallel would lose each step's change to {name}, which a replica makes to"
+                " its own copy. Keep it in a buffer of the model, and change that in place."
+            )
 
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: Any, device_ids: Sequence[int | torch.device]
