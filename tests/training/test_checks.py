@@ -66,6 +66,10 @@ def flipped(x):
     return torch.where(torch.rand(*x.shape[:-3], 1, 1, 1, device=x.device) < 0.5, x.flip(-1), x)
 
 
+def shifted(x):
+    return x.roll(random.randrange(6), -1)
+
+
 def same(x):
     return x
 
@@ -83,8 +87,13 @@ def same(x):
         (flipped, same, "repeats the same random draws|distribution"),
         (noisy, partial(noisy, scale=0.4), "varies more"),
         (same, lambda x: x[..., :5], "shapes"),
+        (flipped, lambda x: flipped(x) * 1.15, "another distribution"),
+        (shifted, lambda x: torch.stack([shifted(one) for one in x]) * 1.1, "another distribution"),
+        (flipped, lambda x: flipped(x).flip(1), "same mean and spread, but other values"),
+        (shifted, shifted, "share random draws|distribution"),
+        (noisy, lambda x: x + 0.2 * torch.randn_like(x[0]), "share random draws"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_batch_transform_that_does_something_else_is_noticed(each, whole, said):
     found = check(transformed(each, whole), **ON_DEVICE)
@@ -113,6 +122,14 @@ def test_a_generator_that_every_worker_copies_is_noticed(workers, between):
         return transformed(lambda x: x + torch.tensor(own.random(x.shape), dtype=x.dtype))()
 
     assert check(make, num_workers=workers).text.startswith(f"Each {between} repeats")
+
+
+def test_repeated_draws_are_noticed_beside_sound_ones():
+    def make():
+        own = np.random.default_rng(0)
+        return transformed(lambda x: flipped(x + torch.tensor(own.random(x.shape)).float()))()
+
+    assert "repeats the same random draws" in check(make, num_workers=2).text
 
 
 def test_workers_that_share_a_file_position_are_noticed():
@@ -147,6 +164,36 @@ def test_a_shuffled_stream_must_be_split_among_the_workers():
     assert found.text.startswith("An epoch gives it 300 samples, and the baseline 100.")
 
 
+class Shares(IterableDataset):
+    """Each worker's share of what `samples` gives."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return iter(self.samples()[worker.id :: worker.num_workers] if worker else self.samples())
+
+
+def test_a_collate_that_pads_regrouped_samples_is_no_fault():
+    stream = Shares(lambda: [torch.arange(1, 2 + n * 7 % 53) for n in range(100)])
+    pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    assert check(lambda: images(dataset=stream, collate=pad), num_workers=2).agrees
+
+
+def test_workers_that_each_shuffle_before_they_split_are_noticed():
+    samples = list(images().dataset)
+    stream = Shares(lambda: random.sample(samples, len(samples)))
+    assert "samples are repeats" in check(lambda: images(dataset=stream), num_workers=2).text
+
+
+def test_a_random_part_of_a_stream_cannot_be_checked():
+    samples = list(images().dataset)
+    stream = Shares(lambda: [(noisy(x), y) for x, y in samples])
+    found = check(lambda: images(dataset=stream, steps_per_epoch=2), num_workers=2)
+    assert (found.agrees, "hides how workers split it" in found.text) == (None, True)
+
+
 def norm_and_dropout():
     return nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(0.5))
 
@@ -176,10 +223,11 @@ def test_a_step_that_depends_on_the_layout_is_noticed():
     assert check(lambda: images(loss=by_memory_order), channels_last=True).agrees is False
 
 
-def test_a_masked_loss_under_accumulation_needs_loss_weight():
+@pytest.mark.parametrize("unmasked", [range(0, 100, 3), range(1, 100, 12)], ids=["many", "few"])
+def test_a_masked_loss_under_accumulation_needs_loss_weight(unmasked):
     def make(**fields):
         pixels, labels = images().raw_dataset.tensors
-        rare = torch.rand(100) < 0.3
+        rare = torch.tensor([n in unmasked for n in range(100)])
         tokens = torch.where(rare[:, None] | (torch.arange(4) == 0), labels[:, None], -100)
 
         def loss(model, batch):

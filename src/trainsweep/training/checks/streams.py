@@ -3,7 +3,10 @@
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +15,12 @@ from trainsweep.plan.settings import Settings
 from trainsweep.training.batches import digest
 from trainsweep.training.checks.batches import (
     EPOCHS,
-    REPEATED_DRAWS,
-    SURE,
     MakeLoop,
     as_rows,
     delivered,
-    moments,
     remedy_for,
 )
+from trainsweep.training.checks.fields import REPEATED_DRAWS, SURE, moments
 from trainsweep.training.checks.finding import CannotTell, Differs
 from trainsweep.training.order import Pass
 from trainsweep.training.workload import Workload, length
@@ -27,6 +28,7 @@ from trainsweep.training.workload import Workload, length
 _SECONDS = 4.0, 0.5  # for the first epoch, and for the start of the second
 _KEPT_SAMPLES = 4096
 _SPLIT = "Split the stream among the workers, by torch.utils.data.get_worker_info()."
+_PACKING = " If each worker packs its own share into blocks, pack before splitting."
 
 
 @dataclass
@@ -46,8 +48,15 @@ def compare_streams(
     case: tuple[Workload, Settings], baseline: tuple[Workload, Settings], make: MakeLoop
 ) -> None:
     """Raise `Differs` unless the case's epoch holds what the baseline's does."""
-    (found, found_next), (wanted, wanted_next) = _read(*case, make), _read(*baseline, make)
+    # Workers group a stream's samples anew, and a collate may pad each group to its own width.
+    by_loader = all(s.data_on == s.transform_on == "cpu" for _, s in (case, baseline))
+    (found, found_next), (wanted, wanted_next) = (
+        _read(*side, make, hash_early=by_loader and bool(side[0].collate))
+        for side in (case, baseline)
+    )
+    whole = found.is_whole and wanted.is_whole
     other_workers = case[1].num_workers != baseline[1].num_workers
+    is_shared = other_workers and case[1].num_workers > 1
     remedy = remedy_for(case[1], baseline[1])
     size = (
         wanted.samples if wanted.is_whole else max(length(baseline[0].dataset) or 0, wanted.samples)
@@ -64,9 +73,10 @@ def compare_streams(
     ):
         count = f"{found.samples:,}" if found.is_whole else f"at least {found.samples:,}"
         raise Differs(f"An epoch gives it {count} samples, and the baseline {size:,}. {_SPLIT}")
+    chance = max(SURE * math.sqrt(wanted.repeated_share / len(wanted.hashes)), 0.05)
     if (
         other_workers
-        and found.repeated_share > wanted.repeated_share + 0.3
+        and found.repeated_share > wanted.repeated_share + min(chance if whole else 1, 0.3)
         and len(wanted.hashes) >= len(found.hashes) / 2
     ):
         raise Differs(
@@ -74,7 +84,6 @@ def compare_streams(
         )
     if _begins_alike(found, found_next) and not _begins_alike(wanted, wanted_next):
         raise Differs(f"Each epoch repeats the same random draws. {REPEATED_DRAWS}")
-    whole = found.is_whole and wanted.is_whole
     if not (whole and Counter(found.hashes) == Counter(wanted.hashes)):
         ours, theirs = torch.cat(found.means), torch.cat(wanted.means)
         if ours.shape[1:] != theirs.shape[1:]:
@@ -96,8 +105,10 @@ def compare_streams(
             and case[1].transform_on == baseline[1].transform_on
             and not slack
         ):
-            raise Differs(f"An epoch gives it other samples than the baseline. {remedy}")
-    if other_workers and not whole and case[1].num_workers > 1:
+            raise Differs(f"An epoch gives it other samples than the baseline. {remedy}{_PACKING}")
+        if whole and is_random and case[0].steps_per_epoch and is_shared:
+            raise CannotTell("an epoch is a part of the stream, so it hides how workers split it")
+    if is_shared and not whole:
         raise CannotTell("an epoch of the stream is too long to count whether the workers split it")
 
 
@@ -106,18 +117,29 @@ def _begins_alike(first: _Epoch, second: _Epoch) -> bool:
     return first.hashes[:count] == second.hashes[:count]
 
 
-def _read(workload: Workload, settings: Settings, make: MakeLoop) -> list[_Epoch]:
+def _with_hashes(collate: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, list[str]]:
+    hashes = list(map(digest, samples))
+    return collate(samples), hashes
+
+
+def _read(workload: Workload, settings: Settings, make: MakeLoop, hash_early: bool) -> list[_Epoch]:
+    """Two epochs. With `hash_early`, samples are told apart as they are before `collate`."""
+    if hash_early and workload.collate:
+        workload = replace(workload, collate=partial(_with_hashes, workload.collate))
     loop, epochs = make(workload, settings), [_Epoch() for _ in range(EPOCHS)]
     most = 2 * (length(workload.dataset) or math.inf)
     for number, (epoch, seconds) in enumerate(zip(epochs, _SECONDS, strict=True)):
         loop.source.begin(number)
         deadline = None
-        for count, batch in loop.feed.batches(Pass(number)):
+        for count, given in loop.feed.batches(Pass(number)):
+            batch, hashes = given if hash_early else (given, None)
             deadline = deadline or time.monotonic() + seconds
             epoch.samples += count
             if len(epoch.hashes) < _KEPT_SAMPLES or number == 0:
                 rows = [as_rows(leaf, count).expand(count, -1) for leaf in delivered(loop, batch)]
-                epoch.hashes += [digest([field[n] for field in rows]) for n in range(count)]
+                epoch.hashes += hashes or [
+                    digest([field[n] for field in rows]) for n in range(count)
+                ]
                 pairs = [torch.stack([r.mean(1), r.std(1, correction=0)], -1) for r in rows]
                 epoch.means.append(torch.stack(pairs, 1))
             if time.monotonic() > deadline or epoch.samples > most:

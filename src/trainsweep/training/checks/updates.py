@@ -31,6 +31,7 @@ _PRECISIONS = {
     "bf16": (2**-8, 0.25, 0.1),
 }
 _CLOSER_LOOK = 3.0  # times what rounding alone does to the baseline
+_SPLIT_SAMPLES, _MOST_BATCHES = 128, 8  # to try where the sides split a batch differently
 _MOST_OVERFLOWS = 16  # fp16's loss scale halves from 2**16 until an update gets through
 _UNUSED_FIELDS = (
     *("raw_dataset", "batch_transform", "sampler", "batch_sampler", "worker_init_fn"),
@@ -39,7 +40,7 @@ _UNUSED_FIELDS = (
 _REMEDIES = {  # by whether both sides split a batch alike
     True: "Look for code that depends on the dtype or the memory layout.",
     False: "If the loss is a mean over something other than the samples, such as unmasked tokens,"
-    " give the workload loss_weight.",
+    " give the workload loss_weight. Otherwise look for state that each call of it changes.",
 }
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
@@ -71,16 +72,19 @@ def compare_updates(
     norms = (m for m in reference.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
     if not same_parts and any(norm.training for norm in norms):
         raise CannotTell("BatchNorm normalises each part of a split batch by itself")
-    count, samples = read_example(reference, reference.dataset, size)
+    # In one batch, the parts may happen to weigh the same.
+    batches = 1 if same_parts else min(max(_SPLIT_SAMPLES // size, 1), _MOST_BATCHES)
+    count, samples = read_example(reference, reference.dataset, size * batches)
     if count < size or not isinstance(samples, list):
         raise CannotTell("the data set does not give one update's samples as a list")
     # The first update is never compiled, and a graph is replayed only after its warm-up.
     updates = WARM_UP_UPDATES + 1 if case.cuda_graph or baseline.cuda_graph else 2
+    updates = max(updates, count // size)
 
     def train(workload: Workload, settings: Settings, error: float = 0.0) -> _Trained:
         fixed = replace(
             workload,
-            dataset=_Copies(samples),
+            dataset=_Copies(samples, size),
             shuffle=False,
             **dict.fromkeys(_UNUSED_FIELDS),  # type: ignore[arg-type]
         )
@@ -111,17 +115,19 @@ def compare_updates(
         raise CannotTell("its step draws random numbers, which hide any small difference")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Copies:
-    """Samples that were read once. A collate or a loss may change what it is given."""
+    """One update's samples, read once. A collate or a loss may change what it is given."""
 
     samples: list[Any]
+    size: int
+    update: int = 0
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return self.size
 
     def __getitem__(self, index: int) -> Any:
-        sample = self.samples[index]
+        sample = self.samples[(self.update * self.size + index) % len(self.samples)]
         return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), sample)
 
 
@@ -140,7 +146,7 @@ def _train(
     start, before = _flat(weights), _generators(loop.source.device)
     with _without_dropout(workload.model):
         for _ in range(updates + _MOST_OVERFLOWS):
-            skipped = loop.skipped_updates
+            skipped, workload.dataset.update = loop.skipped_updates, len(losses)
             parts = [float(loop.step(batch)) for batch in loop.batches(Pass(0))]
             if loop.skipped_updates == skipped:
                 losses.append(loop.group.mean(sum(parts) / len(parts)))
