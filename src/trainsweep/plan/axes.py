@@ -36,6 +36,8 @@ class Axis:
     """For a value, the least major compute capability of a card that runs it."""
     idle_if: Callable[[Mapping[str, Any]], bool] | None = None
     """Whether the other settings leave it without effect."""
+    feeds: bool = False
+    """Whether it decides only how batches reach the step, which tells what to check of it."""
 
 
 class BadValue(Exception):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,6 +41,10 @@ def _no_workers(values: Flat) -> bool:
     return _no_loader(values) or values["num_workers"] == 0
 
 
+_LOADER: dict[str, Any] = {"idle_if": _no_loader, "feeds": True}
+_WORKERS: dict[str, Any] = {"idle_if": _no_workers, "feeds": True}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """One value for each setting. A wrong value raises `ValueError`, with the valid choices."""
@@ -50,17 +54,19 @@ class Settings:
     )
     accumulation_steps: int = _axis(1, whole_number(1), _LEARNING, "forward passes in one update")
     num_workers: int = _axis(
-        0, whole_number(0, most=1024), _SPEED, "processes that load data", idle_if=_no_loader
+        0, whole_number(0, most=1024), _SPEED, "processes that load data", **_LOADER
     )
     prefetch_factor: int = _axis(
-        2, whole_number(1), _SPEED, "batches that each worker keeps ready", idle_if=_no_workers
+        2, whole_number(1), _SPEED, "batches that each worker keeps ready", **_WORKERS
     )
-    pin_memory: bool = _switch(
-        _SPEED, "copy batches without waiting", cuda=True, idle_if=_no_loader
-    )
-    persistent_workers: bool = _switch(_SPEED, "keep workers between epochs", idle_if=_no_workers)
+    pin_memory: bool = _switch(_SPEED, "copy batches without waiting", cuda=True, **_LOADER)
+    persistent_workers: bool = _switch(_SPEED, "keep workers between epochs", **_WORKERS)
     transform_on: Literal["cpu", "device"] = _axis(
-        "cpu", one_of("cpu", "device"), _SPEED, "transform each sample, or each batch on the device"
+        "cpu",
+        one_of("cpu", "device"),
+        _SPEED,
+        "transform each sample, or each batch on the device",
+        feeds=True,
     )
     data_on: Literal["cpu", "device"] = _axis(
         "cpu",
@@ -68,6 +74,7 @@ class Settings:
         _SPEED,
         "use a loader, or keep the whole data set on the device",
         idle_if=lambda values: values["reuse_batch"],
+        feeds=True,
     )
     amp: Literal["off", "fp16", "bf16"] = _axis(
         "off",
@@ -110,7 +117,13 @@ class Settings:
         return from_flat(read_baseline(read_toml(Path(path)), str(path)))
 
 
-AXES: dict[str, Axis] = {f.name: f.metadata["axis"] for f in fields(Settings) if f.name != "args"}
+def _entry(declared: Field[Any]) -> Axis:
+    if not isinstance(axis := declared.metadata.get("axis"), Axis):
+        raise TypeError(f"Declare the setting {declared.name} with _axis or _switch.")
+    return axis
+
+
+AXES = {f.name: _entry(f) for f in fields(Settings) if f.name != "args"}
 DEFAULTS = {key: getattr(Settings, key) for key in AXES}
 
 

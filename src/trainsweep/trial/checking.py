@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainsweep.plan.settings import Settings, from_flat
+from trainsweep.plan.settings import AXES, Settings, from_flat
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Check, Checked
 from trainsweep.training.checks.batches import compare_batches
@@ -14,10 +14,7 @@ from trainsweep.training.loop import Loop
 from trainsweep.training.workload import Workload, is_stream
 from trainsweep.trial.setup import device_for
 
-_DATA_SETTINGS = (
-    *("num_workers", "prefetch_factor", "pin_memory", "persistent_workers"),
-    *("transform_on", "data_on"),
-)
+_DATA_SETTINGS = [key for key, axis in AXES.items() if axis.feeds]
 
 
 def check(job: Job, task: Check, channel: Channel) -> Checked:
