@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -28,6 +29,9 @@ class Interruption:
             n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN
         ]
         before = {number: signal.signal(number, self._on_signal) for number in wanted}
+        report = sys.unraisablehook
+        # Python drops what is raised in a fork hook or a finaliser. `held` raises it again.
+        sys.unraisablehook = lambda lost: None if lost.exc_value is self._asked else report(lost)
         try:
             yield
         except Exception:
@@ -35,6 +39,7 @@ class Interruption:
                 raise
             raise self._asked from None  # the same signal ended a worker or a rank
         finally:
+            sys.unraisablehook = report
             for number, handler in before.items():
                 signal.signal(number, handler)
 
