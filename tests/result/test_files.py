@@ -9,7 +9,7 @@ from trainsweep.result.files import replacing, strict_json
 from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.privacy import scrub
-from trainsweep.result.read import read_result
+from trainsweep.result.read import read_result, result_files
 
 
 def test_one_bad_trial_gives_the_case_its_status_and_keeps_the_others():
@@ -124,3 +124,9 @@ def test_a_scenario_nested_too_deeply_is_refused(tmp_path):
     (tmp_path / "s.toml").write_text("grid = " + "[" * 50_000)
     with pytest.raises(InputError, match=r"nested|recurs"):
         Settings.load(tmp_path / "s.toml")
+
+
+def test_a_folder_with_only_a_journal_names_it(tmp_path):
+    (tmp_path / "run.json.journal").touch()
+    with pytest.raises(InputError, match=r"unfinished run, name .*run\.json\.journal"):
+        result_files([tmp_path])

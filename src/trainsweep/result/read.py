@@ -35,7 +35,9 @@ def result_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         found = (file for file in path.rglob("[!.]*") if file.suffix.lower() == ".json")
         inside = sorted(file for file in found if file.is_file() and ".json.slurm" not in str(file))
         if not inside:
-            raise InputError(f"{path}: this folder holds no .json file.")
+            unfinished = min(path.rglob(f"*{journal.SUFFIX}"), default=None)
+            hint = f" To read the unfinished run, name {unfinished}." if unfinished else ""
+            raise InputError(f"{path}: this folder holds no .json file.{hint}")
         files += inside
     return files
 
