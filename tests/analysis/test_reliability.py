@@ -38,6 +38,12 @@ def test_the_doubt_comes_first_and_no_winner_or_bottleneck_is_named(cases, openi
     assert table(result(case(around(9)), label="other"), found).startswith(f"test: {opening}")
 
 
+@pytest.mark.parametrize(("rate", "in_doubt"), [(10, False), (90, True)])
+def test_a_disturbed_case_leaves_the_answer_open_unless_it_is_far_slower(rate, in_doubt):
+    found = result(case(around(100)), case(around(rate), FASTER, **DISTURBED))
+    assert ("could not tell" in table(found)) is in_doubt
+
+
 def test_an_interval_wider_than_the_figure_is_a_range():
     assert "14.3–542" in table(result(case([40, 100, 170])))
 

@@ -13,6 +13,7 @@ from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
 from trainsweep.result.records import CaseResult, Result
 
 WORTHWHILE_GAIN = 1.25
+_FAR_SLOWER = 0.5  # than the baseline: a disturbance is unlikely to hide a gain behind that
 
 
 class Training(NamedTuple):
@@ -93,7 +94,8 @@ class Ranking:
             if row.speedup and not row.is_baseline and not row.differs
             if row.case.checked is not False
             if (row.speedup.high or 0) > WORTHWHILE_GAIN
-            or any(r and r.case.disturbed for r in (row, self.baseline))
+            or (row.case.disturbed and row.speedup.value > _FAR_SLOWER)
+            or (self.baseline and self.baseline.case.disturbed)
         ]
 
 
