@@ -1,0 +1,23 @@
+"""A signal during `train` that lands where Python cannot raise."""
+
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from trainsweep.trial.interruption import Interruption
+
+
+def test_ctrl_c_in_a_finaliser_prints_nothing_and_stops_the_next_step(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            signal.getsignal(signal.SIGTERM)(signal.SIGINT, None)
+
+    printed, interruption = [], Interruption(SimpleNamespace(rank=0))
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    with interruption.handled():
+        Interrupted()
+        with pytest.raises(KeyboardInterrupt), interruption.held():
+            pass
+    assert printed == []
