@@ -106,8 +106,9 @@ def test_a_batch_transform_that_does_something_else_is_noticed(each, whole, said
     [same, noisy, flipped, lambda x: noisy(x) if random.random() < 0.02 else x],
     ids=range(4),
 )
-def test_ordinary_augmentation_is_no_fault(change):
-    assert check(transformed(change), num_workers=2).agrees
+@pytest.mark.parametrize("workers", [2, 3])
+def test_ordinary_augmentation_is_no_fault(change, workers):
+    assert check(transformed(change), num_workers=workers).agrees
 
 
 @pytest.mark.parametrize("change", [same, noisy, flipped])

@@ -90,8 +90,8 @@ def _compare_distributions(case: Field, baseline: Field, variance: float, remedy
             raise Differs(
                 f"In {name}, a sample varies {word} between reads than in the baseline. {remedy}"
             )
-    means = (ours - theirs).mean((0, 2))
-    spreads = (ours.std(-1, correction=0) - theirs.std(-1, correction=0)).mean(0)
+    means = ours.mean((0, 2)) - theirs.mean((0, 2))
+    spreads = ours.std(-1, correction=0).mean(0) - theirs.std(-1, correction=0).mean(0)
     shift = 3 * _ROUNDING * math.sqrt(variance)
     close = _ROUNDING**2 * variance
     nearer_own = (_nearer_own(ours, theirs, close) + _nearer_own(theirs, ours, close)) / 2
