@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import shutil
 import sys
@@ -98,8 +99,9 @@ def test_what_cannot_run_is_skipped_with_the_reason(run):
 
 
 def test_trials_are_interleaved(run):
-    lines = [line for line in run.done.stderr.splitlines() if line.endswith("samples/s")]
-    names = [line.split("] ", 1)[1].split(":")[0] for line in lines]
+    lines = [line for line in run.done.stderr.splitlines() if " samples/s" in line]
+    tried = [line.split("] ", 1)[1].split(":")[0] for line in lines]
+    names = [name for name, _ in itertools.groupby(tried)]  # a disturbed trial runs again
     assert len(set(names)) == 5
     assert names[:5] == names[5:]
 
@@ -114,7 +116,7 @@ def test_max_is_the_largest_batch_that_fits_and_a_larger_one_gets_advice(run):
 
 def test_a_leak_is_flagged_with_its_rate(run):
     leaks = run.table.host_leak_bytes_per_step.dropna()
-    assert leaks.pop("faulty[batch_size=32,args.fault=leaks]") == pytest.approx(2**16, rel=0.15)
+    assert leaks.pop("faulty[batch_size=32,args.fault=leaks]") == pytest.approx(2**19, rel=0.15)
     assert set(leaks) == {0}
     assert "Host memory grows by" in run.done.stdout
 

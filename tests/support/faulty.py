@@ -55,7 +55,7 @@ def workload(fault="none", start_method=None):
         if fault == "too_large":
             torch.empty(2**50, device=batch.device)
         if fault == "leaks":
-            KEPT.append(torch.ones(2**14))
+            KEPT.append(torch.ones(2**17))
         if fault == "fits_37" and len(batch) > 37:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         errors = model(batch).square()
