@@ -37,13 +37,12 @@ test:
 test-slow:
 	@$(call environment) && exec "$$python" -m pytest tests -m slow $(ARGS)
 
-# Simulated cards come in a pair for each process, so two files run at once if xdist is there.
+# One test at a time: side by side, each would count as a disturbance of the other's trials.
 test-cuda:
 	@$(call environment) && set -- "$$python" -m pytest tests -m cuda && \
 	if ! "$$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
 	    echo "There is no GPU, so two are simulated." >&2; \
 	    set -- tests/simcard/simcard --cards 2 "$$@"; \
-	    if "$$python" -c "import xdist" 2>/dev/null; then set -- "$$@" -n 2 --dist loadfile; fi; \
 	fi && exec "$$@" $(ARGS)
 
 lint:

@@ -65,7 +65,7 @@ def test_a_run_beside_another_process_says_so(tmp_path):
     command = on_own_cards(sys.executable, "-c", NEIGHBOUR, *COMMAND)
     done = spawn("run", "s.toml", "--repeats=1", "--out=r.json", cwd=tmp_path, command=command)
     assert trainsweep.load(tmp_path / "r.json").other_gpu_processes.tolist() == [1]
-    assert "Another process was using the GPU" in words(done.stdout)
+    assert "another process used its GPU" in words(done.stdout)
 
 
 def test_watch_sees_the_loader_of_a_program_on_the_card(tmp_path):

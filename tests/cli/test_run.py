@@ -102,8 +102,10 @@ def test_trials_are_interleaved(run):
     lines = [line for line in run.done.stderr.splitlines() if " samples/s" in line]
     tried = [line.split("] ", 1)[1].split(":")[0] for line in lines]
     names = [name for name, _ in itertools.groupby(tried)]  # a disturbed trial runs again
-    assert len(set(names)) == 5
-    assert names[:5] == names[5:]
+    first, second = names[:5], names[5:]
+    assert len(set(first)) == 5
+    assert len(second) >= 3  # a far slower case gets one trial
+    assert second == [name for name in first if name in second]
 
 
 def test_max_is_the_largest_batch_that_fits_and_a_larger_one_gets_advice(run):

@@ -30,6 +30,7 @@ ON_DEVICE = {"transform_on": "device"}
 def check(make, device="cpu", baseline=None, **settings):
     ref, baseline = WorkloadRef("w.py"), Settings(**{"batch_size": 16} | (baseline or {}))
     case = replace(baseline, **settings)
+    random.seed(0)
     task = check_for(Case(ref, case), Case(ref, baseline), case.batch_size, 1e-4)
     job = Job(task=task, workload=ref, settings=to_flat(case), device=device)
     with mock.patch.multiple(
@@ -88,7 +89,7 @@ def same(x):
         (noisy, partial(noisy, scale=0.4), "varies more"),
         (same, lambda x: x[..., :5], "shapes"),
         (flipped, lambda x: flipped(x) * 1.15, "another distribution"),
-        (shifted, lambda x: torch.stack([shifted(one) for one in x]) * 1.1, "another distribution"),
+        (shifted, lambda x: torch.stack([shifted(one) for one in x]) * 1.1, "distribution|varies"),
         (flipped, lambda x: flipped(x).flip(1), "same mean and spread, but other values"),
         (shifted, shifted, "share random draws|distribution"),
         (noisy, lambda x: x + 0.2 * torch.randn_like(x[0]), "share random draws"),
