@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import shutil
 import sys
 from types import SimpleNamespace
 
@@ -40,7 +39,9 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a run é")
-    shutil.copy(FAULTY, folder)
+    # A fork server, the default from Python 3.14, takes longer to start than this timeout.
+    forks = "import multiprocessing; multiprocessing.set_start_method('fork', force=True)"
+    (folder / "faulty.py").write_text(f"{FAULTY.read_text()}\n{forks}")
     in_workers = [fault for fault in FAULTS if fault.startswith("worker")]
     (folder / "s.toml").write_text(f"""
         workload = "faulty.py"
