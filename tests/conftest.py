@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -51,3 +52,9 @@ def _plain_convolutions(monkeypatch):
     """TF32 and cuDNN's choice of kernels would swamp the differences that tests look for."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """For data sets that do not pickle. From Python 3.14, workers are not forked by default."""
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "fork")

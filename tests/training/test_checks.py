@@ -24,6 +24,7 @@ from trainsweep.process.jobs import Job
 from trainsweep.run.checking import check_for
 from trainsweep.trial import checking
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
 ON_DEVICE = {"transform_on": "device"}
 
 

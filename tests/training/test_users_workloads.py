@@ -53,6 +53,7 @@ class Endless(IterableDataset):
     ],
     ids=["named tuple", "dict with strings", "mapping with arrays"],
 )
+@pytest.mark.usefixtures("forked_workers")
 def test_any_nesting_trains_the_same(device, pack, unpack, settings):
     plain = images().dataset
     workload = images(
