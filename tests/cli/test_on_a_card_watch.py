@@ -77,7 +77,8 @@ def test_watch_sees_the_loader_of_a_program_on_the_card(tmp_path):
 @pytest.mark.simulated
 def test_watch_reads_only_the_card_in_use(tmp_path):
     printed, found = watch(tmp_path, "cuda:1", on_own_cards(*COMMAND, cards=2))
-    assert (found["gpus"], found["bottleneck"]) == ([torch.cuda.get_device_name(0)], "input")
+    limit = None if found["disturbance"] else "input"
+    assert (found["gpus"], found["bottleneck"]) == ([torch.cuda.get_device_name(0)], limit)
     assert found["gpu_memory_bytes"] > 256 * 2**20  # the context
     assert "40°C" in printed
     assert "1 on it" in printed

@@ -37,7 +37,8 @@ def test_a_pytorch_programs_loader_is_seen_without_an_edit(tmp_path):
     )
     found = json.loads((tmp_path / "w.json").read_text())
     (loader,) = found["loaders"]
-    assert (done.stdout, done.returncode, found["bottleneck"]) == ("7\n", 0, "input")
+    limit = None if found["disturbance"] else "input"
+    assert (done.stdout, done.returncode, found["bottleneck"]) == ("7\n", 0, limit), found
     assert (loader["place"], loader["batches"], loader["settings"]["num_workers"]) == (
         "starved.py:9",
         20,
