@@ -13,7 +13,7 @@ from trainsweep.sensors import poller
 from trainsweep.sensors.gpu import Card, Driver, GpuSample
 
 STARVED = """
-import sys, time, torch
+import sys, time, torch, multiprocessing; multiprocessing.set_start_method("fork")
 class Slow(torch.utils.data.Dataset):
     def __len__(self): return 40
     def __getitem__(self, index):
