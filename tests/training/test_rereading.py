@@ -30,3 +30,18 @@ def test_only_a_cache_saves_time_and_the_data_set_itself_is_not_read(fields, sav
     source = Trainer(images(dataset=dataset), device="cpu")._loop.source
     assert (rereading_saves(source, seed=0) > 0) is saves
     assert not dataset.read
+
+
+class WarmsUp(Scaled):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        time.sleep(0.02 if self.reads <= 8 else 0.004)
+        return super().__getitem__(index)
+
+
+def test_a_process_that_warms_up_is_not_taken_for_a_cache():
+    dataset = WarmsUp(*images().raw_dataset.tensors)
+    source = Trainer(images(dataset=dataset), device="cpu")._loop.source
+    assert rereading_saves(source, seed=0) == 0

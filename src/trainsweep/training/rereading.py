@@ -6,7 +6,9 @@ import math
 import multiprocessing
 import statistics
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,20 +52,29 @@ def rereading_saves(source: Source, seed: int) -> float:
 def _read_twice(source: Source, seed: int, sender: Connection) -> None:
     with contextlib.suppress(Exception):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        first = _times(source, seed, _SAMPLES, _MOST_SECONDS)
-        second = _times(source, seed, len(first), math.inf)
+        first = _times(_samples(source, seed), _SAMPLES, _MOST_SECONDS)
+        if is_stream(source.dataset):
+            second = _times(_samples(source, seed), len(first), math.inf)
+        else:  # new and known samples in turn, since any read gets quicker as a process warms up
+            new, known = _samples(source, seed, skip=len(first)), _samples(source, seed)
+            turns = (next(side) for _ in first for side in (new, known))
+            both = _times(turns, 2 * len(first), math.inf)
+            first, second = both[::2], both[1::2]
         # The very first read also opens files and loads libraries.
         sender.send((statistics.median(first[1:]), statistics.median(second[1:])))
 
 
-def _times(source: Source, seed: int, count: int, most_seconds: float) -> list[float]:
-    """The seconds that each of a few samples takes to read."""
+def _samples(source: Source, seed: int, skip: int = 0) -> Iterator[Any]:
+    """Reads samples one by one. The seed decides which."""
     if is_stream(dataset := source.dataset):
-        samples = iter(dataset)
-    else:
-        keys = source.order(len(dataset)).indices(Pass(0))
-        chosen = keys[np.random.default_rng(seed).permutation(len(keys))[:count]]
-        samples = (fetch(dataset, [key]) for key in chosen.tolist())
+        return iter(dataset)
+    keys = source.order(len(dataset)).indices(Pass(0))
+    chosen = keys[np.random.default_rng(seed).permutation(len(keys))[skip : skip + _SAMPLES]]
+    return (fetch(dataset, [key]) for key in chosen.tolist())
+
+
+def _times(samples: Iterator[Any], count: int, most_seconds: float) -> list[float]:
+    """The seconds that each of a few samples takes to read."""
     moments = [time.perf_counter()]
     for _ in itertools.islice(samples, count):
         moments.append(time.perf_counter())
