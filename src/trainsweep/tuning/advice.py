@@ -30,7 +30,9 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
 def _warning(tuning: Tuning) -> str | None:
     """What must be said first: that trials were disturbed, or too unsteady."""
     doubts = (finalist.doubt for finalist in (tuning.baseline, *tuning.finalists))
-    searched = [probe.trial.readings for probe in tuning.search.trials.probes.values()]
+    probes = tuning.search.trials.probes.values()
+    # The ceiling is no candidate, so a disturbance of it hides no faster case.
+    searched = [probe.trial.readings for probe in probes if not probe.settings["reuse_batch"]]
     if doubt := next(filter(None, doubts), None):
         return f"This tuning cannot be trusted: {doubt}. {REMEDY}"
     if causes := [readings["disturbance"] for readings in searched if readings.get("disturbed")]:
