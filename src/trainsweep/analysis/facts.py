@@ -28,6 +28,7 @@ _CASE_FACTS = {
     "tf32_matmul": "TF32 in matrix products",
     "tf32_convolution": "TF32 in convolutions",
     "epoch_samples": "Epoch size",
+    "unit": "Unit",
 }
 _RUN_FACTS = {
     "commit": "Commit",
@@ -61,6 +62,8 @@ def facts(result: Result) -> dict[str, str | None]:
 
 def _case_facts(result: Result, name: str) -> dict[str, Any]:
     """One fact's value for each case that recorded it."""
+    if name == "unit":  # a figure without this reading has a unit too
+        return {case.id: case.unit for case in result.cases if case.unit and case.seconds}
     values = ((case.id, case.readings.get(name)) for case in result.cases if case.workload)
     return {case: value for case, value in values if isinstance(value, (int, float, str))}
 

@@ -41,11 +41,29 @@ def require_comparable(results: Sequence[Result], allowed: Collection[str]) -> N
                     f"{TITLES.get(key, key)} is {first or 'none'} in {holder.file}, and"
                     f" {value or 'none'} in {result.file}.",
                 )
+    _require_one_unit_a_case(results)
     if problems:
         flags = " ".join(f"--allow {field}" for field in problems)
         raise InputError(
             f"these results cannot be compared. {' '.join(problems.values())} Record a new"
             f" baseline here, use --against, or pass {flags}."
+        )
+
+
+def _require_one_unit_a_case(results: Sequence[Result]) -> None:
+    first: dict[str, tuple[Result, CaseResult]] = {}
+    for result in results:
+        for case in result.cases:
+            if case.seconds:
+                _require_same_unit(*first.setdefault(case.id, (result, case)), result, case)
+
+
+def _require_same_unit(old: Result, before: CaseResult, new: Result, after: CaseResult) -> None:
+    if before.seconds and after.seconds and len({before.unit, after.unit} - {None}) > 1:
+        raise InputError(
+            f"these results cannot be compared. {after.id} counts {before.unit}s in {old.file},"
+            f" and {after.unit}s in {new.file}. No flag allows that: record a new baseline with"
+            " the script as it is now."
         )
 
 
@@ -78,6 +96,8 @@ def pair_cases(baseline: Result, candidate: Result) -> list[Pair]:
                 c for c in new.values() if (c.workload, c.settings) == (case.workload, settings)
             )
             twin = places.get(_place(case)) or next(same, None)
+        if twin:
+            _require_same_unit(baseline, case, candidate, twin)
         pairs.append((case, twin))
     paired = {twin.id for _, twin in pairs if twin}
     return pairs + [(old.get(name), case) for name, case in new.items() if name not in paired]

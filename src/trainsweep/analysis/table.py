@@ -39,6 +39,7 @@ _REMARKS = (
     "throttling",
     "data",
     "notes",
+    "unit",
 )
 
 
@@ -77,7 +78,7 @@ def _changes(result: Result, case: CaseResult) -> str | None:
 def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[str, Any]:
     baseline = result.baseline_of(case)
     low, high = (rate_interval(case.trials) if case.seconds else None) or (None, None)
-    reference = baseline.seconds if baseline else None
+    reference = baseline.seconds if baseline and baseline.unit == case.unit else None
     ratio = None
     if baseline and baseline is not case and reference and case.seconds:
         timed = case.trials and baseline.trials
@@ -100,6 +101,7 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "workload": case.workload,
         "status": case.status,
         "reason": case.reason,
+        "unit": case.unit,
         "seconds": case.seconds,
         "samples_per_second": case.rate if case.workload else None,
         "samples_per_second_low": low,

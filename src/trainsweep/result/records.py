@@ -30,6 +30,14 @@ class CaseResult:
     def rate(self) -> float | None:
         return 1 / self.seconds if self.seconds else None
 
+    @property
+    def unit(self) -> str | None:
+        """What its rate counts: `sample`, `token` or `step`. None in another project's file."""
+        if self.workload is None:
+            return None
+        unit = self.readings.get("unit")
+        return unit if isinstance(unit, str) and unit else "sample"
+
     @cached_property
     def args(self) -> tuple[tuple[str, Any], ...]:
         return tuple((k, v) for k, v in self.settings.items() if k.startswith(ARG_PREFIX))
