@@ -1,8 +1,8 @@
 """What tables say of a case whose check against the baseline failed, or could not be done."""
 
 from tests.support.results import around, case, result
+from tests.support.sentences import opening
 from trainsweep.analysis.table import long_table
-from trainsweep.report.answer import answer
 from trainsweep.report.blocks import plain_text
 from trainsweep.report.ranked import ranked_blocks
 
@@ -29,6 +29,7 @@ def test_a_case_that_differs_is_explained_and_never_advised():
     text = " ".join(plain_text(ranked_blocks(FOUND)).split())
     assert "It does not train as the baseline does. Its labels differ." in text
     assert "could not be checked against the baseline: it ran out of memory." in text
-    assert "Try pin_memory" in text
+    assert "The best case is #1 (pin_memory)" in text
     assert "9.00× as fast" not in text
-    assert "9.00×" not in " ".join(answer([FOUND], {}))
+    assert "9.00×" not in opening(FOUND)
+    assert "Its labels differ." in opening(FOUND)

@@ -44,7 +44,8 @@ def test_advice_cites_a_measured_case_that_trains_the_same():
 
 def test_the_ladder_adds_one_change_at_a_time():
     (ranking,) = rank(result(*gpu_run()))
-    assert [step.words for step in ladder(ranking, best_row(ranking))] == [
+    assert best_row(ranking).case.rate == pytest.approx(107_100)
+    assert [step.words for step in ladder(ranking, ranking.rows[0])] == [
         "baseline",
         "+ transform_on=device, data_on=device",
         "+ fused_optimizer",

@@ -53,14 +53,17 @@ def test_a_gap_within_the_noise_names_no_winner():
 
 def test_two_leaders_within_the_noise_share_the_lead():
     cases = [case(around(100)), case(around(300), {"pin_memory": True})]
-    assert "#1 is 3.00× as fast as the baseline, and the fastest of its kind." in text_of(*cases)
-    assert "No single winner" in text_of(*cases, case(around(301), {"num_workers": 8}))
+    assert "best case is #1 (pin_memory). It trains 300 samples/s, 3.00× as fast" in text_of(*cases)
+    assert "within the noise" not in text_of(*cases)
+    tied = text_of(*cases, case(around(301), {"num_workers": 8}))
+    assert "It is within the noise of #2." in " ".join(tied.split())
 
 
 def test_one_trial_names_no_winner():
     text = text_of(case([100]), case([300], {"pin_memory": True}))
     assert "3.00×?" in text
-    assert "fastest" not in text
+    assert "best case" not in text
+    assert "one trial is too few to tell #1 from the baseline" in " ".join(text.split())
 
 
 def test_equal_cases_rarely_get_a_winner_however_many_there_are():

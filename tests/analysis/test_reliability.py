@@ -3,10 +3,8 @@
 import pytest
 
 from tests.support.results import around, case, result
+from tests.support.sentences import opening, terminal
 from trainsweep.analysis.table import long_table
-from trainsweep.report.answer import answer
-from trainsweep.report.blocks import plain_text
-from trainsweep.report.comparison import comparison_blocks
 from trainsweep.report.watch import verdict
 
 STARVED = {"data_wait_share": 0.02, "cpu_cores": 0.3, "gpu_utilization": 20}
@@ -14,12 +12,8 @@ DISTURBED = STARVED | {"disturbed": [False, True, False], "disturbance": "other 
 FASTER = {"num_workers": 8}
 
 
-def table(*machines):
-    return " ".join(plain_text(comparison_blocks(machines, {}, narrow=True)).split())
-
-
 @pytest.mark.parametrize(
-    ("cases", "opening"),
+    ("cases", "start"),
     [
         ([case(around(100), **DISTURBED), case(around(300), FASTER)], "Disturbed: 1 of 2"),
         (
@@ -28,28 +22,28 @@ def table(*machines):
         ),
     ],
 )
-def test_the_doubt_comes_first_and_no_winner_or_bottleneck_is_named(cases, opening):
+def test_the_doubt_comes_first_and_no_winner_or_bottleneck_is_named(cases, start):
     found = result(*cases)
-    for text in (table(found), " ".join(answer([found], {}))):
-        assert text.startswith(opening)
+    for text in (terminal(found), opening(found)):
+        assert text.startswith(start)
         assert "could not tell" in text
         assert not any(words in text for words in ("nothing beats", "Python code", "as fast"))
     assert long_table([found], {})[1][0]["bottleneck"] is None
-    assert table(result(case(around(9)), label="other"), found).startswith(f"test: {opening}")
+    assert terminal(result(case(around(9)), label="other"), found).startswith(f"test: {start}")
 
 
 @pytest.mark.parametrize(("rate", "in_doubt"), [(10, False), (90, True)])
 def test_a_disturbed_case_leaves_the_answer_open_unless_it_is_far_slower(rate, in_doubt):
     found = result(case(around(100)), case(around(rate), FASTER, **DISTURBED))
-    assert ("could not tell" in table(found)) is in_doubt
+    assert ("could not tell" in terminal(found)) is in_doubt
 
 
 def test_an_interval_wider_than_the_figure_is_a_range():
-    assert "14.3–542" in table(result(case([40, 100, 170])))
+    assert "14.3–542" in terminal(result(case([40, 100, 170])))
 
 
 def test_steady_cases_that_are_equal_still_say_that_nothing_beats_the_baseline():
-    text = table(result(case(around(100), disturbed=False), case(around(100), FASTER)))
+    text = terminal(result(case(around(100), disturbed=False), case(around(100), FASTER)))
     assert "nothing beats the baseline" in text
     assert "Disturbed" not in text
 

@@ -1,26 +1,40 @@
+"""The report's files, and its plots as they are drawn."""
+
 import itertools
-import shutil
-from importlib.util import find_spec
 
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 from tests.support.commands import call
-from tests.support.needs import require
-from tests.support.results import around, case, gpu_run, large_grid, result, save
+from tests.support.results import (
+    NO_GPU,
+    around,
+    case,
+    gpu_run,
+    large_grid,
+    result,
+    save,
+    scaling_run,
+)
+from trainsweep import suite
 from trainsweep.analysis.pooling import columns
+from trainsweep.plan.axes import Change
 from trainsweep.report import page
-from trainsweep.report.answer import answer
-from trainsweep.report.plots.figure import style
+from trainsweep.report.plots.figure import BASELINE, COLOURS, style
+from trainsweep.result.read import read_results
 
 HOSTILE = "_$\\frac{$ <img src=x onerror=alert(1)> </script>"
 
 
-def on_devices(count):
-    each = {"solo_step_seconds_each": (0.1,) * count, "gpu_utilization_each": (90,) * count}
-    cell = {"parallel": "ddp", "devices": count}
-    return case(around(90 * count), cell, devices_used=count, **each)
+def plots_of(*machines):
+    with style():
+        return {p.name: p for _, found in page._sections(machines, {}) for p in found}
+
+
+def texts_of(plot):
+    return [text.get_text() for text in plot.figure.findobj(Text)]
 
 
 def drawn_texts(figure):
@@ -43,7 +57,7 @@ def drawn_texts(figure):
     "machines",
     [
         lambda: [result(case([100]))],
-        lambda: [result(case(around(100)), *(on_devices(count) for count in (1, 2, 8)))],
+        lambda: [scaling_run()],
         lambda: [result(*large_grid(), label=HOSTILE * 2)],
         lambda: (
             [result(*gpu_run(), label="a")]
@@ -66,62 +80,73 @@ def test_no_label_overlaps_another_or_is_cut(machines):
             assert not [(plot.name, a[0], b[0]) for a, b in pairs if a[1].overlaps(b[1])]
 
 
-def test_the_answer_is_three_sentences():
-    first, why, more = answer([result(*gpu_run(), label="A")], {})
-    assert "6.30× as fast as its baseline" in first
-    assert why.startswith("The baseline waits for its data: the GPU is 22% busy")
-    assert "other precision reaches 10.3×" in more
-    tie = answer([result(*gpu_run(), label="A"), result(*gpu_run(0.5, 1.001), label="B")], {})
-    assert "within the noise of A" in tie[0]
-    assert len(answer([result(case("failed"))], {})) == 3
+def test_the_best_case_in_the_plots_is_the_one_that_the_opening_advises():
+    plots = plots_of(result(*gpu_run()))
+    assert "#1 (best case): #2 + sleep_on_sync" in texts_of(plots["ranking"])
+    assert plots["ladder"].figure.axes[0].patches[-1].get_width() == pytest.approx(107_100)
+    assert plots["timeline"].caption.endswith("fused_optimizer, cuda_graph, sleep_on_sync.")
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    cases = case(around(900)), case(around(10_000), {"amp": "bf16"}), case("failed", {"tf32": True})
-    save(folder / "r.json", *cases, label=HOSTILE)
-    (folder / "out").mkdir()
-    (folder / "out" / "index.html").write_text('<a href="09-ladder.png">')
-    for name in ("09-ladder.png", "mine.png"):
-        (folder / "out" / name).touch()
-    assert call("report", folder / "r.json", "--out", folder / "out").returncode == 0
-    return folder / "out"
+def test_a_colour_keeps_its_meaning_from_plot_to_plot():
+    plots = plots_of(result(*gpu_run(), label="A"), result(*gpu_run(), label="B"))
+    meant = {
+        17_000: BASELINE,
+        107_100: COLOURS[Change.SPEED],
+        175_000: COLOURS[Change.PRECISION],
+        30_000: COLOURS[Change.LEARNING],
+    }
+    for name, shown in (("machines", 4), ("ranking", 4), ("ladder", 2)):
+        bars = plots[name].figure.axes[0].patches
+        drawn = {(round(bar.get_width()), to_hex(bar.get_facecolor()).upper()) for bar in bars}
+        assert {pair for pair in drawn if pair[0] in meant} <= meant.items()
+        assert len(drawn & meant.items()) == shown
+    lines = plots["timeline"].figure.axes[0].lines
+    assert [line.get_color() for line in lines] == [BASELINE, COLOURS[Change.SPEED]]
 
 
-def test_each_plot_is_saved_twice_and_only_stale_ones_are_removed(report):
-    pngs, svgs = ({path.stem for path in report.glob(f"*.{kind}")} for kind in ("png", "svg"))
-    assert pngs - svgs == {"mine"}
-    assert "This reading is missing." in next(report.glob("*timeline.svg")).read_text()
+def test_a_cpu_gets_no_gpu_panel_and_a_gpu_says_what_was_not_read():
+    plots = plots_of(*read_results([suite.ROOT / "results" / "reference" / "cpu.json"]))
+    assert [len(plots[name].figure.axes) for name in ("timeline", "trade-offs")] == [1, 2]
+    assert not [
+        t for plot in plots.values() for t in texts_of(plot) if "GPU" in t or "missing" in t
+    ]
+    assert "timeline" not in plots_of(result(case(around(9)), machine=NO_GPU))
+    assert "This reading is missing." in texts_of(plots_of(result(case(around(9))))["timeline"])
 
 
-def test_the_page_works_offline_in_a_browser(report, tmp_path):
-    require(find_spec("playwright"), "needs the dev extra")
-    from playwright import sync_api as playwright
-
-    require(
-        (chromium := shutil.which("chromium") or shutil.which("google-chrome")),
-        "needs Chromium on PATH",
+def test_plots_say_what_is_counted():
+    cases = [entry | {"readings": entry["readings"] | {"unit": "token"}} for entry in gpu_run()]
+    plots = plots_of(result(*cases, label="A"), result(*cases, label="B"))
+    said = {name: " ".join([plot.caption, *texts_of(plot)]) for name, plot in plots.items()}
+    assert not [name for name, text in said.items() if "sample" in text.lower()]
+    assert all(
+        "Tokens per second" in said[n] for n in ("machines", "ranking", "ladder", "heat-map")
     )
-    alone = shutil.copy(report / "index.html", tmp_path)
-    with playwright.sync_playwright() as driver:
-        tab = driver.chromium.launch(executable_path=chromium).new_page(offline=True)
-        trouble = []
-        for event in ("pageerror", "dialog", "console", "requestfailed"):
-            tab.on(event, lambda what: trouble.append(what))
-        tab.goto(f"file://{alone}")
 
-        def rates():
-            return tab.locator("#cases tbody tr:visible td:nth-child(4)").all_inner_texts()
 
-        assert HOSTILE in tab.inner_text("#answer")
-        assert (
-            tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
-        )
-        tab.click("#cases button:text('Samples/s')")
-        assert rates() == ["10,000", "900", "n/a"]
-        tab.click("#cases button:text('Samples/s')")
-        assert rates() == ["900", "10,000", "n/a"]
-        tab.fill("#filter", "BF16 ok")
-        assert (rates(), tab.inner_text("#count")) == (["10,000"], "1 of 3 cases")
-        assert not trouble
+@pytest.mark.parametrize("naming", ['<a href="09-ladder.png">', '<figure id="09-ladder">'])
+def test_each_plot_is_saved_twice_and_only_stale_ones_are_removed(tmp_path, naming):
+    path, out = save(tmp_path / "r.json", case(around(9)), machine=NO_GPU), tmp_path / "out"
+    assert call("report", path, "--out", out).returncode == 0
+    with (out / "index.html").open("a") as file:
+        file.write(naming)
+    for name in ("09-ladder.png", "09-ladder.svg", "mine.png"):
+        (out / name).touch()
+    assert call("report", path, "--out", out).returncode == 0
+    assert {file.name for file in out.iterdir()} == {
+        "index.html",
+        "01-ranking.png",
+        "01-ranking.svg",
+        "mine.png",
+    }
+
+
+@pytest.mark.parametrize("text", [b"<title>My site</title>", b"", b"\xff trainsweep report"])
+def test_a_page_that_is_not_ours_is_left_alone(tmp_path, text):
+    path, out = save(tmp_path / "r.json", case(around(9))), tmp_path / "site"
+    out.mkdir()
+    (out / "index.html").write_bytes(text)
+    done = call("report", path, "--out", out)
+    assert done.returncode == 2
+    assert f"{out / 'index.html'}: it is not a trainsweep report" in done.stderr
+    assert [(file.name, file.read_bytes()) for file in out.iterdir()] == [("index.html", text)]

@@ -83,6 +83,7 @@ def save(path, *cases, **options):
     return path
 
 
+NO_GPU = {"gpu": None, "gpus": []}
 TUNED = {"data_on": "device", "transform_on": "device", "num_workers": 0}
 GRAPH = TUNED | {"fused_optimizer": True, "cuda_graph": True}
 
@@ -127,6 +128,30 @@ def gpu_run(host=1.0, card=1.0):
         on_gpu(175_000 * card, bf16 | {"compile": True}, 100, 0, 0.19, compile_seconds=30),
         case("out_of_memory", {"batch_size": 65536}),
     ]
+
+
+def on_devices(count, **readings):
+    each = {"solo_step_seconds_each": (0.1,) * count, "gpu_utilization_each": (90,) * count}
+    cell = {"parallel": "ddp", "devices": count}
+    return case(around(90 * count), cell, devices_used=count, **each, **readings)
+
+
+def scaling_run():
+    """On 1, 2 and 8 devices, with a target score that the last does not reach."""
+    return result(
+        case(around(100), scores=(0.7,), seconds_to_target=[90, 100, 130]),
+        on_devices(1, scores=(0.7,), seconds_to_target=[100, 110, 120]),
+        on_devices(2, scores=(0.7,), seconds_to_target=[50, 55, 60]),
+        on_devices(8, scores=(0.5,), seconds_to_target=None),
+        scenario={"repeats": 3, "target": 0.6, "max_epochs": 5},
+    )
+
+
+def save_foreign(path, **medians):
+    """A file as pytest-benchmark writes it for another project."""
+    entries = [{"name": name, "stats": {"median": time}} for name, time in medians.items()]
+    path.write_text(json.dumps({"benchmarks": entries}))
+    return path
 
 
 def large_grid():

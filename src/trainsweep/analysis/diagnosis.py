@@ -23,10 +23,16 @@ class Diagnosis:
     """`input`, `host`, `device`, or None where the readings cannot tell."""
     evidence: str
     idle_gpu: bool = False
+    on_gpu: bool = True
 
     @property
     def wants_advice(self) -> bool:
         return self.idle_gpu or self.bottleneck == "input"
+
+
+def limit_word(bottleneck: str, *, on_gpu: bool) -> str:
+    """What people are shown for a bottleneck. A machine without a GPU has no `device`."""
+    return "compute" if bottleneck == "device" and not on_gpu else bottleneck
 
 
 def diagnose(
@@ -38,9 +44,10 @@ def diagnose(
         waiting = f"{only}{wait_share:.0%} of the time goes to waiting for data"
     starved = wait_share is not None and wait_share >= _WAITING_SHARE
     if not on_gpu and wait_share is not None and not starved and cores is not None and cores < 0.5:
-        return Diagnosis("host", f"only {cores:.2f} cores work, and {waiting}")
+        return Diagnosis("host", f"only {cores:.2f} cores work, and {waiting}", on_gpu=False)
     if not on_gpu:
-        return Diagnosis(None if wait_share is None else "input" if starved else "device", waiting)
+        bottleneck = None if wait_share is None else "input" if starved else "device"
+        return Diagnosis(bottleneck, waiting, on_gpu=False)
     if utilization is None:
         evidence = f"GPU utilisation was not read, and {waiting}"
         return Diagnosis("input" if starved else None, evidence)
@@ -157,6 +164,9 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     gains = [(c, speedup(c.trials, case.trials)) for c in alike if c.trials and case.trials]
     gains = [(peer, ratio) for peer, ratio in gains if not peer.disturbed]
     gains = [(peer, ratio) for peer, ratio in gains if _is_gain(ratio)]
+    if ranking.baseline and case is ranking.baseline.case:  # advise none that the table calls noise
+        sure = {row.case.id for row in ranking.rows if row.differs}
+        gains = [(peer, r) for peer, r in gains if r.p_value is None or peer.id in sure]
     if not gains:
         step = remedy(bottleneck_of(case, machine), case.settings, machine, _refused(ranking))
         return f"Try {step} (a rule of thumb)."
@@ -170,7 +180,7 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
     most = gains[0][1].value
     if most < 1.1 * ratio.value:
         return text
-    return f"{text} The best case that trains the same is {times(most)}."
+    return f"{text} The fastest case that trains the same is {times(most)}."
 
 
 def _is_gain(ratio: Ratio) -> bool:

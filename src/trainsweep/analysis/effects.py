@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainsweep.analysis.ranking import Ranking, Row, changed, differences
-from trainsweep.analysis.statistics import Ratio, speedup
+from trainsweep.analysis.ranking import Ranking, Row, changed, differences, ratio_of
+from trainsweep.analysis.statistics import Ratio
 from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import spell
 from trainsweep.plan.settings import AXES, Flat, idle_axes, without_idle
@@ -20,6 +20,8 @@ class Step:
     words: str
     """What it adds to the step before."""
     gain: Ratio | None
+    differs: bool
+    """Whether that gain is beyond the noise."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +34,69 @@ class Slice:
 
 
 def best_row(ranking: Ranking) -> Row | None:
-    """The fastest significant gain that learns the same or, failing that, with another batch."""
-    for kinds in ((Change.SPEED, Change.PRECISION), (Change.LEARNING,)):
-        leaders = [rows[0] for kind in kinds if (rows := ranking.leaders(kind))]
-        if leaders:
-            return min(leaders, key=lambda row: row.case.seconds or 0)
-    return None
+    """The case to advise: the fastest sure gain in speed alone or, failing that, in precision.
+
+    A case that changes what is learned is never advised, since throughput cannot judge it.
+    """
+    return next(iter(ranking.leaders(Change.SPEED) or ranking.leaders(Change.PRECISION)), None)
+
+
+def parents(ranking: Ranking) -> dict[str, Row]:
+    """The row that each case builds on, by id: the one with most of its changes, and no other.
+
+    Among equals it is the one that changes the training least, so that a change of precision or
+    batch is measured on its own wherever the run allows.
+    """
+    changes = {
+        row.case.id: frozenset(changed(row.case.settings, ranking.baseline_settings).items())
+        for row in ranking.rows
+    }
+    sound = {
+        changes[row.case.id]: row
+        for row in ranking.rows
+        if row.case.trials and row.case.checked is not False
+    }
+    found, order = {}, list(Change)
+    for row in ranking.rows:
+        own, kinds = changes[row.case.id], order[: order.index(row.change) + 1]
+        # In a large grid one change less is nearly always there, which saves the search.
+        below = [sound[less] for change in own if (less := own - {change}) in sound]
+        below = [other for other in below if other.change in kinds] or [
+            other for less, other in sound.items() if less < own and other.change in kinds
+        ]
+        if below:
+            found[row.case.id] = min(
+                below,
+                key=lambda other: (
+                    -len(changes[other.case.id]),
+                    order.index(other.change),
+                    bool(other.case.disturbed),
+                    other.case.seconds,
+                    other.case.id,
+                ),
+            )
+    return found
 
 
 def ladder(ranking: Ranking, top: Row) -> list[Step]:
-    """The longest chain of measured cases that each add some of the top case's changes."""
-    start = ranking.baseline
-    if start is None:
+    """The measured cases that lead from the baseline to `top`, each building on the one before."""
+    below, rows = parents(ranking), [top]
+    while parent := below.get(rows[0].case.id):
+        rows.insert(0, parent)
+    if not rows[0].is_baseline or not top.case.trials:
         return []
-    goal = changed(top.case.settings, start.case.settings).items()
-    rungs = [
-        (set(changes.items()), row)
-        for row in ranking.rows
-        if row.case.trials
-        and (changes := changed(row.case.settings, start.case.settings)).items() <= goal
-    ]
-    chains: list[tuple[set[Any], list[Row]]] = []
-    for changes_, row in sorted(rungs, key=lambda rung: len(rung[0])):
-        below = [chain for earlier, chain in chains if earlier < changes_]
-        longest = max(below, key=lambda c: (len(c), sum(r.case.rate or 0 for r in c)), default=[])
-        chains.append((changes_, [*longest, row]))
-    steps = [Step(start, "baseline", None)]
-    for before, row in itertools.pairwise(chains[-1][1]):
-        words = differences(row.case.settings, before.case.settings)
-        gain = speedup(row.case.trials, before.case.trials, paired=True)
-        steps.append(Step(row, f"+ {words}", gain))
+    steps = [Step(rows[0], "baseline", None, False)]
+    for before, row in itertools.pairwise(rows):
+        gain = ratio_of(row.case, before.case, paired=True)
+        differs = row.differs if before.is_baseline else gain.differs  # as the table has it
+        steps.append(Step(row, f"+ {added(ranking, row, before)}", gain, differs))
     return steps
+
+
+def added(ranking: Ranking, row: Row, parent: Row) -> str:
+    """The changes from the baseline that the row has, and its parent has not."""
+    own, had = (changed(r.case.settings, ranking.baseline_settings) for r in (row, parent))
+    return ", ".join(spell(key, value) for key, value in own.items() if key not in had)
 
 
 def axis_effects(ranking: Ranking) -> dict[str, list[Ratio]]:
@@ -76,7 +110,7 @@ def axis_effects(ranking: Ranking) -> dict[str, list[Ratio]]:
             revived = {key: baseline[key] for key in idle_axes(case.settings)}
             twin = measured.get(_key(plain | revived)) or measured.get(_key(plain))
             if twin is not None and twin is not case and axis in AXES:
-                effects[axis, value].append(speedup(case.trials, twin.trials, paired=True))
+                effects[axis, value].append(ratio_of(case, twin, paired=True))
     order = sorted(effects, key=lambda pair: (list(AXES).index(pair[0]), sort_key(pair[1])))
     return {spell(*pair): effects[pair] for pair in order}
 

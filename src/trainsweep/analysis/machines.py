@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainsweep.analysis.diagnosis import bottleneck_of
@@ -12,6 +12,7 @@ from trainsweep.analysis.ranking import (
     Training,
     baseline_settings,
     differences,
+    ratio_of,
     title_of,
     training_of,
 )
@@ -22,6 +23,8 @@ from trainsweep.result.records import CaseResult, Result
 
 _OTHER_TRAININGS = 2
 _WIDE_GAP = math.log(1.15)
+_Counted = tuple[str, str | None]
+"""A workload with its arguments, and the unit of its rate."""
 
 
 @dataclass(frozen=True)
@@ -40,41 +43,52 @@ class MachineComparison:
     """Each machine's best case for one workload, at one precision and effective batch."""
 
     workload: str
+    unit: str
     training: Training
     best_cases: list[BestCase]
     """Fastest first."""
-    absent: list[Result]
+    absent: list[tuple[Result, str]]
+    """The machines that take no part, each with the reason."""
 
     @property
     def title(self) -> str:
         return f"{self.workload}, {self.training}"
 
 
+@dataclass(frozen=True)
+class Cost:
+    best: BestCase
+    per_hour: float
+    per_million: float
+    ratio: Ratio
+    """What it trains for the money, relative to the cheapest machine."""
+
+
 def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
     """Compare at the baseline's precision and batch, then at the fastest others that all share."""
-    best: dict[str, dict[Training, dict[int, CaseResult]]] = defaultdict(lambda: defaultdict(dict))
-    usual: dict[str, Training] = {}
+    best: dict[_Counted, dict[Training, dict[int, CaseResult]]] = {}
+    usual: dict[_Counted, Training] = {}
     for index, machine in enumerate(machines):
         for case in machine.cases:
             if case.seconds and case.trials and (training := training_of(case)):
-                title = title_of(case)
-                holder = best[title][training].setdefault(index, case)
-                if case.seconds < (holder.seconds or 0):
-                    best[title][training][index] = case
+                key = title_of(case), case.unit
+                holders = best.setdefault(key, {}).setdefault(training, {})
+                if case.seconds < (holders.setdefault(index, case).seconds or 0):
+                    holders[index] = case
                 if machine.baseline_of(case) is case:
-                    usual.setdefault(title, training)
+                    usual.setdefault(key, training)
     found = []
-    for title, by_training in best.items():
+    for key, by_training in best.items():
         most = max(map(len, by_training.values()))
-        shared = [t for t in by_training if len(by_training[t]) == most and t != usual.get(title)]
+        shared = [t for t in by_training if len(by_training[t]) == most and t != usual.get(key)]
         shared.sort(key=lambda t: min(case.seconds or 0 for case in by_training[t].values()))
-        for training in [*([usual[title]] if title in usual else []), *shared[:_OTHER_TRAININGS]]:
-            found.append(_compare(title, training, by_training[training], machines))
+        for training in [*([usual[key]] if key in usual else []), *shared[:_OTHER_TRAININGS]]:
+            found.append(_compare(training, by_training[training], machines))
     return found
 
 
 def _compare(
-    title: str, training: Training, cases: Mapping[int, CaseResult], machines: Sequence[Result]
+    training: Training, cases: Mapping[int, CaseResult], machines: Sequence[Result]
 ) -> MachineComparison:
     ordered = sorted(cases.items(), key=lambda item: item[1].seconds or 0)
     leader, best = machines[ordered[0][0]], ordered[0][1]
@@ -86,13 +100,22 @@ def _compare(
             machines[index],
             case,
             differences(case.settings, baseline) or "baseline",
-            speedup(case.trials, best.trials),
+            ratio_of(case, best),
             [] if case is best else _caveats(leader, best, machines[index], case),
         )
         for index, case in ordered
     ]
-    absent = [m for index, m in enumerate(machines) if index not in cases and not m.foreign]
-    return MachineComparison(title, training, best_cases, absent)
+    absent = [
+        (machine, _why_absent(machine, best))
+        for index, machine in enumerate(machines)
+        if index not in cases and not machine.foreign
+    ]
+    return MachineComparison(title_of(best), str(best.unit), training, best_cases, absent)
+
+
+def _why_absent(machine: Result, best: CaseResult) -> str:
+    units = [c.unit for c in machine.cases if c.seconds and title_of(c) == title_of(best)]
+    return f"counts {units[0]}s" if units and best.unit not in units else "none measured"
 
 
 def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult) -> list[str]:
@@ -113,18 +136,19 @@ def _unlike(first: Result, second: Result, case: CaseResult) -> list[str]:
     return [name for name, key in keys.items() if key in differing and all(differing[key])]
 
 
-def host_gaps(machines: Sequence[Result]) -> list[str]:
+def host_gaps(machines: Sequence[Result], workload: str | None = None) -> list[str]:
     """Sentences on each baseline that differs from the first machine's because of the host."""
     with_gpu = [machine for machine in machines if machine.machine.get("gpu")]
     if not with_gpu:
         return []
     first, *others = with_gpu
     ours = {case.id: case for case in first.cases if case.seconds and case.trials}
+    ours = {name: case for name, case in ours.items() if workload in (None, title_of(case))}
     sentences: list[str] = []
     for other in others:
         pairs = defaultdict(list)
         for case in other.cases:
-            if case.seconds and case.trials and case.id in ours:
+            if case.seconds and case.trials and case.id in ours and case.unit == ours[case.id].unit:
                 pairs[title_of(case)].append((ours[case.id], case))
         sentences += filter(None, (_host_gap(t, first, other, p) for t, p in pairs.items()))
     return sentences
@@ -136,7 +160,7 @@ def _host_gap(
     baseline = next((pair for pair in pairs if first.baseline_of(pair[0]) is pair[0]), None)
     if baseline is None or "data" in _unlike(first, other, baseline[0]):
         return None
-    gap = speedup(baseline[1].trials, baseline[0].trials)
+    gap = ratio_of(baseline[1], baseline[0])
     slower, machine = (baseline[1], other) if gap.value < 1 else (baseline[0], first)
     wide = gap.differs and abs(math.log(gap.value)) >= _WIDE_GAP
     if not wide or bottleneck_of(slower, machine.machine) not in ("input", "host"):
@@ -181,3 +205,22 @@ def cost_per_million(case: CaseResult, per_hour: float | None) -> float | None:
     if per_hour is None or case.seconds is None or case.workload is None:
         return None
     return per_hour / 3600 * case.seconds * 1e6
+
+
+def costs(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Cost]:
+    """What each priced machine's case costs, cheapest first."""
+    priced = [
+        (cost, best)
+        for best in comparison.best_cases
+        if (cost := cost_per_million(best.case, prices.get(best.machine.label)))
+    ]
+    priced.sort(key=lambda pair: pair[0])
+    # A trial's cost is its time by the price, so costs take the same test as times.
+    paid = [
+        replace(best.case, trials=tuple(t * prices[best.machine.label] for t in best.case.trials))
+        for _, best in priced
+    ]
+    return [
+        Cost(best, prices[best.machine.label], cost, ratio_of(own, paid[0]))
+        for (cost, best), own in zip(priced, paid, strict=True)
+    ]

@@ -41,9 +41,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The ranked cases of one workload with one set of arguments."""
+    """The ranked cases of one workload with one set of arguments, and one unit."""
 
     title: str
+    unit: str
+    """What its rates count."""
     baseline_settings: Mapping[str, Any]
     rows: list[Row]
     """The measured cases, fastest first."""
@@ -63,6 +65,11 @@ class Ranking:
         return [row for change in Change for row in self.section(change)]
 
     @cached_property
+    def places(self) -> dict[str, str]:
+        """Each measured case's number in the table, as in `#3`, by its id."""
+        return {row.case.id: f"#{n}" for n, row in enumerate(self.numbered, start=1)}
+
+    @cached_property
     def by_training(self) -> Mapping[Training | None, list[CaseResult]]:
         """The measured cases that train alike, fastest first."""
         groups = defaultdict(list)
@@ -75,6 +82,13 @@ class Ranking:
 
     def leaders(self, change: Change) -> list[Row]:
         """The section's fastest case that surely beats the baseline, then all that tie with it."""
+        return self._leaders[change]
+
+    @cached_property
+    def _leaders(self) -> dict[Change, list[Row]]:
+        return {change: self._find_leaders(change) for change in Change}
+
+    def _find_leaders(self, change: Change) -> list[Row]:
         sound = [row for row in self.section(change) if row.case.checked is not False]
         gains = [r for r in sound if r.differs and r.speedup and r.speedup.value > 1]
         if not gains:
@@ -104,20 +118,41 @@ def rank(result: Result) -> list[Ranking]:
     for case in result.cases:
         if case.workload is not None:
             groups[case.workload, case.args].append(case)
-    return [_ranking(result, cases) for cases in groups.values()]
+    rankings = []
+    for cases in groups.values():
+        by_unit = _by_unit(cases, result.baseline_of(cases[0]))
+        for unit, alike in by_unit.items():
+            title = title_of(alike[0]) + (f", counted in {unit}s" if len(by_unit) > 1 else "")
+            rankings.append(_ranking(result, title, unit, alike))
+    return rankings
 
 
-def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
-    first, baseline = cases[0], result.baseline_of(cases[0])
-    settings = baseline_settings(result, first)
+def _by_unit(
+    cases: Sequence[CaseResult], baseline: CaseResult | None
+) -> dict[str, list[CaseResult]]:
+    """Split cases by their unit, the baseline's first. Those without a figure join the first."""
+    first = next((case for case in (baseline, *cases) if case and case.seconds), cases[0])
+    groups: dict[str, list[CaseResult]] = {str(first.unit): []}
+    for case in cases:
+        groups.setdefault(str((case if case.seconds else first).unit), []).append(case)
+    return groups
+
+
+def ratio_of(case: CaseResult, reference: CaseResult, *, paired: bool = False) -> Ratio:
+    """The case's speed against the reference's. Its noise is unknown if either was disturbed."""
+    ratio = speedup(case.trials, reference.trials, paired=paired)
+    # A disturbance can make any ratio, however steady the trials.
+    return Ratio(ratio.value) if case.disturbed or reference.disturbed else ratio
+
+
+def _ranking(result: Result, title: str, unit: str, cases: Sequence[CaseResult]) -> Ranking:
+    settings, own = baseline_settings(result, cases[0]), result.baseline_of(cases[0])
+    baseline = next((case for case in cases if case is own), None)
     ratios = {
-        case.id: speedup(case.trials, baseline.trials, paired=True)
+        case.id: ratio_of(case, baseline, paired=True)
         for case in cases
         if baseline and case is not baseline and _has_trials(case) and _has_trials(baseline)
     }
-    for case in cases:  # a disturbance can make any ratio, however steady the trials
-        if baseline and case.id in ratios and (case.disturbed or baseline.disturbed):
-            ratios[case.id] = Ratio(ratios[case.id].value)
     differs = dict(zip(ratios, significant_after_fdr(list(ratios.values())), strict=True))
     rows = [
         Row(
@@ -131,7 +166,8 @@ def _ranking(result: Result, cases: Sequence[CaseResult]) -> Ranking:
         for case in cases
     ]
     return Ranking(
-        title=title_of(first),
+        title=title,
+        unit=unit,
         baseline_settings=settings,
         rows=sorted((r for r in rows if r.case.seconds), key=lambda row: row.case.seconds or 0),
         unmeasured=[row for row in rows if not row.case.seconds],

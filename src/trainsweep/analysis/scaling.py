@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from trainsweep.analysis.ranking import Ranking, differences, training_of
+from trainsweep.analysis.ranking import Ranking, change_of, differences, training_of
 from trainsweep.analysis.statistics import Ratio, speedup
+from trainsweep.plan.axes import Change
 from trainsweep.result.records import CaseResult
 
 _UNEVEN = 1.15
@@ -17,6 +18,8 @@ class Curve:
     name: str
     points: dict[int, Ratio]
     """For each number of devices, the speed against the same settings on one."""
+    change: Change
+    """What its case with the most devices changes against the baseline."""
 
 
 def curves(ranking: Ranking) -> list[Curve]:
@@ -39,7 +42,8 @@ def curves(ranking: Ranking) -> list[Curve]:
         one = single.get((batch, rest)) or cases.get(1)
         if one is not None and max(cases) > 1:
             points = {n: speedup(case.trials, one.trials) for n, case in sorted(cases.items())}
-            found.append(Curve(", ".join(filter(None, (parallel, batch, rest))), points))
+            change = change_of(cases[max(cases)], ranking.baseline_settings)
+            found.append(Curve(", ".join(filter(None, (parallel, batch, rest))), points, change))
     return found
 
 

@@ -111,7 +111,7 @@ def _lines(blocks: Sequence[Block], width: int) -> list[tuple[str, bool]]:
     lines: list[tuple[str, bool]] = []
     for previous, block in zip([None, *blocks], blocks, strict=False):
         joined = (
-            isinstance(previous, Heading)
+            (isinstance(previous, Heading) and not isinstance(block, Heading))
             or isinstance(block, Item)
             or (isinstance(previous, str) and isinstance(block, str))
         )

@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.facts import TITLES, differing_facts
-from trainsweep.analysis.machines import (
-    MachineComparison,
-    compare_machines,
-    cost_per_million,
-    host_gaps,
-)
-from trainsweep.analysis.ranking import baseline_settings, differences, title_of
-from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
+from trainsweep.analysis.machines import MachineComparison, compare_machines, cost_per_million
+from trainsweep.analysis.ranking import baseline_settings, differences, rank, ratio_of, title_of
+from trainsweep.analysis.statistics import Ratio, significant_after_fdr
 from trainsweep.plan.settings import DEFAULTS
 from trainsweep.report import numbers
+from trainsweep.report.answer import answer
 from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
-from trainsweep.report.ranked import diagnosis_blocks, ranked_blocks, warning_blocks
+from trainsweep.report.findings import limits
+from trainsweep.report.ranked import ranked_blocks
+from trainsweep.report.remarks import remarks
+from trainsweep.report.winners import caveats
 from trainsweep.result.records import CaseResult, Result
 
 _SIDE_BY_SIDE = 3  # beside the first machine, in 100 columns
@@ -28,28 +27,32 @@ def comparison_blocks(
 ) -> list[Block]:
     if len(machines) == 1 and not machines[0].foreign:
         return ranked_blocks(machines[0], prices.get(machines[0].label))
-    blocks = warning_blocks(machines) + summary_blocks(machines, prices)
+    blocks = answer(machines, prices)
+    blocks += [block for block in summary_blocks(machines, prices) if block not in blocks]
     for foreign in (False, True):
         if kind := [machine for machine in machines if machine.foreign == foreign]:
-            blocks += _case_blocks(kind, narrow)
+            blocks += case_blocks(kind, narrow=narrow)
     for machine in machines:
-        if found := diagnosis_blocks(machine):
-            blocks += [Heading(f"On {machine.name}"), *found]
+        for ranking in rank(machine):
+            if found := limits(machine, ranking, {}) + remarks(ranking, {}).details:
+                blocks += [Heading(f"{ranking.title} on {machine.name}"), *map(Item, found)]
     return blocks
 
 
 def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
     blocks: list[Block] = []
     if found := compare_machines(machines):
-        titles = ["Machine", "Best case", "Samples/s", "95%", "Against the fastest", "Limit"]
-        rows = [row for comparison in found for row in _comparison_rows(comparison, prices)]
-        blocks += [
-            Heading("Each machine's best case, at equal precision and effective batch"),
-            Table([*titles, *(["Cost/1M"] if prices else [])], rows, (0, 1, 5)),
-            *map(Item, dict.fromkeys(_caveats(found))),
-            *map(Item, host_gaps(machines)),
-            *([Item(numbers.COST_LEGEND)] if prices else []),
-        ]
+        blocks.append(
+            Heading("Each machine's fastest case, at equal precision and effective batch")
+        )
+    for unit in dict.fromkeys(comparison.unit for comparison in found):
+        alike = [comparison for comparison in found if comparison.unit == unit]
+        rate, cost = numbers.rate_title(unit), [numbers.cost_title(unit)] if prices else []
+        titles = ["Machine", "Fastest case", rate, "95%", "Against the fastest", "Limit", *cost]
+        rows = [row for comparison in alike for row in _comparison_rows(comparison, prices)]
+        blocks.append(Table(titles, rows, (0, 1, 5)))
+        blocks += [Item(text) for comparison in alike for text in caveats(comparison)]
+        blocks += [Item(numbers.cost_legend(unit))] if prices else []
     if differing := differing_facts(machines):
         changes: list[Row] = []
         for n, machine in enumerate(machines):
@@ -63,44 +66,32 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
                 blocks.append(Item(f"{machine.name} has its own baseline for {workload}: {words}."))
         if machine.pooled > 1:
             blocks.append(Item(f"{machine.name} pools {machine.pooled} files."))
-        if machine.partial:
-            blocks.append(Item(f"{machine.name} is partial: it lacks some of its trials."))
     return blocks
-
-
-def _caveats(found: Sequence[MachineComparison]) -> list[str]:
-    return [
-        f"Take care with {comparison.best_cases[0].machine.name} against {best.machine.name}"
-        f" for {comparison.title}: {'; '.join(best.caveats)}."
-        for comparison in found
-        for best in comparison.best_cases
-        if best.caveats
-    ]
 
 
 def _comparison_rows(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Row]:
     rows: list[Row] = [comparison.title]
-    for best in comparison.best_cases:
+    for above, best in zip([None, *comparison.best_cases], comparison.best_cases, strict=False):
         case, machine = best.case, best.machine
         diagnosis = diagnose_case(case, machine.machine)
-        first = best is comparison.best_cases[0]
         cost = cost_per_million(case, prices.get(machine.label))
         rows.append(
             [
                 machine.name,
-                best.words,
+                "the same" if above and above.words == best.words else best.words,
                 numbers.rate(case.rate),
                 numbers.margin(case),
-                "" if first else _ratio(best.ratio, best.ratio.differs),
+                _ratio(best.ratio, best.ratio.differs) if above else "",
                 numbers.limit(diagnosis),
                 *([numbers.cost(cost)] if prices else []),
             ]
         )
     blank = [""] * (len(rows[-1]) - 2)
-    return rows + [[machine.name, "none measured", *blank] for machine in comparison.absent]
+    return rows + [[machine.name, reason, *blank] for machine, reason in comparison.absent]
 
 
-def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
+def case_blocks(machines: Sequence[Result], *, narrow: bool) -> list[Block]:
+    """Every case's figure in each file, with its speed against the first."""
     first, foreign = machines[0], machines[0].foreign
     sections: dict[str, dict[str, str]] = defaultdict(dict)
     baselines: dict[str, Mapping[str, object]] = {}
@@ -112,8 +103,11 @@ def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
                 words = case.id if foreign else differences(case.settings, baseline) or "baseline"
                 sections[title][case.id] = words
     stacked = narrow and len(machines) > 2
-    columns = [_column(machine, first, stacked=stacked) for machine in machines]
-    unit = "Median time" if foreign else "Samples per second"
+    units = {case.unit or "" for machine in machines for case in machine.cases if case.seconds}
+    mixed = len(units) > 1
+    columns = [_column(machine, first, stacked=stacked, mixed=mixed) for machine in machines]
+    unit = "Throughput" if len(units) != 1 else f"{units.pop().capitalize()}s per second"
+    unit = "Median time" if foreign else unit
     against = f", and speed against {first.name}" if len(machines) > 1 else ""
     blocks: list[Block] = [Heading(f"{unit}{against}")]
     step = _SIDE_BY_SIDE if narrow else len(machines)
@@ -128,28 +122,31 @@ def _case_blocks(machines: Sequence[Result], narrow: bool) -> list[Block]:
                 rows.append([words, *(columns[n].get(name, "-") for n in shown)])
         blocks.append(Table(["Case", *(machines[n].name for n in shown)], rows))
     signs = {sign for column in columns for cell in column.values() for sign in "".join(cell)}
+    if mixed:
+        blocks.append(Item("Figures in unlike units get no ratio."))
     if any(len(column) < sum(map(len, sections.values())) for column in columns):
         blocks.append(Item("A dash means that the file has no such case."))
     legend = {
         "(": "In brackets: the 95% interval of the ratio.",
         "~": "~ means no difference beyond the noise.",
-        "?": "? means that the noise is unknown: a side ran in a single process.",
+        "?": "? means that the noise is unknown: a side ran in one process, or was disturbed.",
         "*": f"* means that the {' or the '.join(_USED.values())} came out differently there.",
     }
     return blocks + [Item(text) for sign, text in legend.items() if sign in signs]
 
 
-def _column(machine: Result, first: Result, *, stacked: bool) -> dict[str, Cell]:
+def _column(machine: Result, first: Result, *, stacked: bool, mixed: bool) -> dict[str, Cell]:
     references = {c.id: c for c in first.cases if c.seconds and c.trials and machine is not first}
     ratios = {
-        case.id: speedup(case.trials, references[case.id].trials)
+        case.id: ratio_of(case, references[case.id])
         for case in machine.cases
         if case.seconds and case.trials and case.id in references
+        if case.unit == references[case.id].unit
     }
     differs = dict(zip(ratios, significant_after_fdr(list(ratios.values())), strict=True))
     cells: dict[str, Cell] = {}
     for case in machine.cases:
-        value = _value(case)
+        value = numbers.speed(case) if mixed and case.seconds else _value(case)
         if case.id in ratios:
             unlike = any(case.number(name) != references[case.id].number(name) for name in _USED)
             ratio = _ratio(ratios[case.id], differs[case.id]) + ("*" if unlike else "")

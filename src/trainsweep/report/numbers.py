@@ -2,20 +2,40 @@
 
 import math
 
-from trainsweep.analysis.diagnosis import Diagnosis
+from trainsweep.analysis.diagnosis import Diagnosis, limit_word
 from trainsweep.analysis.ranking import Row
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.analysis.statistics import times as times
 from trainsweep.result.records import CaseResult, Result
 
 MISSING = "n/a"
-COST_LEGEND = "Cost/1M is the cost of a million samples, in the currency of --price."
 
 
 def rate(value: float | None) -> str:
     if value is None:
         return MISSING
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def speed(case: CaseResult) -> str:
+    """The rate with its unit, as in `1,200 tokens/s`."""
+    return f"{rate(case.rate)} {case.unit}s/s"
+
+
+def rate_title(unit: str) -> str:
+    return f"{unit.capitalize()}s/s"
+
+
+def cost_title(unit: str) -> str:
+    return "Cost/1M" if unit == "sample" else f"Cost/1M {unit}s"
+
+
+def cost_legend(unit: str) -> str:
+    return f"{cost_title(unit)} is the cost of a million {unit}s, in the currency of --price."
+
+
+def price(per_hour: float) -> str:
+    return f"{per_hour:{',.2f' if round(per_hour, 2) == per_hour else 'g'}} an hour"
 
 
 def fixed(value: float | None, pattern: str) -> str:
@@ -59,7 +79,8 @@ def cost(value: float | None) -> str:
 def limit(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None:
         return MISSING
-    return (diagnosis.bottleneck or MISSING) + ("!" if diagnosis.idle_gpu else "")
+    word = limit_word(diagnosis.bottleneck or MISSING, on_gpu=diagnosis.on_gpu)
+    return word + ("!" if diagnosis.idle_gpu else "")
 
 
 def margin_percent(case: CaseResult) -> float | None:

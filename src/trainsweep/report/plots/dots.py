@@ -12,11 +12,19 @@ from trainsweep.analysis.effects import axis_effects
 from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import Ratio
 from trainsweep.report import numbers
-from trainsweep.report.plots.figure import BLUE, MARKERS, SERIES, Plot, arms, fitted, row_chart
+from trainsweep.report.plots.figure import (
+    FILE_COLOURS,
+    MARKERS,
+    Plot,
+    add_legend,
+    arms,
+    row_chart,
+)
 from trainsweep.result.records import Result
 
 _MOST_ROWS = 40
 _MOST_DOTS = 12
+_MOST_TICKS = 5
 
 
 def effects_plot(ranking: Ranking, title: str) -> Plot | None:
@@ -35,13 +43,13 @@ def effects_plot(ranking: Ranking, title: str) -> Plot | None:
             share = place / (count - 1) if count > 1 else 0.5
             ratio = ordered[round(share * (len(ordered) - 1))]
             error = arms(ratio.value, (ratio.low, ratio.high)) if ratio.low and ratio.high else None
-            y = centre + (share - 0.5) * min(0.4 * count, 1.1)
-            axes.errorbar(ratio.value, y, xerr=error, fmt="o", ms=4, lw=0.8, color=BLUE)
+            y = centre + (share - 0.5) * min(0.3 * count, 0.9)
+            axes.errorbar(ratio.value, y, xerr=error, fmt="o", ms=4, lw=0.8, color="black")
             values.append(max(ratio.low or ratio.value, ratio.value / 1.5))
             values.append(min(ratio.high or ratio.value, ratio.value * 1.5))
     axes.axvline(1, color="black", lw=0.8)
     _log_axis(axes, values, lambda value: f"{value:g}×")
-    axes.set_xlabel("Speed, against the same case with the baseline's value (logarithmic)")
+    axes.set_xlabel("Speed against the baseline's value (logarithmic)")
     caption = (
         "Each dot is a pair of cases that differ in that setting alone, with its 95% interval."
         f" Up to {_MOST_DOTS} pairs are drawn, from the lowest to the highest."
@@ -56,12 +64,12 @@ def _summary(ratios: Sequence[Ratio]) -> str:
     if len(ratios) > 1:
         return f"{middle} (median of {len(ratios)})"
     if ratios[0].p_value is None:
-        return f"{middle} (one trial)"
+        return f"{middle} (noise unknown)"
     return middle if ratios[0].differs else f"{middle} (within the noise)"
 
 
 def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
-    shown = files[: len(SERIES)]
+    shown = files[: len(FILE_COLOURS)]
     times = [{case.id: case for case in file.cases if case.seconds} for file in shown]
     names = list(dict.fromkeys(name for file in times for name in file))
     plots = []
@@ -77,20 +85,18 @@ def benchmark_plots(files: Sequence[Result], most: int = 4) -> list[Plot]:
             for place, number in enumerate(holders):
                 case = times[number][name]
                 seconds, quartiles = case.seconds or 0, case.readings.get("quartiles")
-                y = centre + 1.2 * ((place + 0.5) / len(holders) - 0.5)
+                y = centre + 1.0 * ((place + 0.5) / len(holders) - 0.5)
                 error = arms(seconds, quartiles) if quartiles else None
-                marker, colour = MARKERS[number], SERIES[number]
+                marker, colour = MARKERS[number], FILE_COLOURS[number]
                 axes.errorbar(seconds, y, xerr=error, fmt=marker, ms=4, lw=1, color=colour)
                 values += [seconds, *(quartiles or ())]
         _log_axis(axes, values, numbers.duration)
         axes.set_xlabel("Median time (logarithmic; shorter is better)")
         handles = [
-            Line2D([], [], ls="", marker=MARKERS[n], color=SERIES[n]) for n in range(len(shown))
+            Line2D([], [], ls="", marker=marker, color=colour)
+            for marker, colour in zip(MARKERS, FILE_COLOURS[: len(shown)], strict=False)
         ]
-        labels = [f" {fitted(file.name, 40, 3)}" for file in shown]  # a leading _ would hide one
-        figure.legend(handles, labels, loc="outside lower center", ncols=2)
-        lines = sum(label.count("\n") + 1 for label in labels)
-        figure.set_figheight(figure.get_figheight() + 0.12 * lines)
+        add_legend(figure, handles, [file.name for file in shown])
         plots.append(Plot("benchmarks", figure, "Lines span the middle half of the rounds."))
     return plots
 
@@ -106,10 +112,11 @@ def _log_axis(axes: Axes, values: Sequence[float], spell: Callable[[float], str]
         (1,),
     ):
         ticks = [tick for d in decades for step in steps if low <= (tick := step * 10.0**d) <= high]
-        if len(ticks) <= 7:
+        if len(ticks) <= _MOST_TICKS:
             break
     axes.set_xscale("log")
+    axes.grid(axis="x")
     axes.set_xlim(low, high)
-    axes.xaxis.set_major_locator(FixedLocator(ticks[:: math.ceil(len(ticks) / 7) or 1]))
+    axes.xaxis.set_major_locator(FixedLocator(ticks[:: math.ceil(len(ticks) / _MOST_TICKS) or 1]))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: spell(value)))

@@ -4,11 +4,39 @@ const headers = [...table.tHead.rows[0].cells];
 const filter = document.getElementById("filter");
 // Remarks quote other cases' settings, so a filter on them would find the wrong rows.
 const textOf = (cell) => cell.firstChild?.textContent ?? "";
-const texts = new Map(rows.map((row) => [row, [...row.cells].map(textOf).join(" ").toLowerCase()]));
+const facts = new Map(
+  rows.map((row) => {
+    const fields = new Map(Object.entries(JSON.parse(row.dataset.fields)));
+    const shown = [...row.querySelectorAll("td.text")].map(textOf);
+    const text = [...shown, ...fields.get("status"), ...fields.get("machine")].join(" ");
+    return [row, { fields, text: text.toLowerCase() }];
+  }),
+);
+const keys = [...new Set([...facts.values()].flatMap(({ fields }) => [...fields.keys()]))];
+
+// A word matches where one starts, and a number must be whole: 16 is neither bf16 nor 160.
+function wordTest(word) {
+  const escaped = word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+  const pattern = new RegExp(`(^|[^a-z0-9])${escaped}${/\d$/.test(word) ? "(?!\\.?\\d)" : ""}`);
+  return ({ text }) => pattern.test(text);
+}
+
+function termTest(term) {
+  const [, name, value] = term.match(/^([^=]+)=(.*)$/) ?? [];
+  // The end of a name will do: workers for num_workers, width for args.width.
+  const endsSo = (key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`);
+  const named = keys.includes(name) ? [name] : keys.filter(endsSo);
+  if (!name || !named.length) return wordTest(term);
+  const equal = (own) => !value || own === value || (own !== "" && Number(own) === Number(value));
+  return ({ fields }) => named.some((key) => fields.get(key)?.some(equal));
+}
 
 function applyFilter() {
-  const words = filter.value.toLowerCase().split(/\s+/);
-  for (const row of rows) row.hidden = !words.every((word) => texts.get(row).includes(word));
+  // Commas and brackets part terms too, so that a case's id can be pasted.
+  const typed = filter.value.toLowerCase().replace(/\s+=\s*/g, "=");
+  const terms = typed.match(/(?:"[^"]*"|[^\s,[\]])+/g) ?? [];
+  const tests = terms.map((term) => termTest(term.replaceAll('"', "")));
+  for (const row of rows) row.hidden = !tests.every((test) => test(facts.get(row)));
   const shown = rows.filter((row) => !row.hidden).length;
   document.getElementById("count").textContent = `${shown} of ${rows.length} cases`;
 }
@@ -31,5 +59,13 @@ function sortBy(header) {
 }
 
 filter.addEventListener("input", applyFilter);
+// After Back, a browser may put the text back without an input event.
+for (const event of ["pageshow", "popstate"]) addEventListener(event, () => setTimeout(applyFilter));
 for (const header of headers) header.addEventListener("click", () => sortBy(header));
 applyFilter();
+
+// The link holds the picture itself, so that it works when the page is sent alone.
+for (const figure of document.querySelectorAll("figure")) {
+  const link = { href: figure.querySelector("img").src, download: `${figure.id}.svg`, textContent: "Save" };
+  figure.querySelector("figcaption").append(" ", Object.assign(document.createElement("a"), link));
+}

@@ -1,0 +1,175 @@
+"""The report in Chromium: sent alone, offline, at a desktop's width and a phone's."""
+
+import base64
+import re
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.needs import require
+from tests.support.results import NO_GPU, around, case, result, save_foreign, scaling_run
+from trainsweep.report.page import write_report
+from trainsweep.result.read import read_results
+
+HOSTILE = "_$\\frac{$ <img src=x onerror=alert(1)> </script> ' \""
+PHONE = 360
+
+
+@pytest.fixture(scope="module")
+def browser():
+    require(find_spec("playwright"), "needs the dev extra")
+    from playwright import sync_api as playwright
+
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    require(chromium, "needs Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def show(browser, tmp_path_factory):
+    """Opens the machines' index.html, without the files beside it."""
+    trouble = []
+
+    def opened(*machines):
+        page = write_report(machines, {}, tmp_path_factory.mktemp("report"))
+        alone = shutil.copy(page, tmp_path_factory.mktemp("alone"))
+        tab = browser.new_page(offline=True)
+        for event in ("pageerror", "dialog", "console", "requestfailed"):
+            tab.on(event, lambda what: trouble.append(what))
+        tab.goto(f"file://{alone}")
+        return tab
+
+    yield opened
+    assert not trouble
+
+
+@pytest.fixture(scope="module")
+def tab(show):
+    """Each case's rate tells which it is."""
+    return show(
+        result(
+            case(around(904), data_wait_share=0.5),
+            case(around(900), {"num_workers": 0}, data_wait_share=0.0),
+            case(around(901), {"num_workers": 1}),
+            case(around(912), {"num_workers": 12, "persistent_workers": True}),
+            case(around(916), {"num_workers": 16}),
+            case(around(10_000), {"amp": "bf16"}),
+            case(around(500), {"args.rate": 0.001, "args.name": "a b"}),
+            case("out_of_memory", {"batch_size": 640}),
+            label=HOSTILE,
+            machine=NO_GPU,
+        )
+    )
+
+
+def rates(tab):
+    return tab.locator("#cases tbody tr:visible td:nth-child(3)").all_inner_texts()
+
+
+@pytest.mark.parametrize(
+    ("typed", "found"),
+    [
+        ("num_workers=0", "900"),
+        ("num_workers=1", "901"),
+        ("workers = 0", "900"),
+        ("amp=off num_workers=4", "904 500 n/a"),
+        ("batch_size=64 num_workers=4", "904 10,000 500"),
+        ("oom", "n/a"),
+        ("out of memory", "n/a"),
+        ("status=out_of_memory", "n/a"),
+        ("BF16 ok", "10,000"),
+        ("16", "916"),
+        ("persistent_workers", "912"),
+        ("persistent_workers=true", "912"),
+        ("persistent_workers=off num_workers=12", ""),
+        ("limit=compute", "900"),
+        ("input", "904"),
+        ("args.rate=1e-3", "500"),
+        ('name="a b"', "500"),
+        ("net[batch_size=64,num_workers=1]", "901"),
+        ("nonsense=1", ""),
+        ("(*", ""),
+    ],
+)
+def test_the_filter_means_what_it_says(tab, typed, found):
+    tab.fill("#filter", typed)
+    assert sorted(rates(tab)) == sorted(found.split())
+    assert tab.inner_text("#count") == f"{len(found.split())} of 8 cases"
+
+
+@pytest.mark.parametrize("away", ["#glossary", "about:blank"])
+def test_after_back_the_filter_and_the_table_agree(tab, away):
+    tab.fill("#filter", "bf16")
+    tab.goto(tab.url.partition("#")[0] + away if away[0] == "#" else away)
+    if away[0] == "#":
+        tab.fill("#filter", "")
+    tab.go_back()
+    tab.wait_for_timeout(300)
+    assert len(rates(tab)) == {"bf16": 1, "": 8}[tab.input_value("#filter")]
+
+
+def test_numbers_sort_as_numbers_with_the_missing_last(tab):
+    tab.fill("#filter", "num_workers=4")
+    tab.click("#cases button:text('Samples/s')")
+    assert rates(tab) == ["10,000", "904", "500", "n/a"]
+    tab.click("#cases button:text('Samples/s')")
+    assert rates(tab) == ["500", "904", "10,000", "n/a"]
+
+
+def test_a_stranger_is_told_the_date_the_trials_each_column_and_each_setting(tab):
+    assert HOSTILE in tab.inner_text("#answer")
+    assert "measured on 2026-01-01" in tab.inner_text("#machines")
+    assert "3 trials a case" in tab.inner_text("#section-1")
+    explained = set(tab.locator("#glossary td:first-child").all_inner_texts())
+    columns = set(tab.locator("section:not(#glossary) thead th").all_inner_texts())
+    assert {"Trials", "Limit"} <= columns <= explained
+    assert {"batch_size", "num_workers", "persistent_workers", "amp", "args.rate"} <= explained
+    assert not {"GPU", "cuda_graph"} & explained
+
+
+def test_no_link_needs_another_file(tab):
+    links = tab.evaluate("[...document.links].map(link => link.getAttribute('href'))")
+    assert all(link.startswith("data:") or tab.locator(link).count() == 1 for link in links)
+    with tab.expect_download() as download:
+        tab.locator("figure a").first.click()
+    assert download.value.suggested_filename == "01-ladder.svg"
+    assert "From the baseline" in download.value.path().read_text()
+
+
+def test_scaling_each_device_and_time_to_target_can_be_read_at_any_width(show):
+    tab = show(scaling_run())
+    sources = tab.evaluate("[...document.images].map(image => image.src)")
+    svgs = [base64.b64decode(source.partition(",")[2]).decode() for source in sources]
+    names = tab.evaluate("[...document.querySelectorAll('figure')].map(f => f.id.slice(3))")
+    for name, texts in {
+        "scaling": ["Efficiency (%)", "ddp, global batch 64", "Ideal"],
+        "devices": ["A step alone (ms)", "GPU utilisation (%)"],
+        "time-to-target": ["55 s (3 of 3 seeds)", "not reached (0 of 3 seeds)"],
+    }.items():
+        assert all(text in svgs[names.index(name)] for text in texts)
+    for width in (1200, PHONE):
+        tab.set_viewport_size({"width": width, "height": 800})
+        assert tab.evaluate("document.documentElement.scrollWidth") == width
+        drawn = tab.evaluate("[...document.images].map(i => i.naturalWidth && i.clientWidth)")
+        for svg, pixels in zip(svgs, drawn, strict=True):
+            points = float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
+            smallest = min(map(float, re.findall(r"font[^;\"]*?([\d.]+)px", svg)))
+            assert smallest * pixels / points >= 10
+            assert pixels <= width
+    assert tab.locator("#cases td.case").first.bounding_box()["width"] > PHONE / 3
+
+
+def test_other_projects_files_get_their_ratios(show, tmp_path):
+    old = save_foreign(tmp_path / "old.json", test_a=1.0, test_b=2.0, **{"test_c[n=1]": 3.0})
+    new = save_foreign(tmp_path / "new.json", test_a=1.0, test_b=2.0, **{"test_c[n=1]": 30.0})
+    tab = show(*read_results([old, new]))
+    assert "test_c[n=1] at 0.10× the speed" in tab.inner_text("#answer")
+    assert [row.split() for row in tab.locator("#section-1 tbody tr").all_inner_texts()] == [
+        ["test_a", "1", "s", "1", "s", "1.00×?"],
+        ["test_b", "2", "s", "2", "s", "1.00×?"],
+        ["test_c[n=1]", "3", "s", "30", "s", "0.10×?"],
+    ]
+    tab.fill("#filter", "n=1 machine=new")
+    assert tab.locator("#cases tbody tr:visible td:last-child").all_inner_texts() == ["0.10×?"]
