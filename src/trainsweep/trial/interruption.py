@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM during `train`, held back until the weights are whole."""
+"""Ctrl-C, SIGTERM and SIGHUP during `train`, held back until the weights are whole."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from trainsweep.signals import Terminated, exit_status
+from trainsweep.signals import ENDING_SIGNALS, exit_status, interruption_by
 from trainsweep.training.group import Group
 
 
@@ -26,7 +26,7 @@ class Interruption:
     def handled(self) -> Iterator[None]:
         """Handle the signals in the block. After one, any error counts as that interruption."""
         wanted = [
-            n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN
+            n for n in (signal.SIGINT, *ENDING_SIGNALS) if signal.getsignal(n) != signal.SIG_IGN
         ]
         before = {number: signal.signal(number, self._on_signal) for number in wanted}
         report = sys.unraisablehook
@@ -55,12 +55,12 @@ class Interruption:
 
     def _on_signal(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a forked child: Ctrl-C is its parent's to handle
-            if number == signal.SIGTERM:
+            if number != signal.SIGINT:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             return
         again = self._asked is not None
-        self._asked = Terminated() if number == signal.SIGTERM else KeyboardInterrupt()
+        self._asked = interruption_by(number)
         if again or not (self._holding or self._group.rank):
             raise self._asked
         if self._group.rank:
