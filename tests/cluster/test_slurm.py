@@ -17,6 +17,8 @@ import trainsweep
 from tests.support.commands import spawn, start, wait_until
 from tests.support.needs import require
 from trainsweep import suite
+from trainsweep.cluster.slurm import Queue, Resources
+from trainsweep.cluster.store import Store
 from trainsweep.result.read import read_result
 
 pytestmark = pytest.mark.slow
@@ -54,8 +56,10 @@ def configuration(folder):
         "SelectType": "select/cons_tres",
         "SchedulerParameters": "batch_sched_delay=0",
         "KillWait": 2,
-        "NodeName": "one NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=1",
-        "PartitionName": "main Nodes=one Default=YES",
+        "NodeName": "one NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2",
+        "SlurmdParameters": "config_overrides",
+        # Each job gets the whole node, and so more cores than it asked for.
+        "PartitionName": "main Nodes=one Default=YES OverSubscribe=EXCLUSIVE",
     }
     return "".join(f"{key}={value}\n" for key, value in settings.items())
 
@@ -173,6 +177,56 @@ def test_ctrl_c_cancels_what_was_submitted(slurm, folder):
         run.communicate(timeout=60)
     assert run.returncode == 130
     assert wait_until(lambda: not slurm("squeue", "-h", "--states=pending,running"), 3)
+
+
+def test_a_closed_terminal_leaves_the_jobs_to_be_resumed(slurm, folder):
+    default = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    with start(*RUN, "--cpus=99", cwd=folder, env=slurm.variables, **default) as run:
+        assert any("is pending" in line for line in run.stderr)
+        run.send_signal(signal.SIGHUP)
+        run.communicate(timeout=60)
+    (name,) = arrays(folder)
+    assert (run.returncode, slurm("squeue", "-h", "-o%t", f"--name={name}")) == (129, ["PD"])
+    slurm("scancel", f"--name={name}")
+
+
+@pytest.fixture
+def queue(slurm, tmp_path, monkeypatch):
+    """Makes a queue whose tasks run a shell script, for a user with Slurm defaults of their own."""
+    own = {"SQUEUE_STATES": "F", "SCANCEL_PARTITION": "other", "SBATCH_JOB_NAME": "mine"}
+    for name, value in (slurm.variables | own | {"SBATCH_PARTITION": "other"}).items():
+        monkeypatch.setenv(name, value)
+
+    def make(script):
+        command = ["sh", "-c", f"cd {tmp_path} && {script}"]
+        monkeypatch.setattr("trainsweep.cluster.slurm.python_command", lambda *_: command)
+        return Queue(Store(tmp_path), Resources("main", 0, 1, 5, None))
+
+    return make
+
+
+def test_a_task_runs_once_whatever_cores_it_gets_and_whatever_the_user_filters(queue, tmp_path):
+    queue("echo ran >> runs; sleep 2; echo 1 > a.json").finish(["a"], show_progress=False)
+    assert (tmp_path / "runs").read_text() == "ran\n"
+    assert len(Store(tmp_path).read("arrays")) == 1
+
+
+def test_jobs_are_cancelled_whatever_the_user_filters(slurm, queue):
+    jobs = queue("echo 1 > a.json; sleep 100")
+    jobs.finish(["a"], show_progress=False)
+    jobs.cancel()
+    assert wait_until(lambda: not slurm("squeue", "-h", "--states=pending,running"), 5)
+
+
+def test_jobs_in_hidden_partitions_are_asked_for(queue, tmp_path, monkeypatch):
+    # Root sees them in any case, so this squeue hides them as it would from anyone else.
+    real, shim = shutil.which("squeue"), tmp_path / "bin" / "squeue"
+    shim.parent.mkdir()
+    shim.write_text(f'#!/bin/sh\ncase " $* " in *" --all "*) exec {real} "$@";; esac')
+    shim.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{shim.parent}:{os.environ['PATH']}")
+    queue("sleep 1; echo 1 > a.json").finish(["a"], show_progress=False)
+    assert len(Store(tmp_path).read("arrays")) == 1
 
 
 def test_a_job_that_cannot_start_says_why(slurm, folder):

@@ -22,9 +22,9 @@ from trainsweep.result.files import require_writable
 from trainsweep.result.header import Document, differences_across_machines
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
-from trainsweep.result.privacy import scrub
 from trainsweep.result.saving import default_path, drop_earlier, lock, set_aside
 from trainsweep.run.request import Request, resolve_scenario
+from trainsweep.signals import HungUp
 from trainsweep.textfile import warn
 from trainsweep.version import VERSION
 
@@ -47,6 +47,9 @@ def run_on_slurm(
                 set_aside(path)
                 store.write("begun", True)
             queue.finish(tasks, show_progress=True)
+        except HungUp as hangup:  # a dropped login is no wish to give up the places in the queue
+            print("The jobs go on. Add --resume to follow them again.", file=sys.stderr)
+            return [], hangup
         except KeyboardInterrupt as interruption:
             queue.cancel()
             if store.has(PLAN):
@@ -131,7 +134,7 @@ def gather(store: Store, queue: Queue | None) -> list[Document]:
             kinds.setdefault(kind_of(node), Journal(own.path, whole)).trials += own.trials
         elif queue is not None:
             error = queue.last_error(str(task))
-            reason = scrub(f"Its Slurm job was lost or cancelled twice. {error}".strip())
+            reason = f"Its Slurm job was lost or cancelled twice. {error}".strip()
             lost += [
                 Trial(case=cases[index].name, number=number, status="failed", reason=reason)
                 for index, number in trials_of_task(task, len(cases), repeats)
