@@ -1,7 +1,5 @@
 """The `trainsweep` command."""
 
-import io
-import os
 import sys
 from typing import Annotated
 
@@ -13,6 +11,8 @@ from trainsweep.cli.fetch import fetch
 from trainsweep.cli.gate import gate
 from trainsweep.cli.history import history
 from trainsweep.cli.merge import merge
+from trainsweep.cli.needs import missing_package, on_linux
+from trainsweep.cli.output import guarded_output
 from trainsweep.cli.report import report
 from trainsweep.cli.run import run
 from trainsweep.cli.show import show
@@ -33,11 +33,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _SETTINGS = "\n".join(f"{key:<20}{axis.help}" for key, axis in AXES.items())
-app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(run)
-for command in (compare, report, gate, history, doctor):
+app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(on_linux(run))
+for command in (compare, report, on_linux(gate, only_with="against"), history, on_linux(doctor)):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(watch)
-for other in (tune, train, show, fetch, merge):
+app.command(context_settings={"allow_interspersed_args": False})(on_linux(watch))
+for other in (on_linux(tune), on_linux(train), on_linux(show), fetch, merge):
     app.command()(other)
 
 
@@ -57,20 +57,33 @@ def _options(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    try:
+        with guarded_output():
+            status = _run_command()
+    except InputError as error:
+        with guarded_output():
+            print(f"error: {printable(error)}", file=sys.stderr)
+        status = 2
+    sys.exit(status)
+
+
+def _run_command() -> int | str | None:
+    """Run the command, and return its exit status. Python's own, 1, would mean a regression."""
     try:
         with sigterm_interrupts():
             app(prog_name="trainsweep")
-    except InputError as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
-        sys.exit(2)
-    except BrokenPipeError:  # `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except SystemExit as ending:
         # typer turns every interruption into 130.
         cause: BaseException | None = ending
         while cause is not None and not isinstance(cause, KeyboardInterrupt):
             cause = cause.__context__
-        sys.exit(exit_status(cause) if cause else ending.code)
+        return exit_status(cause) if cause else ending.code
+    except ModuleNotFoundError as error:
+        if message := missing_package(error):
+            raise InputError(message) from None
+        raise
+    except OSError as error:
+        if error.filename:
+            raise InputError(f"{error.filename}: {error.strerror}.") from None
+        raise
+    return 0
