@@ -50,7 +50,8 @@ def gpu_findings(
         yield CheckResult("torch", f"It does not import: {torch['error']}", f"{_INSTALL}.")
     else:
         found = [f"{name} {torch[key]}" for key, name in _VERSIONS.items() if torch.get(key)]
-        yield CheckResult("Versions", ", ".join([*found, f"driver {driver.version or 'none'}"]))
+        version = driver.version or ("unknown" if driver.broken or driver.cards else "none")
+        yield CheckResult("Versions", ", ".join([*found, f"driver {version}"]))
         if "torchvision_error" in torch:
             remedy = "Install torch and torchvision in one command."
             text = f"It does not import: {torch['torchvision_error']}"
@@ -61,7 +62,9 @@ def gpu_findings(
         yield CheckResult("bf16", "This card only emulates it.", 'Use amp = "fp16".')
     elif cards:
         yield CheckResult("bf16", "Supported.")
-    if driver.error and cards:
+    if driver.broken:
+        yield CheckResult("NVML", f"Not available: {_reason(driver)}.", _driver_remedy(driver))
+    elif driver.error and cards:
         remedy = "GPU readings will be null. In Docker, set NVIDIA_DRIVER_CAPABILITIES=all."
         yield CheckResult("NVML", f"Not available: {driver.error}.", remedy)
     elif not driver.error:
@@ -94,6 +97,9 @@ def _cuda_state(torch: Mapping[str, Any], driver: Driver, visible: str | None) -
         return (f"Available: {', '.join(card['name'] for card in cards)}.",)
     if not build:
         return "Not available: this torch is built without it.", f"{_INSTALL}."
+    if not cards and driver.broken:
+        text = f"Not available: the NVIDIA driver does not answer ({_reason(driver)})."
+        return text, _driver_remedy(driver)
     if not cards and not driver.cards:
         fix = "If this machine has an NVIDIA card, install its driver. In Docker, pass --gpus all."
         return "Not available: there is no NVIDIA driver, or it sees no card.", fix
@@ -110,6 +116,19 @@ def _cuda_state(torch: Mapping[str, Any], driver: Driver, visible: str | None) -
         return f"{name} is sm_{major}{minor}, and this build is for {built}.", f"{_INSTALL}."
     cause = torch["complaint"] or "torch gives no cause"
     return f"Not available: {cause}", "Check nvidia-smi. After a driver update, reboot."
+
+
+def _reason(driver: Driver) -> str:
+    return str(driver.error).rstrip(".")
+
+
+def _driver_remedy(driver: Driver) -> str:
+    if "mismatch" in _reason(driver).lower():
+        return (
+            "The loaded driver and its library differ in version, as after an update. Reboot, or"
+            " reload the nvidia kernel module."
+        )
+    return "GPU readings will be null. Check nvidia-smi, and that you may open /dev/nvidiactl."
 
 
 def _supports(architectures: Sequence[str], capability: Sequence[int]) -> bool:

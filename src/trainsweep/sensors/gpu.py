@@ -1,11 +1,16 @@
 """One GPU, through NVML. Support differs by card and by query, so any reading may be None."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pynvml
+
+from trainsweep.sensors.cards import UNNAMED, Card, Driver
+
+__all__ = ["Card", "Driver", "Gpu", "GpuSample", "read_driver"]
 
 T = TypeVar("T")
 
@@ -28,38 +33,10 @@ class GpuSample:
     throttling: tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
-class Card:
-    uuid: str
-    name: str
-    capability: tuple[int, int] | None = None
-    processes: int | None = None
-    throttling: tuple[str, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Driver:
-    """What the driver sees, whether or not torch can use it."""
-
-    version: str | None = None
-    cuda_major: int | None = None
-    cards: tuple[Card, ...] = ()
-    error: str | None = None
-
-    def visible_cards(self, visible: str | None) -> list[Card]:
-        """Return the cards that `visible` (CUDA_VISIBLE_DEVICES) selects, or all if unsure."""
-        names = [name.strip() for name in (visible or "").split(",") if name.strip()]
-        mixed = len({card.name for card in self.cards}) > 1  # then CUDA's order is not NVML's
-        if visible is None or any(n.startswith("MIG-") or (mixed and n.isdecimal()) for n in names):
-            return list(self.cards)
-        uuids = tuple(name.removeprefix("GPU-") for name in names if name.startswith("GPU-"))
-        return [c for i, c in enumerate(self.cards) if str(i) in names or c.uuid.startswith(uuids)]
-
-
 def read_driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        version = str(pynvml.nvmlSystemGetDriverVersion())
+        version = _text(pynvml.nvmlSystemGetDriverVersion)
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
@@ -68,12 +45,45 @@ def read_driver() -> Driver:
     for index in range(count):
         with contextlib.suppress(pynvml.NVMLError):  # a card that this job may not open
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            uuid = str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-")
-            gpu, name = Gpu(uuid), str(pynvml.nvmlDeviceGetName(handle))
-            processes = gpu.processes()
-            users = None if processes is None else len(processes)
-            cards.append(Card(uuid, name, gpu.capability(), users, gpu.sample().throttling))
+            card = _describe(handle)
+            cards.append(replace(card, instances=tuple(_instances(handle, card))))
     return Driver(version, cuda // 1000, tuple(cards))
+
+
+def _describe(handle: Any) -> Card:
+    uuid = re.sub("^(GPU|MIG)-", "", _text(pynvml.nvmlDeviceGetUUID, handle) or "")
+    gpu, name = Gpu(uuid), UNNAMED
+    with contextlib.suppress(pynvml.NVMLError):
+        name = _text(pynvml.nvmlDeviceGetName, handle) or name
+    processes = gpu.processes()
+    users = None if processes is None else len(processes)
+    return Card(uuid, name, gpu.capability(), users, gpu.sample().throttling)
+
+
+def _instances(handle: Any, parent: Card) -> Iterator[Card]:
+    try:
+        divided = pynvml.nvmlDeviceGetMigMode(handle)[0]
+        places = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if divided else 0
+    except pynvml.NVMLError:  # most cards have no MIG
+        return
+    for place in range(places):
+        try:
+            own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            card = _describe(own)
+        except pynvml.NVMLError:  # an empty place, or another job's instance
+            continue
+        with contextlib.suppress(pynvml.NVMLError):
+            ids = pynvml.nvmlDeviceGetGpuInstanceId(own), pynvml.nvmlDeviceGetComputeInstanceId(own)
+            card = replace(card, mig_ids=ids)
+        yield replace(card, capability=parent.capability, throttling=parent.throttling)
+
+
+def _text(query: Callable[..., Any], *arguments: Any) -> str | None:
+    """Ask for a string. Some drivers under WSL2 answer with bytes that are not text."""
+    try:
+        return str(query(*arguments))
+    except UnicodeDecodeError:
+        return None
 
 
 class Gpu:
