@@ -11,6 +11,8 @@ import typer
 from trainsweep.cli.options import option
 from trainsweep.textfile import printable
 
+_LONGEST_WAIT_SECONDS = 1e6  # a socket refuses `inf`
+
 
 class DataSet(StrEnum):
     CIFAR10 = "cifar10"
@@ -22,7 +24,9 @@ def fetch(
     urls: Annotated[
         list[str] | None, option("URL", "A mirror to use in place of the usual sources.", "--url")
     ] = None,
-    timeout: Annotated[float, option("SECONDS", "The time that each source gets.", min=0.1)] = 900,
+    timeout: Annotated[
+        float, option("SECONDS", "Give up on a source that sends nothing for so long.", min=0.1)
+    ] = 60,
 ) -> None:
     """Download a data set, check it, and print the path to give to --data."""
     from rich import progress as bars
@@ -35,14 +39,17 @@ def fetch(
     columns = bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn()
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(name, total=wanted.size_bytes)
+        announced = set()
 
         def progress(url: str, size: int) -> None:
-            if not size:
-                console.print(f"Fetching {printable(url)}")
+            if url not in announced:
+                announced.add(url)
+                resumed = f", after the {size:,} bytes that are here" if size else ""
+                console.print(f"Fetching {printable(url)}{resumed}")
             bar.update(task, completed=size)
 
         try:
-            path = download.fetch(wanted, out, timeout, progress)
+            path = download.fetch(wanted, out, min(timeout, _LONGEST_WAIT_SECONDS), progress)
         except download.DownloadFailed as error:
             print(f"error: {printable(error)}", file=sys.stderr)
             raise typer.Exit(1) from None
