@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -6,8 +7,8 @@ import pytest
 from tests.support.commands import call
 from tests.support.results import around, case, save
 from trainsweep.analysis.history import analyse
-from trainsweep.errors import InputError
-from trainsweep.result.series import Point, Series, read_csv_series
+from trainsweep.analysis.segments import best_cuts
+from trainsweep.result.series import Point, Series
 
 
 def history_of(levels, noise=0.01, seed=0):
@@ -25,6 +26,56 @@ def test_slow_drift_is_drift_and_no_step():
     found = history_of(np.linspace(100, 80, 60))
     assert not found.steps
     assert [drift.change for drift in found.drifts] == [pytest.approx(-0.2, abs=0.02)]
+
+
+@pytest.mark.parametrize(
+    ("levels", "first", "last", "change"),
+    [
+        ([100] * 30 + [96.5] * 5 + [93] * 40, 30, 35, -0.07),
+        ([100] * 30 + [96] * 25 + [92] * 30, 30, 55, -0.08),
+        ([100] * 30 + [103] * 4 + [106] * 4 + [109] * 30, 30, 38, 0.09),
+        ([101.5] * 30 + [100] * 30 + [96.5] * 5 + [93] * 30, 60, 65, -0.07),
+    ],
+)
+def test_a_change_that_came_in_parts_is_one_step_between_its_runs(levels, first, last, change):
+    found = history_of(levels, noise=0.003)
+    (step,) = found.steps
+    assert (step.first_part.index, step.after.index, step.before.index) == (first, last, first - 1)
+    assert (step.change, found.drifts) == (pytest.approx(change, abs=0.005), [])
+
+
+def test_a_step_in_parts_shows_both_its_ends(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    levels = [100, 100.2] * 10 + [96, 96.2] * 2 + [92, 92.2] * 10
+    rows = "".join(f"c{run},{level}\n" for run, level in enumerate(levels))
+    (tmp_path / "h.csv").write_text(f"commit,value\n{rows}")
+    assert "h step 20 to 24 -8.0% c19 to c24" in " ".join(call("history", "h.csv").stdout.split())
+    (step,) = json.loads(call("history", "h.csv", "--format=json").stdout)
+    assert (step["first_index"], step["index"]) == (20, 24)
+
+
+def test_a_slope_between_two_levels_is_drift_over_its_own_runs():
+    found = history_of([100] * 60 + [*np.linspace(100, 88, 30)] + [88] * 60, noise=0.003)
+    (drift,) = found.drifts
+    assert (drift.before.index, drift.after.index) == pytest.approx((60, 89), abs=4)
+    assert (drift.change, found.steps) == (pytest.approx(-0.12, abs=0.01), [])
+
+
+def test_steady_drift_is_seldom_taken_for_a_step_in_parts():
+    found = [history_of(np.linspace(100, 88, 80), seed=seed) for seed in range(50)]
+    assert sum(bool(history.steps) for history in found) <= 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cuts_are_the_best_of_all_that_are_possible(seed):
+    values = np.random.default_rng(seed).normal(size=13) + np.repeat([0, 2, -1], [4, 5, 4])
+
+    def cost(cuts):
+        return sum(part.var() * len(part) for part in np.split(values, cuts)) + 1.5 * len(cuts)
+
+    every = (list(c) for n in range(4) for c in itertools.combinations(range(1, 13), n))
+    allowed = (cuts for cuts in every if min(np.diff([0, *cuts, 13])) >= 3)
+    assert best_cuts(values, 1.5, 3) == min(allowed, key=cost)
 
 
 def test_noise_alone_shows_nothing():
@@ -56,47 +107,6 @@ def test_a_folder_is_read_in_time_order_and_a_step_names_its_commits(tmp_path, m
 def test_real_histories(shared_data, name, steps):
     found = call("history", shared_data / "histories" / f"{name}.csv", "--format=json")
     assert [step["index"] for step in json.loads(found.stdout)] == steps
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    "text",
-    [
-        "commit,value\na,1234.5\nb,987\n",
-        'Nightly runs\r\n\r\n"Commit","Value"\r\n"a","1,234.5"\r\n\r\n"b","987"\r\n',
-        "commit;value\na;1234,5\nb;987\n;\n",
-        "commit;VALUE\na;1.234,5\nb;987\n",
-        "commit\tvalue\na\t1 234,5\nb\t9,87e2\n",
-        "value\n1234,5\n987",
-    ],
-    ids=range(6),
-)
-def test_csv_as_people_save_it(tmp_path, text, encoding):
-    (tmp_path / "é x.csv").write_bytes(text.encode(encoding))
-    (series,) = read_csv_series(tmp_path / "é x.csv")
-    assert [(point.index, point.value) for point in series.points] == [(0, 1234.5), (1, 987)]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a;value\nx;1.234\ny;987", 'line 2: "1.234" could be 1.234 or 1234'),
-        ("value\n1\nfast", 'line 3: "fast" is not a number'),
-        ("value\n1\n-2", "not a number above 0"),
-        ("a,value\nx,1,5", "line 2 has more cells"),
-        ("speed\n1", 'no column called "value"'),
-    ],
-)
-def test_csv_that_cannot_be_read_for_sure_names_the_line(tmp_path, text, message):
-    (tmp_path / "h.csv").write_text(text)
-    with pytest.raises(InputError, match=message):
-        read_csv_series(tmp_path / "h.csv")
-
-
-def test_dates_that_run_backwards_are_refused(tmp_path):
-    (tmp_path / "h.csv").write_text("date,value\n2026-02-01,1\n2026-01-01,2")
-    with pytest.raises(InputError, match="newest to oldest"):
-        read_csv_series(tmp_path / "h.csv")
 
 
 @pytest.mark.parametrize(("latest", "warned"), [(70, True), (101, False)])

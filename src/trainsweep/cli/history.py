@@ -26,9 +26,10 @@ def history(
     from trainsweep.plan.thresholds import percentage
     from trainsweep.report import blocks, export
     from trainsweep.report import history as report
+    from trainsweep.result.csv_history import read_csv_series
     from trainsweep.result.files import strict_json
     from trainsweep.result.read import read_results
-    from trainsweep.result.series import read_csv_series, series_of
+    from trainsweep.result.series import series_of
 
     least = checked(percentage, threshold, "--threshold")
     if plot and plot.suffix.lower() not in (".png", ".svg"):

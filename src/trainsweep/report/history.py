@@ -9,7 +9,16 @@ from trainsweep.analysis.history import LEAST_RUNS, History, Shift
 from trainsweep.report.blocks import Block, Item, Row, Table
 from trainsweep.result.series import Series
 
-STEP_COLUMNS = ("case", "index", "change", "quantity", "commit_before", "commit_after", "machine")
+STEP_COLUMNS = (
+    "case",
+    "index",
+    "change",
+    "quantity",
+    "commit_before",
+    "commit_after",
+    "machine",
+    "first_index",
+)
 QUANTITIES = {"samples_per_second": "Samples per second", "seconds": "Seconds", "value": "Value"}
 
 
@@ -27,6 +36,7 @@ def step_rows(histories: Sequence[History]) -> list[dict[str, Any]]:
             "commit_before": step.before.commit,
             "commit_after": step.after.commit,
             "machine": history.series.machine,
+            "first_index": (step.first_part or step.after).index,
         }
         for history in histories
         for step in history.steps
@@ -51,7 +61,8 @@ def history_blocks(histories: Sequence[History], threshold: float) -> list[Block
     for history in histories:
         name = series_name(history.series)
         for step in history.steps:
-            rows.append(_row(name, "step", f"at {step.after.index}", step))
+            runs = f"{step.first_part.index} to" if step.first_part else "at"
+            rows.append(_row(name, "step", f"{runs} {step.after.index}", step))
             if others := _also_changed(step):
                 remarks.append(Item(f"At run {step.after.index}, {others} changed too."))
         warnings += [Item(f"{name}: {text}") for text in _latest(history, last_runs, threshold)]

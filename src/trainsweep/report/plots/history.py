@@ -28,7 +28,8 @@ def plot_histories(histories: Sequence[History], path: Path) -> None:
             axes.plot(runs, values, ".-", lw=0.6, ms=4, color=BLUE)
             axes.plot([p.index for p in odd], [p.value for p in odd], "x", color="black")
             for step in history.steps:
-                axes.axvline(step.after.index - 0.5, color="black", ls="--", lw=1)
+                for point in filter(None, (step.first_part, step.after)):
+                    axes.axvline(point.index - 0.5, color="black", ls="--", lw=1)
             for drift in history.drifts:
                 axes.axvspan(drift.before.index, drift.after.index, color=ORANGE, alpha=0.18, lw=0)
             axes.set_title(fitted(series_name(history.series), 105, 3), loc="left", fontsize=9)
