@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,18 @@ def test_a_result_from_a_powershell_redirect_reads_the_same(tmp_path):
     ("text", "scrubbed"),
     [
         ("No such file: '/srv/ann lee/data/x.jpg'", "No such file: 'x.jpg'"),
+        ("cannot open file:///srv/ann/x.jpg: gone", "cannot open x.jpg: gone"),
+        ("'file://nas/ann%20lee/x.jpg' or sqlite:////srv/ann/y.db", "'x.jpg' or y.db"),
+        ("cannot open /srv/Ann Lee/My Data (old) 2/x.jpg now", "cannot open x.jpg now"),
+        (r"/srv/ann\ lee/O'Neil, J/x.jpg", "x.jpg"),
+        ("copy /srv/ann/a to /srv/bob/b", "copy a to b"),
+        ("/srv/ann/x.jpg is gone and/or 3/4 broken", "x.jpg is gone and/or 3/4 broken"),
+        ("/srv/ann/data holds 3/4 of it", "data holds 3/4 of it"),
+        ("path:/srv/ann/a:/opt/ann/b -I/srv/ann/c", "path:a:b -Ic"),
+        ("rank 0 /srv/ann/x", "rank 0 x"),
+        (f"{Path.home()}/client/x.jpg, ~ann/client/y.jpg", "x.jpg, y.jpg"),
+        (r"C:\Users\Ann Lee\x.jpg and /dev/shm/ann/y", "x.jpg and y"),
+        ("https://ann:secret@example.org/a, a / b, 9 MB/s", "https://example.org/a, a / b, 9 MB/s"),
         ("at /srv/ann/net.py:12, 3/4 done", "at net.py:12, 3/4 done"),
         (
             "Enlarge /dev/shm, see https://example.org/a/b",
