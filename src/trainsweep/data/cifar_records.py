@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainsweep.data.containers import most_unpacked_bytes
 from trainsweep.data.folders import open_rgb
 from trainsweep.data.images import SIDE
 from trainsweep.errors import InputError
@@ -50,7 +51,12 @@ def parse_parquet(raw: bytes, name: str) -> Records:
     except ImportError:
         raise InputError(f"{name}: reading parquet needs pyarrow: pip install pyarrow.") from None
     try:
-        table = parquet.ParquetFile(pa.BufferReader(raw)).read(use_threads=False)
+        source = parquet.ParquetFile(pa.BufferReader(raw))
+        groups = map(source.metadata.row_group, range(source.num_row_groups))
+        size = sum(max(group.total_byte_size, group.num_rows * _PIXEL_BYTES) for group in groups)
+        if size > most_unpacked_bytes(len(raw)):
+            raise InputError(f"{name}: it expands to {size / 1e6:,.0f} MB, too much for its size.")
+        table = source.read(use_threads=False)
         column = "image" if "image" in table.column_names else "img"
         files = [bytes(cell["bytes"]) for cell in table[column].to_pylist()]
         labels = np.array(table["label"].to_pylist())

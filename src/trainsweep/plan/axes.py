@@ -10,6 +10,7 @@ from typing import Any
 from trainsweep.errors import InputError, choices_hint
 
 ARG_PREFIX = "args."
+_LONGEST_SHOWN = 80
 Reader = Callable[[Any], Any]
 
 
@@ -50,7 +51,7 @@ def whole_number(least: int, word: str | None = None, most: int = 2**31 - 1) -> 
             value = value.strip().lower()
             if value == word:
                 return str(value)
-            value = int(value) if value.isdecimal() else value
+            value = int(value) if value.isdecimal() and len(value) < 100 else value
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
@@ -119,4 +120,5 @@ def checked(read: Reader, value: Any, where: str) -> Any:
         return read(value)
     except BadValue as problem:
         shown = json.dumps(value, ensure_ascii=False, default=str)
+        shown = shown if len(shown) <= _LONGEST_SHOWN else f"{shown[:_LONGEST_SHOWN]}..."
         raise InputError(f"{where} is {shown}, {problem}") from None

@@ -10,6 +10,7 @@ from trainsweep.plan.axes import NUMBERS, checked, flag
 from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
 from trainsweep.plan.thresholds import read_gate
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
+from trainsweep.textfile import expand_home
 
 _KEYS = ("workload", *NUMBERS, "whole_epochs", "data", "baseline", "grid", "gate")
 
@@ -83,7 +84,7 @@ def read_data(document: dict[str, Any], path: Path) -> Path | None:
     data = document.get("data")
     if data is not None and not isinstance(data, str):
         raise InputError(f"{path}: data must be a path in quotes.")
-    return None if data is None else path.parent / Path(data).expanduser()
+    return None if data is None else path.parent / expand_home(data)
 
 
 def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:
@@ -118,9 +119,9 @@ def _read_grids(value: Any, path: Path, workloads: tuple[WorkloadRef, ...]) -> t
 
 
 def existing_data(path: Path, where: str) -> Path:
-    if not path.expanduser().exists():
+    if not expand_home(path).exists():
         raise InputError(f'{where} is "{path}", but there is no such file or folder.')
-    return path.expanduser()
+    return expand_home(path)
 
 
 def with_overrides(scenario: Scenario, overrides: Grid) -> Scenario:

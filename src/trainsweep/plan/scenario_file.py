@@ -1,5 +1,6 @@
 """The syntax of a scenario: its TOML, its tables of settings, and `--set`."""
 
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,11 +12,15 @@ from trainsweep.plan.settings import AXES
 from trainsweep.textfile import read_text
 
 Grid = dict[str, list[Any]]
+_MOST_DOTS = 32
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{_MOST_DOTS}}}")
+_LONG_NUMBER = "it has an integer beyond 64 bits, which is the most that TOML allows"
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        document = tomllib.loads(read_text(path, limit_mb=1))
+        document = _parse(read_text(path, limit_mb=1), str(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}.") from None
     except RecursionError:
@@ -23,6 +28,33 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not document:
         raise InputError(f"{path}: it is empty.")
     return document
+
+
+def _parse(text: str, where: str) -> dict[str, Any]:
+    """Parse TOML, and refuse what would take minutes to parse or could not be used."""
+    if found := _LONG_KEY.search(text):  # tomllib's time and memory grow with the square
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(f"{where}: line {line} has a key of over {_MOST_DOTS} parts.")
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:  # Python converts no more than 4,300 digits
+        raise InputError(f"{where}: {_LONG_NUMBER}.") from None
+    _check_values(document, where)
+    return document
+
+
+def _check_values(value: Any, where: str, depth: int = 0) -> None:
+    if depth > _MOST_DOTS:
+        raise InputError(f"{where}: it is nested too deeply to parse.")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_values(item, where, depth + 1)
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise InputError(f"{where}: {_LONG_NUMBER}.")
+    elif isinstance(value, str) and "\0" in value:
+        raise InputError(f"{where}: a string in it holds a null character.")
 
 
 def flatten(table: Any, where: str) -> dict[str, Any]:
@@ -90,7 +122,7 @@ def read_overrides(options: Iterable[str]) -> Grid:
 def _literal(text: str) -> Any:
     """Parse a TOML value, or return the text as it is: words on a command line need no quotes."""
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = _parse(f"value = {text}", "--set")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         return {"True": True, "False": False}.get(text, text)
     return value if isinstance(value, int | float | str | list) else text

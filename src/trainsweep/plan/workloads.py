@@ -1,5 +1,6 @@
 """Naming a workload, and what is known of it without importing torch."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
+from trainsweep.textfile import expand_home
 
 DEFAULT_FUNCTION = "workload"
 
@@ -65,7 +67,7 @@ def find_workload(text: str, folder: Path, where: str) -> WorkloadRef:
         hint = choices_hint(text, [*built_in, "FILE.py", "FILE.py:FUNCTION"])
         raise InputError(f'{where} is "{text}", which is not a workload. {hint}')
     name, function = split_workload(text)
-    file = folder / Path(name).expanduser()
-    if not file.is_file():
+    file = folder / expand_home(name)
+    if not os.path.isfile(file):  # noqa: PTH113 - `Path` raises on a name that is too long
         raise InputError(f'{where} is "{text}", but there is no file {file}.')
     return WorkloadRef(str(file.absolute()), function)

@@ -1,7 +1,13 @@
 """Taking typed fields from JSON that may be anything."""
 
 import json
+from contextlib import suppress
 from typing import Any
+
+from trainsweep.plan.axes import BadValue
+from trainsweep.plan.settings import AXES, DEFAULTS
+
+_LARGEST = 1e300
 
 
 class Malformed(Exception):
@@ -28,3 +34,48 @@ def time_of(value: Any, case: str) -> float:
     if not is_time(value):
         raise Malformed(f"{case} has the time {json.dumps(value)[:40]}")
     return float(value)
+
+
+def checked_readings(readings: dict[str, Any], case: str) -> dict[str, Any]:
+    """Return a case's readings, checked to hold no number that would overflow in arithmetic."""
+    with suppress(OverflowError):
+        if _magnitude(readings) < _LARGEST:
+            return readings
+    raise Malformed(f"a reading of {case} is too large")
+
+
+def _magnitude(value: Any) -> Any:
+    """The sum of the sizes of all the numbers in a value."""
+    if type(value) in (float, int):
+        return abs(value)
+    if type(value) is list:
+        try:
+            return sum(map(abs, filter(None, value)))  # several times faster, for long series
+        except TypeError:
+            return sum(map(_magnitude, value))
+    return sum(map(_magnitude, filter(None, value.values()))) if type(value) is dict else 0
+
+
+def checked_settings(stored: dict[str, Any], owner: str) -> dict[str, Any]:
+    """Return every setting: the stored ones, checked, and the defaults of the others."""
+    settings = DEFAULTS | stored
+    for key, value in stored.items():
+        if not isinstance(value, int | float | str):
+            raise Malformed(f"the settings of {owner} are not plain values")
+        # A later release may have more choices for a setting that is a word.
+        if key in AXES and value != DEFAULTS[key] and {type(value), type(DEFAULTS[key])} != {str}:
+            try:
+                settings[key] = AXES[key].read(value)
+            except BadValue:
+                raise Malformed(f"{owner} has the {key} {json.dumps(value)[:40]}") from None
+    return settings
+
+
+def checked_machine(machine: dict[str, Any]) -> dict[str, Any]:
+    """Return a machine's facts, with those that are calculated with checked."""
+    for key in ("cores", "usable_cores", "cpu_quota", "nodes", "memory_bytes", "gpu_memory_bytes"):
+        value = machine.get(key)
+        if value is not None and not (type(value) in (int, float) and 0 <= value < 1e30):
+            raise Malformed(f'"{key}" is not a count')
+    get(machine, "gpus", list, [])
+    return machine

@@ -56,7 +56,7 @@ class Journal:
                     journal._plan(PlannedCase(**entry["planned"]))
                 else:
                     journal.trials.append(Trial(**entry))
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise InputError(f"{path}: it is not a trainsweep journal, or it is damaged.") from None
         return journal
 

@@ -1,21 +1,23 @@
 """Shards of a scenario, joined into the result that one run would have given."""
 
-import contextlib
 import hashlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainsweep.errors import InputError
+from trainsweep.result.fields import Malformed, get
 from trainsweep.result.files import strict_json, write_text
 from trainsweep.result.header import Document, RunHeader, differences_across_machines
 
 ELSEWHERE = "It ran on another kind of machine."
+_NEEDED = {"not_ok": list, "partial": bool, "data": dict}
 
 
 def parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise InputError(f'--shard is "{text}". Write I/N, with I from 1 to N, as in 2/4.')
     return int(found[1]), int(found[2])
@@ -56,16 +58,27 @@ def merge(shards: Mapping[str, Document]) -> list[Document]:
         if holders.setdefault(index, name) != name:
             raise InputError(f"{name} and {holders[index]} are both shard {index}.")
         groups[kind_of(header)].append(shards[name])
-    if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in holders]:
-        raise InputError(f"these shards are missing: {', '.join(missing[:50])}.")
+    absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in holders)
+    if missing := list(itertools.islice(absent, 50)):
+        raise InputError(f"these shards are missing: {', '.join(missing)}.")
     return [_joined(group) for group in groups.values()]
 
 
 def _header(name: str, document: Document) -> RunHeader:
-    with contextlib.suppress(KeyError, TypeError):
-        if (header := RunHeader.from_document(document["trainsweep"])).shard:
-            return header
-    raise InputError(f"{name}: it is not a shard. Make shards with `run --shard I/N`.")
+    ours = document.get("trainsweep")
+    if not isinstance(ours, dict) or not ours.get("shard"):
+        raise InputError(f"{name}: it is not a shard. Make shards with `run --shard I/N`.")
+    try:
+        for key, kind in _NEEDED.items():
+            get(ours, key, kind)
+        if not 1 <= get(ours["shard"], "index", int) <= get(ours["shard"], "count", int):
+            raise Malformed("its number is out of range")
+        for case in get(ours["shard"], "cases", list):
+            for key, kind in (("name", str), ("params", dict), ("cell", dict)):
+                get(case, key, kind)
+        return RunHeader.from_document(ours)
+    except (Malformed, KeyError, TypeError) as error:
+        raise InputError(f"{name}: it is not a valid shard: {error}.") from None
 
 
 def _joined(shards: Sequence[Document]) -> Document:

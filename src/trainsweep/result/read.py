@@ -3,14 +3,21 @@
 import gc
 import json
 import os
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
-from trainsweep.plan.settings import DEFAULTS
 from trainsweep.result import journal
-from trainsweep.result.fields import Malformed, get, time_of
+from trainsweep.result.fields import (
+    Malformed,
+    checked_machine,
+    checked_readings,
+    checked_settings,
+    get,
+    time_of,
+)
 from trainsweep.result.foreign import parse_foreign
 from trainsweep.result.records import FORMAT, CaseResult, Result
 from trainsweep.textfile import read_text
@@ -23,6 +30,17 @@ def read_results(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
         return [read_result(file) for file in files]
     finally:
         gc.enable()
+
+
+def read_baselines(path: str) -> list[Result]:
+    """Read the gate's baseline. If there is none, the error says how to record one."""
+    if not Path(path).exists():
+        raise InputError(
+            f"{path}: there is no such baseline. Record one on the code as it was, with"
+            f" `trainsweep run SCENARIO --repeats 8 --out {shlex.quote(path)}`, or compare with a"
+            " commit: `trainsweep gate --against origin/main SCENARIO`."
+        )
+    return read_results([path])
 
 
 def result_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -64,8 +82,19 @@ def read_document(path: Path) -> tuple[dict[str, Any], Result]:
         raise InputError(f"{path}: {cause} (line {error.lineno}: {error.msg}).") from None
     except RecursionError:
         raise InputError(f"{path}: it is nested too deeply to parse.") from None
-    except (Malformed, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: it is not a valid result: {error}.") from None
+    except InputError:
+        raise
+    except (
+        Malformed,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        ArithmeticError,
+    ) as error:
+        # Python converts no more than 4,300 digits, and its advice is for programmers.
+        cause = "a number in it is too long" if "string conversion" in str(error) else str(error)
+        raise InputError(f"{path}: it is not a valid result: {cause:.300}.") from None
 
 
 def parse_result(document: Any, file: str) -> Result:
@@ -89,7 +118,7 @@ def parse_result(document: Any, file: str) -> Result:
         file=file,
         label=get(ours, "label", str),
         cases=tuple(cases[name] for name in cells | cases if name in cases),
-        machine=get(ours, "machine", dict),
+        machine=checked_machine(get(ours, "machine", dict)),
         commit=get(document, "commit_info", dict, {}),
         datetime=get(document, "datetime", str, "") or None,
         run_id=get(ours, "run_id", str, "") or None,
@@ -98,25 +127,25 @@ def parse_result(document: Any, file: str) -> Result:
         scenario=get(ours, "scenario", dict, {}),
         data=_tables(ours, "data"),
         code=get(ours, "code", dict, {}),
-        baselines={name: DEFAULTS | own for name, own in _tables(ours, "baselines").items()},
+        baselines={
+            name: checked_settings(own, name) for name, own in _tables(ours, "baselines").items()
+        },
     )
 
 
 def _own_case(entry: Any, cells: dict[str, Any]) -> CaseResult:
     name, params = get(entry, "name", str), get(entry, "params", dict)
-    if not all(isinstance(value, int | float | str) for value in params.values()):
-        raise Malformed(f"the settings of {name} are not plain values")
     stats = None if "status" in entry else get(entry, "stats", dict)
     times = get(entry, "trials", list, []) if stats is None else get(stats, "data", list, [])
     return CaseResult(
         id=name,
         workload=get(params, "workload", str),
-        settings=DEFAULTS | {key: value for key, value in params.items() if key != "workload"},
+        settings=checked_settings({k: v for k, v in params.items() if k != "workload"}, name),
         status=get(entry, "status", str, "ok"),
         reason=get(entry, "reason", str, "") or None,
         seconds=None if stats is None else time_of(stats.get("median"), name),
         trials=tuple(time_of(time, name) for time in times),
-        readings=get(entry, "extra_info", dict, {}),
+        readings=checked_readings(get(entry, "extra_info", dict, {}), name),
         cell=cells.get(name, {}),
     )
 
