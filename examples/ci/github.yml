@@ -16,19 +16,20 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0
+          fetch-depth: 2  # the merge commit and its parents
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install -r requirements.txt  # which lists trainsweep, by its git URL
+      # The checkout is the pull request merged into its target. HEAD^1 is that target, which can
+      # be newer than the event's base.sha.
       - name: Gate
         env:
-          BASE: ${{ github.event.pull_request.base.sha }}
           DEVICE: ${{ matrix.device }}
         run: >
-          trainsweep gate --against "$BASE" speed.toml --device "$DEVICE"
+          trainsweep gate --against HEAD^1 speed.toml --device "$DEVICE"
           --format markdown --junit speed/junit.xml --out speed >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: speed-${{ matrix.device }}

@@ -7,8 +7,11 @@
     GIT_DEPTH: "0"
   script:
     - pip install -r requirements.txt  # which lists trainsweep, by its git URL
+    # A merged results pipeline checks out a merge into the target's commit. Other pipelines check
+    # out the branch itself, and leave the first variable empty.
+    - BASE="${CI_MERGE_REQUEST_TARGET_BRANCH_SHA:-$CI_MERGE_REQUEST_DIFF_BASE_SHA}"
     - >
-      trainsweep gate --against "$CI_MERGE_REQUEST_DIFF_BASE_SHA" speed.toml --device "$DEVICE"
+      trainsweep gate --against "$BASE" speed.toml --device "$DEVICE"
       --junit speed/junit.xml --out speed
   artifacts:
     when: always

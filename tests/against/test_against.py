@@ -1,13 +1,17 @@
 """`gate --against`, on real repositories."""
 
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import trainsweep
-from tests.support.commands import ENVIRONMENT, call, spawn
+from tests.support.commands import ENVIRONMENT, call, spawn, start, wait_until
+from trainsweep import suite
 from trainsweep.against.checkout import Repository
 
 WORKLOAD = """
@@ -168,3 +172,40 @@ def test_a_side_neither_reads_nor_writes_the_working_trees_changes(tmp_path, cod
     done = spawn("-c", IN_THE_COPY, *sides, code, cwd=sides[0], command=[sys.executable])
     assert printed in done.stdout, done.stderr
     assert snapshot(sides[0]) == before
+
+
+def test_a_closed_terminal_leaves_no_copies(repository, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    arguments = "gate", "--against=main", "smoke", "--setup=touch begun && exec sleep 60"
+    default = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    with start(*arguments, cwd=repository, env={"TMPDIR": str(scratch)}, **default) as gate:
+        assert wait_until(lambda: list(scratch.glob("*/old/begun")))
+        gate.send_signal(signal.SIGHUP)
+        gate.communicate(timeout=60)
+    assert (gate.returncode, list(scratch.glob("trainsweep-*"))) == (129, [])
+
+
+@pytest.mark.parametrize(
+    ("service", "merged"), [("github", True), ("gitlab", True), ("gitlab", False)]
+)
+def test_the_ci_examples_compare_with_the_commit_that_the_checkout_builds_on(
+    repository, service, merged
+):
+    fork = git(repository, "rev-parse", "HEAD").strip()
+    git(repository, "switch", "-qc", "feature")
+    git(repository, "commit", "-qm", "Theirs", "--allow-empty")
+    target = ""
+    if merged:
+        git(repository, "switch", "-q", "main")
+        git(repository, "commit", "-qm", "Main moves on", "--allow-empty")
+        target = git(repository, "rev-parse", "HEAD").strip()
+        git(repository, "merge", "-q", "--no-edit", "--no-ff", "feature")
+    text = (suite.ROOT / "examples" / "ci" / f"{service}.yml").read_text()
+    script = [*re.findall(r"- (BASE=.*)", text), f"echo {re.search(r'--against ([^ ]+)', text)[1]}"]
+    variables = {
+        "CI_MERGE_REQUEST_DIFF_BASE_SHA": fork,
+        "CI_MERGE_REQUEST_TARGET_BRANCH_SHA": target,
+    }
+    ref = subprocess.check_output(["sh", "-c", "\n".join(script)], env=os.environ | variables)
+    assert Repository(repository).commit_of(ref.decode().strip()) == (target or fork)

@@ -174,6 +174,12 @@ def test_junit_keeps_names_as_text(gate, tmp_path):
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     assert "<&" in suite[1].get("name")
     assert suite[1][0].get("message").startswith("regressed, time +100.0%")
+    assert suite[1][0].text.startswith("regressed, time +100.0%")  # all that GitLab shows
+
+
+def test_a_missing_baseline_gets_its_remedy(tmp_path):
+    done = call("gate", "no base.json", save(tmp_path / "new.json", steady(100)))
+    assert (done.returncode, "--repeats 8 --out 'no base.json'" in done.stderr) == (2, True)
 
 
 def test_other_projects_files_fall_back_to_the_threshold(shared_data):

@@ -58,7 +58,7 @@ def gate(
     from trainsweep.report import blocks, export
     from trainsweep.report import gate as report
     from trainsweep.result.files import require_writable, strict_json, write_text
-    from trainsweep.result.read import read_results
+    from trainsweep.result.read import read_baselines, read_results
 
     rules = analysis.Rules(
         threshold=None if threshold is None else checked(percentage, threshold, "--threshold"),
@@ -76,7 +76,7 @@ def gate(
                 "--setup, --out, --set, --data, --device, --repeats and --whole-epochs need"
                 " --against."
             )
-        found = analysis.gate(read_results(arguments[:1]), read_results(arguments[1:]), rules)
+        found = analysis.gate(read_baselines(arguments[0]), read_results(arguments[1:]), rules)
     else:
         from trainsweep.against.compare import compare_to_ref
         from trainsweep.run.request import Request

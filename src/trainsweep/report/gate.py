@@ -169,6 +169,8 @@ def junit(gate: Gate, *, strict: bool) -> str:
             ]
             message = printable(", ".join([judged.verdict, *changes]))
             tag = "failure" if judged.verdict in failing else "skipped"
-            SubElement(case, tag, message=message).text = printable(explanation(judged, gate.unit))
+            # GitLab shows only the text, and other viewers lead with the message.
+            text = f"{message}. {printable(explanation(judged, gate.unit))}".strip()
+            SubElement(case, tag, message=message).text = text
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
