@@ -5,9 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 
@@ -93,7 +91,7 @@ def digest(batch: Any, depth: int = 3) -> str:
         if isinstance(leaf, Tensor):
             flat = leaf.detach().to_dense().cpu().flatten().contiguous()
             hashed.update(flat.clone().view(torch.uint8).numpy().tobytes())
-        elif isinstance(leaf, np.ndarray | np.generic | Image.Image):
+        elif hasattr(leaf, "tobytes"):  # an array, or an image
             hashed.update(leaf.tobytes())
         elif leaf is None or isinstance(leaf, str | bytes | int | float) or is_text(leaf):
             hashed.update(repr(leaf).encode())

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from trainsweep.errors import InputError
 from trainsweep.training.batches import to_device
+from trainsweep.training.counts import ATTENTION_ON_CPU
 from trainsweep.training.objective import Objective
 from trainsweep.training.reading import read_example
 from trainsweep.training.workload import Workload
@@ -32,21 +33,8 @@ def example_batch(workload: Workload, count: int, device: torch.device) -> tuple
 
 def count_flops(objective: Objective, batch: Any, samples: int) -> Flops:
     """Count FLOPs in one forward and backward pass, which changes gradients and buffers."""
-    aten = torch.ops.aten
-    attention_on_cpu = {  # torch knows only the CUDA kernels
-        aten._scaled_dot_product_flash_attention_for_cpu: _attention_forward,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
-    }
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=attention_on_cpu) as counter:
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=ATTENTION_ON_CPU) as counter:
         loss = objective(batch)
         forward = counter.get_total_flops()
         loss.backward()
     return Flops(forward / samples, (counter.get_total_flops() - forward) / samples)
-
-
-def _attention_forward(*shapes: Any, **_: Any) -> int:
-    return int(flop_counter.sdpa_flop_count(*shapes[:3]))
-
-
-def _attention_backward(*shapes: Any, **_: Any) -> int:
-    return int(flop_counter.sdpa_backward_flop_count(*shapes[:4]))

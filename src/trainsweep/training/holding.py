@@ -1,17 +1,16 @@
 """Reading a whole data set once, after checking that a copy can stand in for its loader."""
 
 import itertools
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from trainsweep.errors import InputError, Unsupported
-from trainsweep.training.batches import digest, is_text, leaves, map_leaves
+from trainsweep.training.batches import digest
+from trainsweep.training.columns import CHUNK_SAMPLES, FREE_MEMORY_SHARE, bytes_in, stack_columns
 from trainsweep.training.derived.workloads import has_raw_data
 from trainsweep.training.feeds import Source
 from trainsweep.training.preparation import free_memory
@@ -21,20 +20,6 @@ from trainsweep.training.sampling import epoch_followers
 from trainsweep.training.workload import is_stream, length
 
 _PROBED_SAMPLES = 64
-_CHUNK_SAMPLES = 1024
-_FREE_MEMORY_SHARE = 0.8  # the model, its gradients and its activations need the rest
-
-
-class Ragged(Exception):
-    """The samples do not stack into one tensor for each field."""
-
-
-class Text(list[str]):
-    """A column of strings."""
-
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-        """What a batch holds them in."""
 
 
 def held_size(source: Source) -> int:
@@ -69,7 +54,7 @@ def probe(source: Source, size: int) -> list[Any]:
         backwards = [digest(sample) for sample in _read(source, indices[::-1])]
         if not first == alone == backwards[::-1]:
             _refuse_whole_batches()
-    _require_room(source.device, size * sum(map(_bytes, leaves(samples))) / len(samples))
+    _require_room(source.device, size * bytes_in(samples) / len(samples))
     return samples
 
 
@@ -81,12 +66,12 @@ def require_no_draws(source: Source, before: dict[str, bytes]) -> None:
 def read_chunks(source: Source, size: int) -> Iterator[list[Any]]:
     """Yield all the samples, many at a time."""
     if not is_stream(source.dataset):
-        for begin in range(0, size, _CHUNK_SAMPLES):
-            yield _read(source, range(size)[begin : begin + _CHUNK_SAMPLES])
+        for begin in range(0, size, CHUNK_SAMPLES):
+            yield _read(source, range(size)[begin : begin + CHUNK_SAMPLES])
         return
     stream, steps = iter(source.dataset), source.workload.steps_per_epoch
     wanted = itertools.islice(stream, size)
-    while chunk := list(itertools.islice(wanted, _CHUNK_SAMPLES)):
+    while chunk := list(itertools.islice(wanted, CHUNK_SAMPLES)):
         yield chunk
     if not steps or size < steps * source.batch_size:  # then the loader would read on
         dropped = source.batch_size - 1 if source.workload.drop_last else 0
@@ -102,42 +87,7 @@ def read_columns(source: Source, size: int) -> tuple[Any, list[Any]]:
     if type(source.dataset) is TensorDataset:
         whole = [column.to(source.device).contiguous() for column in source.dataset.tensors]
         return [None] * len(whole), whole
-    template, columns, filled, layouts = None, list[Any](), 0, set()
-    for chunk in read_chunks(source, size):
-        # Among mixed types, such as 1 and 0.5, a batch's dtype depends on which samples it has.
-        layouts |= set(map(_layout, chunk))
-        if len(layouts) > 1:
-            raise Ragged
-        try:
-            batch = source.collate(chunk)
-        except RuntimeError as error:
-            raise Ragged from error
-        fields = leaves(batch)
-        if not all(isinstance(field, Tensor) or is_text(field) for field in fields):
-            raise Ragged
-        if not filled:
-            template = map_leaves(batch, lambda _: None)
-            columns = [
-                f.new_empty((size, *f.shape[1:]), device=source.device)
-                if isinstance(f, Tensor)
-                else Text(type(f))
-                for f in fields
-            ]
-        for column, field in zip(columns, fields, strict=True):
-            column[filled : filled + len(chunk)] = field
-        filled += len(chunk)
-    return template, [c[:filled] if isinstance(c, Tensor) else c for c in columns]
-
-
-def _layout(sample: Any) -> Any:
-    """A sample's nesting, types and shapes, without its values."""
-    if isinstance(sample, Tensor | np.ndarray):
-        return sample.dtype, sample.shape
-    if isinstance(sample, tuple | list):
-        return type(sample), *map(_layout, sample)
-    if isinstance(sample, Mapping):
-        return type(sample), *sample, *map(_layout, sample.values())
-    return type(sample)
+    return stack_columns(read_chunks(source, size), size, source.device)
 
 
 def _read(source: Source, indices: Sequence[int]) -> list[Any]:
@@ -171,15 +121,9 @@ def _refuse_random(source: Source, cause: str) -> NoReturn:
 
 def _require_room(device: torch.device, needed: float) -> None:
     free = free_memory(device)
-    if needed > free * _FREE_MEMORY_SHARE:
+    if needed > free * FREE_MEMORY_SHARE:
         raise Unsupported(
             f"The data set does not fit on the device: it needs about {needed / 2**30:,.1f} GiB,"
             f" and {free / 2**30:,.1f} GiB are free, of which training needs a share. Keep"
             ' data_on = "cpu", or hold it as bytes with transform_on = "device".'
         )
-
-
-def _bytes(leaf: Any) -> int:
-    if isinstance(leaf, Tensor):
-        return leaf.numel() * leaf.element_size()
-    return int(getattr(leaf, "nbytes", sys.getsizeof(leaf)))

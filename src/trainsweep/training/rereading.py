@@ -67,7 +67,8 @@ def _read_twice(source: Source, seed: int, sender: Connection) -> None:
 def _samples(source: Source, seed: int, skip: int = 0) -> Iterator[Any]:
     """Reads samples one by one. The seed decides which."""
     if is_stream(dataset := source.dataset):
-        return iter(dataset)
+        samples: Iterator[Any] = iter(dataset)
+        return samples
     keys = source.order(len(dataset)).indices(Pass(0))
     chosen = keys[np.random.default_rng(seed).permutation(len(keys))[skip : skip + _SAMPLES]]
     return (fetch(dataset, [key]) for key in chosen.tolist())

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,11 @@ from trainsweep.errors import InputError, Unsupported
 from trainsweep.training import holding
 from trainsweep.training.batches import (
     channels_last,
-    leaves,
     map_leaves,
     tensors,
     to_device,
-    with_leaves,
 )
+from trainsweep.training.columns import Ragged, nested_batches
 from trainsweep.training.derived.operations import BatchTransform
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Order, Pass
@@ -40,7 +39,7 @@ def resident_feed(source: Source) -> Feed:
     probed, before = holding.probe(source, size), generator_states()
     feed: Feed | None = None
     if source.workload.collate is None:
-        with contextlib.suppress(holding.Ragged):
+        with contextlib.suppress(Ragged):
             feed = _ColumnFeed(source, size)
     if feed is None and source.device.type == "cuda" and not tensors(probed):
         raise Unsupported(
@@ -129,24 +128,6 @@ class _ColumnFeed(Feed):
         # A derived transform is fastest on channels first, and the learner lays out its result.
         derived = isinstance(self.source.workload.batch_transform, BatchTransform)
         return channels_last(rows) if self.source.settings.channels_last and not derived else rows
-
-
-def nested_batches(template: Any, columns: Sequence[Sequence[Any]]) -> Iterator[Any]:
-    """A batch for each entry of the columns. Plain containers take no Python call to build."""
-    remaining = iter(columns)
-
-    def build(node: Any) -> Iterator[Any]:
-        if node is None:
-            return iter(next(remaining))
-        if type(node) in (list, tuple) and node:
-            return map(type(node), zip(*map(build, node), strict=True))
-        if type(node) is dict and node:
-            values = zip(*map(build, node.values()), strict=True)
-            return map(dict, map(zip, itertools.repeat(node), values))
-        own = [next(remaining) for _ in leaves(node)]
-        return (with_leaves(node, [c[n] for c in own]) for n in range(len(columns[0])))
-
-    return build(template)
 
 
 def _to_device_without_waiting(indices: NDArray[np.int64], device: torch.device) -> Tensor:

@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from trainsweep.plan.settings import Settings
-from trainsweep.training.batches import digest
+from trainsweep.training.batches import digest, leaves
 from trainsweep.training.checks.batches import (
-    EPOCHS,
     MakeLoop,
-    as_rows,
     delivered,
     remedy_for,
 )
 from trainsweep.training.checks.fields import REPEATED_DRAWS, SURE, moments
 from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.training.checks.reads import EPOCHS, SPLIT_STREAM, as_rows
 from trainsweep.training.order import Pass
 from trainsweep.training.workload import Workload, length
 
 _SECONDS = 4.0, 0.5  # for the first epoch, and for the start of the second
 _KEPT_SAMPLES = 4096
-_SPLIT = "Split the stream among the workers, by torch.utils.data.get_worker_info()."
 _PACKING = " If each worker packs its own share into blocks, pack before splitting."
 
 
@@ -72,7 +70,9 @@ def compare_streams(
         found.samples > size + slack or (found.is_whole and found.samples < wanted.samples - slack)
     ):
         count = f"{found.samples:,}" if found.is_whole else f"at least {found.samples:,}"
-        raise Differs(f"An epoch gives it {count} samples, and the baseline {size:,}. {_SPLIT}")
+        raise Differs(
+            f"An epoch gives it {count} samples, and the baseline {size:,}. {SPLIT_STREAM}"
+        )
     chance = max(SURE * math.sqrt(wanted.repeated_share / len(wanted.hashes)), 0.05)
     if (
         other_workers
@@ -80,7 +80,8 @@ def compare_streams(
         and len(wanted.hashes) >= len(found.hashes) / 2
     ):
         raise Differs(
-            f"{found.repeated_share:.0%} of its samples are repeats. {_SPLIT} {REPEATED_DRAWS}"
+            f"{found.repeated_share:.0%} of its samples are repeats."
+            f" {SPLIT_STREAM} {REPEATED_DRAWS}"
         )
     if _begins_alike(found, found_next) and not _begins_alike(wanted, wanted_next):
         raise Differs(f"Each epoch repeats the same random draws. {REPEATED_DRAWS}")
@@ -136,7 +137,10 @@ def _read(workload: Workload, settings: Settings, make: MakeLoop, hash_early: bo
             deadline = deadline or time.monotonic() + seconds
             epoch.samples += count
             if len(epoch.hashes) < _KEPT_SAMPLES or number == 0:
-                rows = [as_rows(leaf, count).expand(count, -1) for leaf in delivered(loop, batch)]
+                rows = [
+                    as_rows(leaf, count).expand(count, -1)
+                    for leaf in leaves(delivered(loop, batch))
+                ]
                 epoch.hashes += hashes or [
                     digest([field[n] for field in rows]) for n in range(count)
                 ]

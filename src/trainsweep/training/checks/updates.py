@@ -1,12 +1,9 @@
 """Compares the first updates that two settings make, from the same weights and the same samples."""
 
-import contextlib
 import copy
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +11,14 @@ from torch.utils._pytree import tree_map
 
 from trainsweep.plan.settings import Settings
 from trainsweep.training.checks.batches import MakeLoop
-from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.training.checks.dropout import without_dropout_calls, zero_dropout_rates
+from trainsweep.training.checks.finding import CannotTell
+from trainsweep.training.checks.rounding import (
+    LAYOUT_OR_DTYPE,
+    Trained,
+    precision_of,
+    require_alike,
+)
 from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.loading import seed_everything
 from trainsweep.training.order import Pass
@@ -23,14 +27,6 @@ from trainsweep.training.randomness import generator_states
 from trainsweep.training.reading import read_example
 from trainsweep.training.workload import Workload
 
-# By precision: the relative error of one operation, and how far apart the weights' movements and
-# the losses may be without a closer look. Convolutions on a card use TF32 by default.
-_PRECISIONS = {
-    "fp32": (2**-20, 0.02, 0.01),
-    "fp16": (2**-10, 0.1, 0.03),
-    "bf16": (2**-8, 0.25, 0.1),
-}
-_CLOSER_LOOK = 3.0  # times what rounding alone does to the baseline
 _SPLIT_SAMPLES, _MOST_BATCHES = 128, 8  # to try where the sides split a batch differently
 _MOST_OVERFLOWS = 16  # fp16's loss scale halves from 2**16 until an update gets through
 _UNUSED_FIELDS = (
@@ -38,28 +34,10 @@ _UNUSED_FIELDS = (
     *("steps_per_epoch", "scheduler"),
 )
 _REMEDIES = {  # by whether both sides split a batch alike
-    True: "Look for code that depends on the dtype or the memory layout.",
+    True: LAYOUT_OR_DTYPE,
     False: "If the loss is a mean over something other than the samples, such as unmasked tokens,"
     " give the workload loss_weight. Otherwise look for state that each call of it changes.",
 }
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
-
-
-@dataclass(frozen=True)
-class _Trained:
-    losses: list[float]
-    moved: Tensor
-    """How far each weight moved."""
-    is_random: bool
-
-    def apart_from(self, other: "_Trained") -> tuple[float, float]:
-        """The relative distance of the weights' movements, and that of the losses."""
-        if self.moved.shape != other.moved.shape:
-            raise Differs("It trains other parameters than the baseline. Build one model for both.")
-        scale = sum(map(abs, other.losses)) / len(other.losses) or 1
-        losses = max(abs(a - b) for a, b in zip(self.losses, other.losses, strict=True)) / scale
-        weights = float((self.moved - other.moved).norm() / other.moved.norm().clamp(min=1e-30))
-        return (weights, losses) if math.isfinite(weights + losses) else (math.inf, math.inf)
 
 
 def compare_updates(
@@ -81,7 +59,7 @@ def compare_updates(
     updates = WARM_UP_UPDATES + 1 if case.cuda_graph or baseline.cuda_graph else 2
     updates = max(updates, count // size)
 
-    def train(workload: Workload, settings: Settings, error: float = 0.0) -> _Trained:
+    def train(workload: Workload, settings: Settings, error: float = 0.0) -> Trained:
         fixed = replace(
             workload,
             dataset=_Copies(samples, size),
@@ -94,24 +72,15 @@ def compare_updates(
         return _train(fixed, replace(plain, cudnn_benchmark=False), make, updates, error)
 
     wanted, found = train(reference, baseline), train(build(case), case)
-    precision = _precision(case, baseline, on_card=next(reference.model.parameters()).is_cuda)
-    error, *limits = _PRECISIONS[precision]
+    on_card = next(reference.model.parameters()).is_cuda
+    precision = precision_of({case.amp, baseline.amp}, on_card=on_card)
     if not same_parts:  # the mean of the parts' losses is then not the batch's
         found = replace(found, losses=wanted.losses)
-    apart = found.apart_from(wanted)
-    if all(gap <= limit for gap, limit in zip(apart, limits, strict=True)):
-        return
-    # Some networks amplify rounding. How much shows if the baseline starts a rounding error away.
-    control = train(build(baseline), baseline, error).apart_from(wanted)
-    limits = [max(limit, _CLOSER_LOOK * own) for limit, own in zip(limits, control, strict=True)]
-    if any(gap > limit for gap, limit in zip(apart, limits, strict=True)):
-        losses = f" Its loss is up to {apart[1]:.0%} away." if apart[1] > limits[1] else ""
-        raise Differs(
-            f"After {updates} updates on the same samples, its weights have moved {apart[0]:.0%}"
-            f" differently from the baseline's, where rounding explains {limits[0]:.0%}.{losses}"
-            f" {_REMEDIES[same_parts]}"
-        )
-    if wanted.is_random:
+
+    def control(error: float) -> Trained:
+        return train(build(baseline), baseline, error)
+
+    if require_alike(found, wanted, control, precision, _REMEDIES[same_parts]) and wanted.is_random:
         raise CannotTell("its step draws random numbers, which hide any small difference")
 
 
@@ -133,7 +102,7 @@ class _Copies:
 
 def _train(
     workload: Workload, settings: Settings, make: MakeLoop, updates: int, error: float
-) -> _Trained:
+) -> Trained:
     loop, losses = make(workload, settings), list[float]()
     seed_everything(1 if error else 0)
     if has_lazy_modules(workload.model):
@@ -144,7 +113,8 @@ def _train(
         for weight in weights if error else ():
             weight.add_(weight * torch.randn_like(weight), alpha=error)
     start, before = _flat(weights), _generators(loop.source.device)
-    with _without_dropout(workload.model):
+    zero_dropout_rates(workload.model)
+    with without_dropout_calls():
         for _ in range(updates + _MOST_OVERFLOWS):
             skipped, workload.dataset.update = loop.skipped_updates, len(losses)
             parts = [float(loop.step(batch)) for batch in loop.batches(Pass(0))]
@@ -152,7 +122,7 @@ def _train(
                 losses.append(loop.group.mean(sum(parts) / len(parts)))
             if len(losses) == updates:
                 is_random = _generators(loop.source.device) != before
-                return _Trained(losses, _flat(weights).sub_(start), is_random)
+                return Trained(losses, _flat(weights).sub_(start).numpy(), is_random)
     raise CannotTell("fp16 overflowed at every loss scale")
 
 
@@ -163,26 +133,6 @@ def _flat(weights: list[nn.Parameter]) -> Tensor:
 def _generators(device: torch.device) -> tuple[Any, ...]:
     on_card = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
     return generator_states(), on_card
-
-
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off: its mask depends on the memory layout and on how a batch is split."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if "drop" in name and type(value) is float:  # as attention and RNNs keep their rate
-                setattr(module, name, 0.0)
-    with mock.patch.multiple(nn.functional, **dict.fromkeys(_DROPOUTS, _unchanged)):  # type: ignore[call-overload]
-        yield
-
-
-def _unchanged(input: Tensor, *_: Any, **__: Any) -> Tensor:
-    return input
-
-
-def _precision(case: Settings, baseline: Settings, on_card: bool) -> str:
-    modes = {case.amp, baseline.amp}
-    return "bf16" if "bf16" in modes else "fp16" if "fp16" in modes or on_card else "fp32"
 
 
 def _split(settings: Settings) -> tuple[Any, ...]:

@@ -1,0 +1,24 @@
+"""Turning dropout off for a check: its mask depends on the layout and on how a batch is split."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+
+
+def zero_dropout_rates(model: nn.Module) -> None:
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if "drop" in name and type(value) is float:  # as attention and RNNs keep their rate
+                setattr(module, name, 0.0)
+
+
+def without_dropout_calls() -> AbstractContextManager[Any]:
+    return mock.patch.multiple(nn.functional, **dict.fromkeys(_DROPOUTS, _unchanged))  # type: ignore[call-overload,no-any-return]
+
+
+def _unchanged(input: Tensor, *_: Any, **__: Any) -> Tensor:
+    return input

@@ -1,0 +1,75 @@
+"""Whether two trainings' first updates are further apart than their precision explains."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainsweep.training.checks.finding import Differs
+
+# By precision: the relative error of one operation, and how far apart the weights' movements and
+# the losses may be without a closer look. Convolutions on a card use TF32 by default.
+_PRECISIONS = {
+    "fp32": (2**-20, 0.02, 0.01),
+    "fp16": (2**-10, 0.1, 0.03),
+    "bf16": (2**-8, 0.25, 0.1),
+}
+_CLOSER_LOOK = 3.0  # times what rounding alone does to the baseline
+LAYOUT_OR_DTYPE = "Look for code that depends on the dtype or the memory layout."
+
+
+@dataclass(frozen=True)
+class Trained:
+    losses: list[float]
+    moved: NDArray[Any]
+    """How far each weight moved."""
+    is_random: bool
+
+    def apart_from(self, other: "Trained") -> tuple[float, float]:
+        """The relative distance of the weights' movements, and that of the losses."""
+        if self.moved.shape != other.moved.shape:
+            raise Differs("It trains other parameters than the baseline. Build one model for both.")
+        scale = sum(map(abs, other.losses)) / len(other.losses) or 1
+        losses = max(abs(a - b) for a, b in zip(self.losses, other.losses, strict=True)) / scale
+        weights = _norm(self.moved - other.moved) / max(_norm(other.moved), 1e-30)
+        return (weights, losses) if math.isfinite(weights + losses) else (math.inf, math.inf)
+
+
+def _norm(values: NDArray[Any]) -> float:
+    return float(np.sqrt(np.square(values).sum(dtype=np.float64)))
+
+
+def precision_of(modes: set[str], *, on_card: bool) -> str:
+    """The coarsest of these values of `amp`."""
+    return "bf16" if "bf16" in modes else "fp16" if "fp16" in modes or on_card else "fp32"
+
+
+def require_alike(
+    found: Trained,
+    wanted: Trained,
+    control: Callable[[float], Trained],
+    precision: str,
+    remedy: str,
+) -> bool:
+    """Raise `Differs` if they are too far apart. Returns whether that took a closer look.
+
+    `control` trains the baseline from weights that are off by this relative error.
+    """
+    error, *limits = _PRECISIONS[precision]
+    apart = found.apart_from(wanted)
+    if all(gap <= limit for gap, limit in zip(apart, limits, strict=True)):
+        return False
+    # Some networks amplify rounding. How much shows if the baseline starts a rounding error away.
+    amplified = control(error).apart_from(wanted)
+    limits = [max(limit, _CLOSER_LOOK * own) for limit, own in zip(limits, amplified, strict=True)]
+    if any(gap > limit for gap, limit in zip(apart, limits, strict=True)):
+        losses = f" Its loss is up to {apart[1]:.0%} away." if apart[1] > limits[1] else ""
+        raise Differs(
+            f"After {len(found.losses)} updates on the same samples, its weights have moved"
+            f" {apart[0]:.0%} differently from the baseline's, where rounding explains"
+            f" {limits[0]:.0%}.{losses} {remedy}"
+        )
+    return True
