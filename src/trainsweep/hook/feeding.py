@@ -1,0 +1,116 @@
+"""Applying settings to a program's training loader. Its own sampler still decides the order."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable
+
+import torch
+from torch.utils.data import BatchSampler, IterableDataset
+
+from trainsweep.errors import Unsupported
+from trainsweep.hook.loaders import Pass, Record, batch_samplers
+from trainsweep.hook.observer import Observer
+
+if TYPE_CHECKING:
+    from trainsweep.hook.resident import Feed
+
+WORKER_SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+FEED_SETTINGS = ("transform_on", "data_on", "reuse_batch")
+_USUAL = {"transform_on": "cpu", "data_on": "cpu", "reuse_batch": False}
+
+Opener = Callable[[Callable[[Any], Any]], Any]
+"""Given `DataLoader.__iter__`, it starts a pass."""
+
+
+class LoaderSettings:
+    """A loader is known to be the training's only once it has been used, so the first is a guess.
+
+    A guess that proves wrong is undone.
+    """
+
+    def __init__(self, observer: Observer, wanted: dict[str, Any]) -> None:
+        self._observer, self._wanted = observer, wanted
+        self._workers = {key: wanted[key] for key in WORKER_SETTINGS if key in wanted}
+        self._feed = {k: wanted[k] for k in FEED_SETTINGS if wanted.get(k, _USUAL[k]) != _USUAL[k]}
+        self.feeds: dict[Record, Feed] = {}
+        self.refusals: dict[Record, str] = {}
+        """Why a loader keeps its own way of reading."""
+
+    def in_use(self, record: Record) -> dict[str, Any]:
+        return {**_USUAL, **(self._feed if record in self.feeds else {})}
+
+    def resize(self, loader: Any) -> None:
+        """Set the batch size, before the program can ask for the loader's length."""
+        if "batch_size" not in self._wanted:
+            return
+        record = self._observer.loaders.record_of(loader)
+        size = (
+            self._wanted["batch_size"] if self._is_trainings(loader, record, surely=True) else None
+        )
+        chain = list(batch_samplers(loader))
+        if (
+            chain
+            and type(chain[-1]) is BatchSampler
+            and (size := size or record.settings["batch_size"])
+        ):
+            for holder in (loader, *chain):
+                if isinstance(vars(holder).get("batch_size"), int):
+                    vars(holder)["batch_size"] = size
+
+    def prepare(self, current: Pass) -> Opener | None:
+        """Set the loader up for a pass. Returns what starts it, unless that is as usual."""
+        loader, record = current.loader, current.record
+        self.resize(loader)
+        if not self._workers and not self._feed:
+            return None
+        # Workers change what a stream gives, so there a guess must be a good one.
+        if not self._is_trainings(loader, record, isinstance(loader.dataset, IterableDataset)):
+            if self._workers and not record.trains:
+                set_workers(loader, {key: record.settings[key] for key in WORKER_SETTINGS})
+            self.feeds.pop(record, None)
+            return None
+        set_workers(loader, self._workers)
+        if feed := self._feed_for(loader, record):
+            current.finish = feed.finish
+            return lambda start: feed.start(loader, start)
+        if loader._iterator is not None and not record.settings["persistent_workers"]:
+            # New workers would draw their seed here, and the next shuffle follows from that draw.
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        return None
+
+    def _feed_for(self, loader: Any, record: Record) -> Feed | None:
+        if not self._feed or record in self.refusals:
+            return None
+        try:
+            from trainsweep.hook.resident import make_feed
+
+            if record not in self.feeds:
+                self.feeds[record] = make_feed(loader, self._feed, self._observer)
+            self.feeds[record].require_current(loader)
+        except Exception as error:
+            known = isinstance(error, Unsupported)
+            self.refusals[record] = str(error) if known else f"{type(error).__name__}: {error}"
+            self.feeds.pop(record, None)
+        return self.feeds.get(record)
+
+    def _is_trainings(self, loader: Any, record: Record, surely: bool) -> bool:
+        feeding = self._observer.feeding
+        if feeding is not None:
+            rebuilt = record.place == feeding.record.place and record.size == feeding.record.size
+            return record.trains or (rebuilt and not record.batches and feeding.spent)
+        if surely:
+            return self._observer.loaders.is_likeliest(loader)
+        return torch.is_grad_enabled()
+
+
+def set_workers(loader: Any, changes: dict[str, Any]) -> None:
+    before = {key: getattr(loader, key) for key in WORKER_SETTINGS}
+    after = {**before, **changes}
+    if after["num_workers"]:
+        after["prefetch_factor"] = after["prefetch_factor"] or 2
+    else:
+        after.update(prefetch_factor=None, persistent_workers=False)
+    if changes and after != before:
+        vars(loader).update(after, _iterator=None)
+        if not after["num_workers"]:
+            loader.timeout = 0

@@ -1,0 +1,284 @@
+"""Finding the training in a program, from its calls into torch.
+
+A step is an update by the first optimizer or, in a program that has none, a backward pass.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable
+
+import torch
+
+from trainsweep.hook import phases
+from trainsweep.hook.link import Link, Orders, Tick
+from trainsweep.hook.loaders import Loaders, Pass, first_tensor
+from trainsweep.hook.places import Place, users_line
+from trainsweep.hook.ticks import TICK_SECONDS, Stamped, Ticks
+
+if TYPE_CHECKING:
+    from trainsweep.hook.errands import Errand
+
+_LAST_LOSSES = 10
+_UPDATES_TO_TAKE_OVER = 8  # by another optimizer, with none by the first
+_PASSES_TO_IGNORE_OPTIMIZERS = 256  # backward ones, with no update
+_PAUSE_SECONDS, _PAUSE_STEPS = 0.02, 3
+_TOKEN_TYPES = (torch.int32, torch.int64)
+
+
+@dataclass(eq=False)
+class Model:
+    """A module with parameters that the program calls directly."""
+
+    module: weakref.ref[Any]
+    place: Place | None
+    trains: bool = False
+    call: Callable[..., Any] | None = None
+    """What runs in its place, where a setting needs that."""
+
+
+class Observer:
+    errand: Errand
+
+    def __init__(self, link: Link, orders: Orders) -> None:
+        self.link, self.orders = link, orders
+        self.phases, self.loaders, self.ticks = phases.Phases(), Loaders(), Ticks(link)
+        self.thread = threading.get_ident()
+        self.inside = False
+        """Whether the training thread is within a call that is observed as a whole."""
+        self.nested: Callable[..., Any] | None = None
+        """Where it is set, it makes the calls of modules within that."""
+        self.driven = False
+        """Whether the program reports its steps itself."""
+        self.steps = self.samples = self.rows = self.tokens = self.batches = self.backwards = 0
+        self.models: dict[int, Model] = {}
+        self.optimizers: list[tuple[weakref.ref[Any], Place | None]] = []
+        self.lead: Model | None = None
+        """The first model to be trained, whose input is counted."""
+        self.feeding: Pass | None = None
+        """The latest pass of the first training loader."""
+        self.losses: deque[list[torch.Tensor]] = deque([[]], maxlen=_LAST_LOSSES + 1)
+        """Those of each of the last steps, and then of the one that is under way."""
+        self.stepping = 0
+        self._pending: list[Pass] = []
+        self._pending_rows = self._pending_tokens = 0
+        self._evaluated: Pass | None = None
+        self._resumed: Stamped | None = None
+        self._leader: int | None = None
+        self._by_others = self._fed_at = self._pass_steps = 0
+        self._step_end = self._step_wait = self._usual_step = self._next_tick = self._next_beat = (
+            0.0
+        )
+
+    def begin_pass(self, current: Pass, seconds: float) -> None:
+        """A loader has been started, which took these seconds of undecided time."""
+        current.pending_seconds = current.start_seconds = seconds
+        current.record.wait_seconds += seconds
+        current.record.first = current.record.first or self.phases.now - seconds
+
+    def batch_arrived(self, current: Pass, samples: int, seconds: float) -> None:
+        record = current.record
+        if self._evaluated is not None:
+            self._set_aside(self._evaluated)
+        if not current.delivered:
+            current.first_samples = samples
+            current.start_seconds += seconds
+        current.delivered += 1
+        current.pending_samples += samples
+        current.pending_batches += 1
+        current.pending_seconds += seconds
+        record.batches += 1
+        record.wait_seconds += seconds
+        record.last = self.phases.now
+        if current in self._pending:
+            self._pending.remove(current)
+        self._pending.append(current)
+        if len(self._pending) > 16:  # no step follows, as in a program that only reads data
+            self._set_aside(self._pending[0])
+        self.beat()
+
+    def pass_ended(self, current: Pass, seconds: float) -> None:
+        current.spent = True
+        current.record.wait_seconds += seconds
+        current.record.last = self.phases.now
+        trained = current.record.trains and current.began is None
+        self.phases.decide(seconds, phases.DATA if trained else phases.VALIDATION)
+        if current is self._evaluated:
+            self._set_aside(current)
+        if current is self.feeding and not current.pending_batches:
+            self._tick("spent")
+
+    def model_of(self, module: Any) -> Model | None:
+        """What is known of a module that the program calls. None if it has no parameters."""
+        key = id(module)
+        if (model := self.models.get(key)) is not None:
+            return model
+        if not isinstance(module, torch.nn.Module) or next(module.parameters(), None) is None:
+            return None
+        reference = weakref.ref(module, lambda _: self.models.pop(key, None))
+        model = self.models[key] = Model(reference, users_line())
+        self.errand.found_model(model, module)
+        return model
+
+    def begin_forward(self, model: Model, module: Any, inputs: tuple[Any, Any]) -> bool:
+        """Note a call of a model. Returns whether it is part of a validation."""
+        latest = self._pending[-1] if self._pending else None
+        other_data = latest is not None and self.feeding is not None and not latest.record.trains
+        learns = torch.is_grad_enabled() and (module.training or not other_data)
+        if learns and (model.trains or any(p.requires_grad for p in module.parameters())):
+            self._note_training(model, inputs)
+            return False
+        self._evaluated = latest
+        if not (other_data or self.phases.validating or (model.trains and not module.training)):
+            return False  # a teacher, for one
+        self.phases.switch(self.phases.current)
+        if not self.phases.validating and self.steps:
+            if other_data and latest and latest.began:  # it began with its loader
+                self.ticks.add((latest.began[0]._replace(kind="validation"), latest.began[1]))
+            else:
+                self._tick("validation")
+        self.phases.go_on_validating()
+        self.beat()
+        return True
+
+    def _note_training(self, model: Model, inputs: tuple[Any, Any]) -> None:
+        model.trains, self._evaluated = True, None
+        if self.lead is None or self.lead.module() is None:
+            self.lead = model
+            self.link.send("training")
+        if self.phases.validating:
+            self.phases.validating = False
+            self._resumed = self.stamp("resume")
+        if model is self.lead and (tensor := first_tensor(inputs)) is not None:
+            self._pending_rows += tensor.shape[0]
+            if tensor.dtype in _TOKEN_TYPES and tensor.dim() > 1:
+                self._pending_tokens += tensor.numel()
+
+    def begin_backward(self, loss: Any) -> None:
+        """Count what has arrived since the last backward pass as trained on."""
+        self.thread = threading.get_ident()
+        self.phases.validating = False
+        pending, began, self._evaluated = self._pending, self._resumed, None
+        for current in pending[:-1]:
+            if current.spent and not current.record.trains:
+                self._set_aside(current)
+        for current in pending:
+            current.record.trains = True
+            if self.feeding is None or current.record is self.feeding.record or self.steps_unfed:
+                if current is not self.feeding:
+                    began, self._pass_steps = current.began or began, 0
+                self.feeding = current
+            samples, batches, seconds = current.take_pending()
+            current.began = None
+            self.samples += samples
+            self.batches += batches if current is self.feeding else 0
+            self._fed_at = self.steps
+            self.phases.decide(seconds, phases.DATA)
+        if began is not None:
+            self.ticks.add(began)
+            self._step_end, self._step_wait = began[0].seconds, began[0].phases[phases.DATA]
+        self._pending, self._resumed = [], None
+        self.rows += self._pending_rows
+        self.tokens += self._pending_tokens
+        self._pending_rows = self._pending_tokens = 0
+        self.backwards += 1
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and len(self.losses[-1]) < 1024:
+            self.losses[-1].append(loss.detach())
+
+    def end_backward(self) -> None:
+        by_hand = not self.optimizers or self.backwards > _PASSES_TO_IGNORE_OPTIMIZERS
+        if self._leader is None and by_hand and not self.driven and not self.stepping:
+            self.end_step()
+        else:
+            self.beat()
+
+    def end_update(self, optimizer: Any) -> None:
+        self._by_others += 1
+        if self._leader in (None, id(optimizer)) or self._by_others > _UPDATES_TO_TAKE_OVER:
+            self._leader, self._by_others = id(optimizer), 0
+            if not self.driven:
+                self.end_step()
+
+    def optimizer_built(self, optimizer: Any) -> None:
+        self.optimizers = [known for known in self.optimizers if known[0]() is not None]
+        self.optimizers.append((weakref.ref(optimizer), users_line(builder_of=optimizer)))
+        if self._leader is not None:  # a new phase of training may have a new one
+            self._by_others = _UPDATES_TO_TAKE_OVER
+
+    def end_step(self) -> None:
+        self.steps += 1
+        self._pass_steps += 1
+        self.losses.append([])
+        now, waited, feeding = self.phases.now, self.phases.seconds[phases.DATA], self.feeding
+        own = now - self._step_end - (waited - self._step_wait)
+        self._step_end, self._step_wait = now, waited
+        usual = self._usual_step or own
+        self._usual_step = min(own, 1.1 * usual)
+        if feeding is not None and self._ends(feeding):
+            self._tick("last")
+        elif own > _PAUSE_SECONDS and own > _PAUSE_STEPS * usual:
+            self._tick("pause")
+        elif now >= self._next_tick and self._ends_burst(feeding):
+            self._tick("step")
+        self.errand.after_step()
+        self.beat()
+
+    @property
+    def steps_unfed(self) -> int:
+        spent = self.feeding is not None and self.feeding.spent
+        return max(self.steps - self._fed_at - 1, 0) if spent else 0
+
+    def _ends(self, feeding: Pass) -> bool:
+        return (feeding.spent or feeding.delivered == feeding.length) and self.steps_unfed < 2
+
+    def _ends_burst(self, feeding: Pass | None) -> bool:
+        """Workers that the loop waits for deliver in bursts, and a window must span whole ones."""
+        latest = self.ticks.latest
+        if (
+            feeding is None
+            or latest is None
+            or self._pass_steps % (feeding.loader.num_workers or 1) == 0
+        ):
+            return True
+        waited = self.phases.seconds[phases.DATA] - latest.phases[phases.DATA]
+        return waited < 0.05 * (self.phases.now - latest.seconds)
+
+    def stamp(self, kind: str) -> Stamped:
+        totals = self.phases.totals()
+        counts = self.steps, self.samples, self.rows, self.tokens, self.steps_unfed
+        return self.ticks.stamp(Tick(kind, self.phases.now, *counts, compiled_graphs(), totals))
+
+    def _tick(self, kind: str) -> None:
+        self.ticks.add(self.stamp(kind))
+        self._next_tick = self.phases.now + TICK_SECONDS
+        self.ticks.send(self.phases.now)
+
+    def beat(self) -> None:
+        """Do what is due now and then. Any sign of life in the training thread calls this."""
+        now = self.phases.now
+        if self.ticks.waiting:
+            self.ticks.send(now)
+        if now >= self._next_beat:
+            self._next_beat = now + TICK_SECONDS
+            self.errand.now_and_then()
+
+    def at_exit(self) -> None:
+        if self.steps:
+            self.ticks.send(self.phases.now, finally_=True)
+        self.errand.at_exit()
+
+    def _set_aside(self, current: Pass) -> None:
+        """Count a pass's waiting batches as not trained on."""
+        self._evaluated = None
+        self.phases.decide(current.take_pending()[2], phases.VALIDATION)
+        if current in self._pending:
+            self._pending.remove(current)
+
+
+def compiled_graphs() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters["stats"]["unique_graphs"]) if "stats" in counters else 0

@@ -1,0 +1,319 @@
+"""The wrappers around torch's own functions, through which the observer sees a program.
+
+A fault in the observer switches it off, and never reaches the program. Profiles read the phase of
+a stack from the names of these functions.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+import sys
+from collections import deque
+from functools import wraps
+from pathlib import Path
+from threading import get_ident
+from types import FunctionType
+from typing import Any, Callable
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from trainsweep.hook import phases
+from trainsweep.hook.errands import errand_for
+from trainsweep.hook.imports import when_imported
+from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.loaders import Pass, length, samples_in
+from trainsweep.hook.observer import Observer
+
+_compiler = getattr(torch, "compiler", None)
+_is_compiling: Callable[[], bool] = getattr(_compiler, "is_compiling", bool)
+_is_traced: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _is_compiling)
+_Loss = torch.nn.modules.loss._Loss
+
+observer: Observer
+_off = False
+
+
+def install(link: Link, orders: Orders) -> Observer:
+    def begin() -> None:
+        global observer
+        observer = Observer(link, orders)
+        observer.errand = errand_for(observer)
+
+    begin()
+    os.register_at_fork(after_in_child=begin)
+    atexit.register(lambda: _safely(observer.at_exit))
+    _patch_loaders()
+    _patch_modules()
+    _patch_backward()
+    _patch_optimizers()
+    time_as(phases.CHECKPOINT, torch, "save")
+    for name, function in (
+        ("safetensors.torch", "save_file"),
+        ("torch.distributed.checkpoint", "save"),
+    ):
+        when_imported(name, lambda module, own=function: time_as(phases.CHECKPOINT, module, own))  # type: ignore[misc]
+    if orders.purpose == "profile":
+        time_as(phases.COPY, torch.Tensor, "to")
+        time_as(phases.COPY, torch.Tensor, "cuda")
+    when_imported("torch._dynamo", _hide_from_compiler)
+    return observer
+
+
+def _safely(function: Callable[..., Any], *arguments: Any) -> Any:
+    global _off
+    if _off:
+        return None
+    try:
+        return function(*arguments)
+    except Exception as error:
+        _off = True
+        with contextlib.suppress(Exception):
+            observer.errand.fail(error)
+        return None
+
+
+def _is_outermost() -> bool:
+    return not (_is_compiling() or _off or observer.inside or get_ident() != observer.thread)
+
+
+def _hide_from_compiler(dynamo: Any) -> None:
+    """Keep torch.compile from compiling the hook's functions, where it meets them in a program."""
+    folder = str(Path(__file__).parent)
+    for item in gc.get_objects():
+        if type(item) is FunctionType and item.__code__.co_filename.startswith(folder):
+            dynamo.eval_frame.skip_code(item.__code__)
+
+
+def time_as(phase: int, holder: Any, name: str) -> None:
+    original = getattr(holder, name)
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        seen = observer
+        before, seen.inside = seen.phases.switch(phase), True
+        try:
+            return original(*arguments, **options)
+        finally:
+            seen.inside = False
+            seen.phases.switch(before)
+
+    def checkpoint(*arguments: Any, **options: Any) -> Any:
+        return (run if _is_outermost() else original)(*arguments, **options)
+
+    def copy(*arguments: Any, **options: Any) -> Any:
+        timed = _is_outermost() and observer.phases.current == phases.OTHER
+        return (run if timed and not observer.phases.validating else original)(
+            *arguments, **options
+        )
+
+    setattr(holder, name, wraps(original)(copy if phase == phases.COPY else checkpoint))
+
+
+def _patch_modules() -> None:
+    original = torch.nn.Module.__call__
+
+    @wraps(original)
+    def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
+        if _is_traced():
+            return original(module, *arguments, **options)
+        seen = observer
+        if seen.inside:
+            if seen.nested is None:
+                return original(module, *arguments, **options)
+            return seen.nested(original, module, arguments, options)
+        model = _safely(seen.model_of, module) if _is_outermost() else None
+        if model is None:
+            is_loss = isinstance(module, _Loss) and _is_outermost() and not seen.phases.validating
+            if not is_loss:
+                return original(module, *arguments, **options)
+            return forward(phases.FORWARD, original, module, arguments, options)
+        run = model.call or original
+        if _safely(seen.begin_forward, model, module, (arguments, options)):
+            return validation(run, module, arguments, options)
+        return forward(phases.FORWARD, run, module, arguments, options)
+
+    def forward(phase: int, run: Any, module: Any, arguments: Any, options: Any) -> Any:
+        seen = observer
+        before, seen.inside = seen.phases.switch(phase), True
+        try:
+            if seen.nested is not None:
+                return seen.nested(run, module, arguments, options)
+            return run(module, *arguments, **options)
+        finally:
+            seen.inside = False
+            # An optimizer may run the forward pass in a closure, which is no part of its update.
+            seen.phases.switch(phases.OTHER if before == phases.UPDATE else before)
+
+    def validation(*call: Any) -> Any:
+        return forward(phases.VALIDATION, *call)
+
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+
+
+def _patch_backward() -> None:
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def backward(*arguments: Any, **options: Any) -> Any:
+            if _is_compiling() or _off or observer.inside:
+                return original(*arguments, **options)
+            seen, loss = observer, arguments[0] if arguments else None
+            _safely(seen.begin_backward, loss[0] if isinstance(loss, tuple) else loss)
+            before, seen.inside = seen.phases.switch(phases.BACKWARD), True
+            try:
+                result = original(*arguments, **options)
+            finally:
+                seen.inside = False
+                seen.phases.switch(phases.UPDATE if seen.stepping else before)
+            _safely(seen.end_backward)
+            return result
+
+        return backward
+
+    torch.autograd.backward = wrapped(torch.autograd.backward)
+    torch.autograd.grad = wrapped(torch.autograd.grad)
+
+
+def _patch_optimizers() -> None:
+    build = torch.optim.Optimizer.__init__
+
+    @wraps(build)
+    def built(optimizer: Any, /, *arguments: Any, **options: Any) -> None:
+        build(optimizer, *arguments, **options)
+        _safely(observer.optimizer_built, optimizer)
+
+    def before_update(optimizer: Any, *_: Any) -> None:
+        if _is_outermost():
+            observer.stepping += 1  # one optimizer may wrap another
+            observer.phases.switch(phases.UPDATE)
+            _safely(observer.errand.before_update, optimizer)
+
+    def after_update(optimizer: Any, *_: Any) -> None:
+        if _is_outermost() and observer.stepping:
+            observer.stepping -= 1
+            if not observer.stepping:
+                observer.phases.switch(phases.OTHER)
+                _safely(observer.end_update, optimizer)
+
+    torch.optim.Optimizer.__init__ = built  # type: ignore[assignment,method-assign]
+    register_optimizer_step_pre_hook(before_update)
+    register_optimizer_step_post_hook(after_update)
+
+
+def _patch_loaders() -> None:
+    build, start, measure = DataLoader.__init__, DataLoader.__iter__, DataLoader.__len__
+    base: Any = _BaseDataLoaderIter
+    advance, draw, reset = base.__next__, base._next_index, base._reset
+
+    @wraps(build)  # frameworks read its signature to rebuild a loader
+    def built(loader: Any, /, *arguments: Any, **options: Any) -> None:
+        build(loader, *arguments, **options)
+        if not observer.inside:
+            _safely(observer.loaders.built, loader, sys._getframe(1).f_code.co_filename)
+
+    @wraps(measure)
+    def measured(loader: Any) -> int:
+        if not observer.inside:
+            _safely(observer.errand.before_length, loader)
+        return measure(loader)
+
+    @wraps(start)
+    def start_pass(loader: Any) -> Any:
+        seen, on_thread = observer, get_ident() == observer.thread
+        if _off or (seen.inside and on_thread):
+            return start(loader)
+        with _inside(seen, on_thread):  # what a setting prepares is no part of an epoch
+            current = _safely(new_pass, loader)
+            opener = current and _safely(seen.errand.before_pass, current)
+        if current is None:
+            return start(loader)
+        current.began = _safely(seen.stamp, "epoch")
+        before = seen.phases.switch(phases.UNDECIDED) if on_thread else None
+        began = seen.phases.now
+        try:
+            with _inside(seen, on_thread):
+                iterator = opener(start) if opener else start(loader)
+        finally:
+            if before is not None:
+                seen.phases.switch(before)
+        _safely(note_start, current, iterator, seen.phases.now - began if on_thread else 0.0)
+        return iterator
+
+    def new_pass(loader: Any) -> Pass:
+        return Pass(observer.loaders.begin(loader), loader, None)
+
+    def note_start(current: Pass, iterator: Any, seconds: float) -> None:
+        iterator._trainsweep = current
+        if observer.errand.is_trial:  # a sampler's length can be costly
+            indexed = not isinstance(current.loader.dataset, IterableDataset)
+            current.length = length(current.loader._index_sampler) if indexed else None
+            current.record.workers.update(w.pid for w in getattr(iterator, "_workers", ()))
+        observer.begin_pass(current, seconds)
+
+    @wraps(advance)
+    def next_batch(iterator: Any) -> Any:
+        seen, current = observer, vars(iterator).get("_trainsweep")
+        if current is None:
+            return advance(iterator)
+        on_thread = not seen.inside and get_ident() == seen.thread
+        if on_thread:
+            before, seen.inside = seen.phases.switch(phases.UNDECIDED), True
+        began, ended = seen.phases.now, False
+        try:
+            trains = current.record.trains or seen.feeding is None
+            batch = advance(iterator) if trains else validation(iterator)
+            if current.finish is not None:
+                batch = current.finish(batch)
+        except StopIteration:
+            ended = not current.spent
+            raise
+        finally:
+            if on_thread:
+                seen.inside = False
+                seen.phases.switch(before)
+            seconds = seen.phases.now - began if on_thread else 0.0
+            if ended:
+                _safely(seen.pass_ended, current, seconds)
+        _safely(seen.batch_arrived, current, _safely(samples_in, batch, iterator), seconds)
+        return batch
+
+    def validation(iterator: Any) -> Any:
+        return advance(iterator)
+
+    @wraps(draw)
+    def drawn(iterator: Any) -> Any:
+        keys = draw(iterator)
+        count = length(keys) if iterator._auto_collation else None
+        vars(iterator).setdefault("_trainsweep_drawn", deque(maxlen=2**16)).append(count)
+        return keys
+
+    @wraps(reset)
+    def was_reset(iterator: Any, *arguments: Any, **options: Any) -> None:
+        vars(iterator).pop("_trainsweep_drawn", None)
+        reset(iterator, *arguments, **options)
+
+    for holder, name, wrapper in (
+        (DataLoader, "__init__", built),
+        (DataLoader, "__len__", measured),
+        (DataLoader, "__iter__", start_pass),
+        (_BaseDataLoaderIter, "__next__", next_batch),
+        (_BaseDataLoaderIter, "_next_index", drawn),
+        (_BaseDataLoaderIter, "_reset", was_reset),
+    ):
+        setattr(holder, name, wrapper)
+
+
+@contextlib.contextmanager
+def _inside(seen: Observer, on_thread: bool) -> Any:
+    seen.inside = seen.inside or on_thread
+    try:
+        yield
+    finally:
+        seen.inside = seen.inside and not on_thread

@@ -1,0 +1,50 @@
+"""Telling the user's own lines from those of libraries."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+Place = tuple[str, int]
+"""A file and a line."""
+
+
+@functools.cache
+def library_folders() -> tuple[str, ...]:
+    """Of this process. Installed packages are also known by their folder's name."""
+    ours = Path(__file__).resolve().parents[1]
+    torch = Path(getattr(sys.modules.get("torch"), "__file__", None) or __file__).parent
+    return tuple(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), ours, torch))
+
+
+def is_users(file: str, libraries: tuple[str, ...] | None = None) -> bool:
+    if "/trainsweep/_suite/" in file:  # the built-in workloads stand for a user's
+        return True
+    generated = file.startswith("<") or "/torchinductor_" in file or "/compiled-" in file
+    return not (
+        generated or "-packages/" in file or file.startswith(libraries or library_folders())
+    )
+
+
+def users_frames() -> list[FrameType]:
+    """The user's frames on this thread's stack, innermost first."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def users_line(builder_of: object = None) -> Place | None:
+    """The user's innermost line, apart from the `__init__` methods of `builder_of`."""
+    for frame in users_frames():
+        code = frame.f_code
+        builds = builder_of is not None and code.co_name == "__init__" and code.co_argcount
+        if not (builds and frame.f_locals.get(code.co_varnames[0]) is builder_of):
+            return str(Path(code.co_filename).absolute()), frame.f_lineno
+    return None

@@ -1,0 +1,101 @@
+"""The hook's part in a profile: close looks at a few steps, and then the waits for the card."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections import Counter
+from functools import wraps
+from typing import Any
+
+import torch
+
+from trainsweep.hook import sampler
+from trainsweep.hook.errands import Trial
+from trainsweep.hook.link import STEPS_TO_KNOW, TRACE_FILE
+from trainsweep.hook.observer import Observer, compiled_graphs
+from trainsweep.hook.operators import BUILT_AT, LineLook, OperatorLook
+from trainsweep.hook.places import Place, users_line
+from trainsweep.training.counts import noting_waits
+
+_MOST_STEPS, _MOST_SECONDS = 3, 0.5  # of each look
+_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
+
+
+class Profile(Trial):
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._look: OperatorLook | LineLook | None = None
+        self._found: dict[str, Any] = {}
+        self._since = 0, 0.0
+        self._waits: Counter[Place | None] = Counter()
+        self._noting = contextlib.ExitStack()
+        _note_where_modules_are_built()
+        if observer.orders.options.get("own_sampler"):
+            sampler.start(self.link.folder, lambda: observer.thread)
+        else:  # many systems let only a process's ancestors read it
+            ctypes.CDLL(None).prctl(_SET_PTRACER, _ANY_PROCESS, 0, 0, 0)
+
+    def after_step(self) -> None:
+        super().after_step()
+        seen, look = self.observer, self._look
+        steps = seen.steps - self._since[0]
+        if seen.steps == STEPS_TO_KNOW:
+            traces = seen.orders.options["trace"] and not int(os.environ.get("RANK") or 0)
+            self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))
+        elif look and (steps >= _MOST_STEPS or seen.phases.now - self._since[1] > _MOST_SECONDS):
+            self._look = seen.nested = None
+            self._found.update(look.stop(steps))
+            if isinstance(look, OperatorLook) and not compiled_graphs():
+                self._begin(LineLook(seen))
+            else:
+                self._go_on_freely()
+
+    def _begin(self, look: OperatorLook | LineLook) -> None:
+        seen = self.observer
+        look.start()
+        seen.phases.switch(seen.phases.current)
+        self._look, self._since = look, (seen.steps, seen.phases.now)
+        seen.nested = None if compiled_graphs() else look.nested
+
+    def _go_on_freely(self) -> None:
+        seen = self.observer
+        self._since = seen.steps, 0.0
+        if seen.ticks.card is not None:
+            self._noting.enter_context(noting_waits(lambda: self._waits.update([users_line()])))
+        self.link.send("free", steps=seen.steps)
+
+    def answer(self) -> dict[str, Any]:
+        seen = self.observer
+        waits, steps = list(self._waits.items()), max(seen.steps - self._since[0], 1)
+        threads = {thread.ident: thread.name for thread in threading.enumerate()}
+        return {
+            **self._found,
+            "waits": [[place, count / steps] for place, count in waits],
+            "thread": threads.get(seen.thread),
+            "workers": [
+                pid for r in seen.loaders.records.values() if r.trains for pid in r.workers
+            ],
+            "other_workers": [
+                pid for r in seen.loaders.records.values() if not r.trains for pid in r.workers
+            ],
+        }
+
+    def finish(self) -> None:
+        self._noting.close()  # reading the losses waits for the card too
+        super().finish()
+
+
+def _note_where_modules_are_built() -> None:
+    build = torch.nn.Module.__init__
+    if hasattr(build, "__wrapped__"):  # a forked child has it already
+        return
+
+    @wraps(build)
+    def built(module: Any, /, *arguments: Any, **options: Any) -> None:
+        build(module, *arguments, **options)
+        vars(module)[BUILT_AT] = users_line(builder_of=module)
+
+    torch.nn.Module.__init__ = built  # type: ignore[assignment,method-assign]
