@@ -136,7 +136,8 @@ IN_THE_COPY = """
 import sys
 from trainsweep.errors import InputError
 from trainsweep.against import redirect
-from trainsweep.process.jobs import Job, RepoCopy
+from trainsweep.process.jobs import Job
+from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.workloads import WorkloadRef
 tree, copy, installed = sys.argv[1:4]
 sys.path.insert(0, installed)

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainsweep.errors import RankFailed
-from trainsweep.process import ranks
-from trainsweep.process.failures import explain
 from trainsweep.process.jobs import Channel, Failure, Job, python_command
 
 _RANK_VARIABLE = "TRAINSWEEP_RANK"
@@ -42,6 +40,8 @@ def execute(job: Job, channel: Channel) -> NoReturn:
 
 def _do(job: Job, channel: Channel) -> Any:
     if job.ranks and not _is_rank(job):
+        from trainsweep.process import ranks
+
         # torchrun passes no descriptors on, so the ranks open this process's end of the pipe.
         pipe = f"/proc/{os.getpid()}/fd/{channel.descriptor}"
         os.environ[_RANK_VARIABLE] = "1"
@@ -58,7 +58,10 @@ def _is_rank(job: Job) -> bool:
 
 
 def _explained(error: BaseException, job: Job) -> Failure:
-    failure = explain(error)
+    # Only now, since they import torch, which a command's jobs do without.
+    from trainsweep.process import failures, ranks
+
+    failure = failures.explain(error)
     if not _is_rank(job) or failure.status in ("skipped", "invalid", "diverged"):
         return failure
     ranks.wait_if_peer_failed(error)
@@ -70,6 +73,8 @@ def main() -> None:
     job = Job.from_text(sys.argv[2])
     if not _is_rank(job):
         execute(job, Channel(int(sys.argv[1])))
+    from trainsweep.process import ranks
+
     ranks.tie_to_launcher()
     channel = Channel(os.open(sys.argv[1], os.O_WRONLY), leads=os.environ["LOCAL_RANK"] == "0")
     ranks.report_stalls(channel, int(os.environ["RANK"]))

@@ -12,21 +12,14 @@ from typing import Any, cast
 
 import trainsweep
 from trainsweep.errors import InputError
+from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.settings import Flat
 from trainsweep.plan.workloads import WorkloadRef
-from trainsweep.process.tasks import Task
+from trainsweep.process.tasks import Launch, Task
 from trainsweep.result.readings import Readings
 
 PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|NCCL error"
 """The error of a rank that did nothing wrong itself."""
-
-
-@dataclass(frozen=True)
-class RepoCopy:
-    """A copy of the user's repository, which a job must run in place of the original."""
-
-    repository: str
-    copy: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +56,8 @@ class Job:
     """The function that the child calls, with the job and a `Channel`."""
     device: str = "auto"
     workload: WorkloadRef | None = None
+    launch: Launch | None = None
+    """The command to run, in place of a workload."""
     settings: Flat = field(default_factory=dict)
     data: str | None = None
     seed: int = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from trainsweep.plan.workloads import WorkloadFacts
@@ -40,6 +40,56 @@ class DescribeWorkload(Task[WorkloadFacts]):
     """The names under `args.` that the workload's function must take."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How to run a user's command."""
+
+    words: Sequence[str]
+    folder: str
+    allowed: Sequence[str] = ()
+    """Where it may write for real."""
+    confined: bool = True
+    """False for our own loop on a workload, which runs as it does in its trials."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    timeout: float
+    setup_timeout: float
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """The settings to apply from outside."""
+    baseline_changes: Mapping[str, Any] = field(default_factory=dict)
+    """The same for the settings that a `Check` compares with."""
+    times_between: bool = False
+    """Whether its figure counts validation, and all else that lies between epochs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    """What the hook saw of a script as it stands."""
+
+    settings: Mapping[str, Any]
+    machine: Mapping[str, Any]
+    uuids: Sequence[str]
+    capability: int
+    files: Sequence[str]
+    has_loader: bool
+    size: int | None
+    shuffled: bool
+    has_raw_data: bool
+    has_convolutions: bool
+    times_between: bool
+    """Whether its epochs or validations come round soon enough for each trial to count them."""
+    frameworks: Sequence[str]
+    places: Mapping[str, Sequence[Any]]
+    """For `loader`, `model` and `optimizer`, each file and line that has one, or None."""
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class DescribeCommand(Task[Observed]):
+    answer = Observed
+    finds_span: bool
+    """Whether to run on until `times_between` is known."""
+
+
 @dataclass(frozen=True)
 class Timed:
     seconds_per_sample: float
@@ -61,6 +111,25 @@ class TimeTrial(Task[Timed]):
     far_slower: float = math.inf
     """Seconds for a sample, from which on it does the least that gives a figure."""
     whole_epochs: bool = False
+
+
+@dataclass(frozen=True)
+class Profiled:
+    document: dict[str, Any]
+    """As `profile --format json` prints it."""
+    stacks: list[Any]
+    """For a flame graph: each stack's frames from the outermost on, and its share of the time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakeProfile(Task[Profiled]):
+    answer = Profiled
+    seconds: float = 4.0
+    """To sample for, at least."""
+    between: bool = True
+    """Whether to count validation, and all else that lies between epochs."""
+    trace: str | None = None
+    """Where to write a trace for Perfetto."""
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,14 @@ class ProcessTree:
                 return self.cpu_seconds()  # its time has just moved to its parent
         return total
 
-    def memory_bytes(self) -> int | None:
+    def memory_bytes(self, without: int | None = None) -> int | None:
         """Return the tree's memory, with shared pages counted once. It takes some milliseconds."""
         self._refresh()
         total = 0
         try:
             for number, process in enumerate(self._members.values()):
+                if process.pid == without:
+                    continue
                 with contextlib.suppress(psutil.NoSuchProcess):
                     total += process.memory_full_info().pss
                     parent = None if number else process.parent()
