@@ -49,7 +49,10 @@ def _plan(runner: Runner, store: Store) -> SharedPlan:
             f"Slurm grants a job {granted} of a node's cores here, but does not confine it: the"
             f" trials can use {usable_cores()}."
         )
-    sized = [runner.trial(case, 0) for case in cases if case.settings.batch_size == "max"]
+    first = (
+        c for c in cases if c.settings.batch_size == "max" or (c.workload.command and not c.cell)
+    )
+    sized = [runner.trial(case, 0) for case in first]
     return SharedPlan(plan.header(cases), files, warnings, sized)
 
 

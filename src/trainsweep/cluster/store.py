@@ -26,7 +26,8 @@ class SharedPlan:
     """The hash of each file that the run depends on."""
     warnings: Sequence[str]
     sized: Sequence[Trial]
-    """A trial of each case with `batch_size = "max"`, so that every job uses its size."""
+    """A trial of each case with `batch_size = "max"`, so that every job uses its size, and of
+    a command's baseline, so that every job times as much of it."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,14 @@ def request_entry(request: Request, keyword: str) -> dict[str, Any]:
     names = ("scenario", "device", "repeats", "whole_epochs", "seed", "label")
     fields = {name: asdict(request)[name] for name in names}
     fields |= {"overrides": list(request.overrides), "data": request.data and str(request.data)}
+    if request.command or request.allow_write or request.setup_timeout:
+        fields |= {"command": list(request.command), "allow_write": list(request.allow_write)}
+        fields["setup_timeout"] = request.setup_timeout
     return {"request": fields, "keyword": keyword}
 
 
 def changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    flags = {"scenario": "SCENARIO", "overrides": "--set", "keyword": "-k"}
+    flags = {"scenario": "SCENARIO", "overrides": "--set", "keyword": "-k", "command": "COMMAND"}
     before, after = (entry["request"] | {"keyword": entry["keyword"]} for entry in (old, new))
     return [
         flags.get(key, f"--{key.replace('_', '-')}")

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainsweep.errors import InputError
 from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.commands import args_key
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import DEFAULTS, Settings, effective, from_flat, to_flat
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
@@ -100,7 +101,8 @@ def make_case(
     baseline: Mapping[str, Any],
     cell: Mapping[str, Any],
 ) -> Case:
-    values = {**facts.baseline, **baseline, **cell}
+    own = facts.baselines_by_args.get(args_key({**baseline, **cell}), facts.baseline)
+    values = {**own, **baseline, **cell}
     for name, default in facts.arg_defaults.items():
         value = values.get(ARG_PREFIX + name)
         if type(value) is type(default) and value == default:

@@ -6,13 +6,24 @@ from typing import Any
 
 from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.axes import NUMBERS, checked, flag
+from trainsweep.plan.axes import ARG_PREFIX, NUMBERS, checked, flag
+from trainsweep.plan.commands import SETUP_TIMEOUT, find_command
 from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
 from trainsweep.plan.thresholds import read_gate
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 from trainsweep.textfile import expand_home
 
-_KEYS = ("workload", *NUMBERS, "whole_epochs", "data", "baseline", "grid", "gate")
+_KEYS = (
+    "workload",
+    "command",
+    *NUMBERS,
+    "whole_epochs",
+    "data",
+    "allow_write",
+    "baseline",
+    "grid",
+    "gate",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +36,8 @@ class Scenario:
     grids: tuple[Grid, ...] = ()
     gate: dict[str, Any] = field(default_factory=dict)
     data: Path | None = None
+    allow_write: tuple[Path, ...] = ()
+    """Where a command's trials may write for real."""
     repeats: int = 3
     budget: float | None = None
     """Seconds for the whole run. With it, `repeats` is the most trials that a case gets."""
@@ -54,7 +67,23 @@ def find_scenario(text: str, default: str) -> Scenario:
     raise InputError(f'"{text}" is not a scenario or a workload. {choices_hint(text, choices)}')
 
 
-def read_scenario(path: Path) -> Scenario:
+def scenario_for_command(command: WorkloadRef, text: str | None) -> Scenario:
+    """The command alone or, with the name of a scenario, in place of that one's workloads."""
+    shipped = suite.scenarios()
+    if text is None:
+        own = Scenario(name=command.name, source=command.name, workloads=(command,))
+        return replace(own, setup_timeout=SETUP_TIMEOUT)
+    if text in shipped:  # only its grids: the baseline is the script as it stands
+        grids = [g for g in read_scenario(shipped[text]).grids if "workload" not in g]
+        grids = [{k: v for k, v in grid.items() if not k.startswith(ARG_PREFIX)} for grid in grids]
+        return replace(scenario_for_command(command, None), name=text, grids=tuple(grids))
+    if names_workload(text):
+        raise InputError(f"give the workload {text} or a command after --, and not both.")
+    return read_scenario(Path(text), command)
+
+
+def read_scenario(path: Path, command: WorkloadRef | None = None) -> Scenario:
+    """Read a scenario file. A `command` replaces what it names to measure."""
     document = read_toml(path)
     for key in document:
         if key not in _KEYS:
@@ -62,7 +91,10 @@ def read_scenario(path: Path) -> Scenario:
                 f"{path}: {key} is not a scenario key. {choices_hint(key, _KEYS)}"
                 " Settings go under [baseline] or [[grid]]."
             )
-    workloads = _read_workloads(document.get("workload"), path)
+    command = command or read_command(document, path)
+    workloads = (command,) if command else _read_workloads(document.get("workload"), path)
+    if command:
+        document = {"setup_timeout": SETUP_TIMEOUT, **document}
     return Scenario(
         name=path.stem,
         source=str(path),
@@ -71,6 +103,9 @@ def read_scenario(path: Path) -> Scenario:
         grids=_read_grids(document.get("grid", []), path, workloads),
         gate=read_gate(document.get("gate", {}), f"{path}: gate"),
         data=read_data(document, path),
+        allow_write=tuple(
+            path.parent / expand_home(p) for p in read_texts(document, "allow_write", path)
+        ),
         whole_epochs=checked(flag, document.get("whole_epochs", False), f"{path}: whole_epochs"),
         **{
             key: checked(read, document[key], f"{path}: {key}")
@@ -78,6 +113,26 @@ def read_scenario(path: Path) -> Scenario:
             if key in document
         },
     )
+
+
+def read_command(document: dict[str, Any], path: Path) -> WorkloadRef | None:
+    if "command" not in document:
+        return None
+    if "workload" in document:
+        raise InputError(f"{path}: it has both workload and command. Keep one.")
+    words = read_texts(document, "command", path)
+    try:
+        return find_command(words, path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_texts(document: dict[str, Any], key: str, path: Path) -> list[str]:
+    value = document.get(key, [])
+    if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
+        example = '["python", "train.py"]' if key == "command" else '["../data"]'
+        raise InputError(f"{path}: {key} must be a list of strings, such as {example}.")
+    return value
 
 
 def read_data(document: dict[str, Any], path: Path) -> Path | None:
@@ -92,6 +147,7 @@ def _read_workloads(value: Any, path: Path) -> tuple[WorkloadRef, ...]:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise InputError(
             f'{path}: it needs a workload: a name or a list of names, as in workload = "small_cnn".'
+            ' Or give a command, as in command = ["python", "train.py"].'
             f" {choices_hint('', [*suite.workloads(), 'FILE.py', 'FILE.py:FUNCTION'])}"
         )
     found = tuple(dict.fromkeys(find_workload(t, path.parent, f"{path}: workload") for t in texts))

@@ -103,8 +103,8 @@ def read_grid(table: dict[str, Any], prefix: str) -> Grid:
     return grid
 
 
-def read_overrides(options: Iterable[str]) -> Grid:
-    """Parse `--set KEY=V1,V2` options into a grid."""
+def read_overrides(options: Iterable[str], *, for_command: bool = False) -> Grid:
+    """Parse `--set KEY=V1,V2` options into a grid. For a command, True and False stay text."""
     table: dict[str, Any] = {}
     for option in options:
         key, equals, text = (part.strip() for part in option.partition("="))
@@ -114,9 +114,20 @@ def read_overrides(options: Iterable[str]) -> Grid:
             raise InputError(f"--set {key} is given twice. List its values once: {key}=V1,V2.")
         values = _literal(f"[{text}]")
         if not isinstance(values, list):
-            values = [_literal(word.strip()) for word in text.split(",")]
+            kept = ("True", "False") if for_command and key.startswith(ARG_PREFIX) else ()
+            words = (word.strip() for word in text.split(","))
+            values = [word if word in kept else _literal(word) for word in words]
         table[key] = values[0] if len(values) == 1 else values
     return read_grid(table, "--set ")
+
+
+def read_single_overrides(options: Iterable[str], *, for_command: bool = False) -> dict[str, Any]:
+    """Parse `--set KEY=V` options, for a command that runs one case."""
+    grid = read_overrides(options, for_command=for_command)
+    for key, values in grid.items():
+        if len(values) > 1:
+            raise InputError(f"--set {key} has several values. Give one, or use `trainsweep run`.")
+    return {key: values[0] for key, values in grid.items()}
 
 
 def _literal(text: str) -> Any:

@@ -58,6 +58,10 @@ def hash_files(names: Iterable[str]) -> dict[str, str]:
     return hashes
 
 
+def hash_text(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
 def fingerprint(hashes: Mapping[str, str]) -> str:
     """Combine the files' hashes into one that does not depend on their paths."""
     return hashlib.sha256(b"".join(sorted(map(bytes.fromhex, hashes.values())))).hexdigest()[:16]

@@ -3,12 +3,18 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import BadValue, checked
 
 DEFAULT_THRESHOLDS = {"threshold": 0.05, "memory_threshold": 0.05, "cpu_threshold": 0.10}
+COUNT_THRESHOLDS = {
+    f"{name}_threshold": f"{name}_per_step" for name in ("operators", "flops", "waits")
+}
+"""The thresholds that have no default, each with the reading that it is for."""
+_KEYS = (*DEFAULT_THRESHOLDS, *COUNT_THRESHOLDS)
 
 
 def percentage(value: Any) -> float:
@@ -18,6 +24,12 @@ def percentage(value: Any) -> float:
     if not found or number <= 0 or (number < 1 and not found[2]):
         raise BadValue('but it must be a percentage above 0, such as "5%" or "0.5%".')
     return number / 100
+
+
+def _share(key: str, value: Any) -> float:
+    """A count has no noise, so its threshold may be 0."""
+    is_zero = key in COUNT_THRESHOLDS and re.fullmatch(r"\s*0\s*%?\s*", str(value))
+    return 0.0 if is_zero else percentage(value)
 
 
 def read_gate(table: Any, where: str) -> dict[str, Any]:
@@ -34,17 +46,17 @@ def _check(table: Any, where: str) -> None:
     if not isinstance(table, dict):
         raise InputError(f'{where} must be a table, such as {{ threshold = "10%" }}.')
     for key, value in table.items():
-        if key not in DEFAULT_THRESHOLDS:
-            hint = choices_hint(key, [*DEFAULT_THRESHOLDS, "cases"])
+        if key not in _KEYS:
+            hint = choices_hint(key, [*_KEYS, "cases"])
             raise InputError(f"{where}.{key} is not a threshold. {hint}")
-        checked(percentage, value, f"{where}.{key}")
+        checked(partial(_share, key), value, f"{where}.{key}")
 
 
 def thresholds_for(case: str, table: Mapping[str, Any], speed: float | None) -> dict[str, float]:
     """Return a case's thresholds. Later wins: defaults, `[gate]`, `--threshold`, `[gate.cases]`."""
 
     def shares(layer: Mapping[str, Any]) -> dict[str, float]:
-        return {key: percentage(layer[key]) for key in DEFAULT_THRESHOLDS if key in layer}
+        return {key: _share(key, layer[key]) for key in _KEYS if key in layer}
 
     found = DEFAULT_THRESHOLDS | shares(table) | ({} if speed is None else {"threshold": speed})
     for pattern, own in table.get("cases", {}).items():

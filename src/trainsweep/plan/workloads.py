@@ -15,14 +15,21 @@ DEFAULT_FUNCTION = "workload"
 
 @dataclass(frozen=True)
 class WorkloadRef:
-    """The function that builds a workload. Built-in ones are files like any other."""
+    """The function that builds a workload. Built-in ones are files like any other.
+
+    With a `command`, it is a user's own program instead, and `file` is its script.
+    """
 
     file: str
     function: str = DEFAULT_FUNCTION
+    command: tuple[str, ...] = ()
+    folder: str = ""
+    """Where the command runs."""
+    stem: str = ""
 
     @property
     def name(self) -> str:
-        stem = Path(self.file).stem
+        stem = self.stem or Path(self.file).stem
         return stem if self.function == DEFAULT_FUNCTION else f"{stem}:{self.function}"
 
 
@@ -44,6 +51,8 @@ class WorkloadFacts:
     """The hash of each, by its path."""
     supplied: Sequence[str] = ()
     """Which of `data`, `settings` and `device` its function takes as parameters."""
+    baselines_by_args: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """A command's own settings under each set of `args`, by `args_key`."""
 
 
 def names_workload(text: str) -> bool:

@@ -111,7 +111,8 @@ def parse_result(document: Any, file: str) -> Result:
         )
     cells = {get(e, "name", str): get(e, "cell", dict) for e in get(ours, "plan", list, [])}
     entries = [*get(document, "benchmarks", list), *get(ours, "not_ok", list, [])]
-    cases = {case.id: case for case in (_own_case(entry, cells) for entry in entries)}
+    scripts = {name for name, data in _tables(ours, "data").items() if data.get("kind") == "script"}
+    cases = {case.id: case for case in (_own_case(entry, cells, scripts) for entry in entries)}
     if len(cases) < len(entries):
         raise Malformed("it holds a case twice")
     return Result(
@@ -133,7 +134,7 @@ def parse_result(document: Any, file: str) -> Result:
     )
 
 
-def _own_case(entry: Any, cells: dict[str, Any]) -> CaseResult:
+def _own_case(entry: Any, cells: dict[str, Any], scripts: set[str]) -> CaseResult:
     name, params = get(entry, "name", str), get(entry, "params", dict)
     stats = None if "status" in entry else get(entry, "stats", dict)
     times = get(entry, "trials", list, []) if stats is None else get(stats, "data", list, [])
@@ -147,6 +148,7 @@ def _own_case(entry: Any, cells: dict[str, Any]) -> CaseResult:
         trials=tuple(time_of(time, name) for time in times),
         readings=checked_readings(get(entry, "extra_info", dict, {}), name),
         cell=cells.get(name, {}),
+        is_command=params["workload"] in scripts,
     )
 
 

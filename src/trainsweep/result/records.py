@@ -25,6 +25,8 @@ class CaseResult:
     """One time for each process. A foreign file's rounds share a process, so count as one."""
     readings: Mapping[str, Any] = field(default_factory=dict)
     cell: Mapping[str, Any] = field(default_factory=dict)
+    is_command: bool = False
+    """Whether it is a user's own script, whose `args` are settings like any other."""
 
     @property
     def rate(self) -> float | None:
@@ -40,7 +42,9 @@ class CaseResult:
 
     @cached_property
     def args(self) -> tuple[tuple[str, Any], ...]:
-        return tuple((k, v) for k, v in self.settings.items() if k.startswith(ARG_PREFIX))
+        """The arguments that make it another workload."""
+        own = () if self.is_command else self.settings.items()
+        return tuple((k, v) for k, v in own if k.startswith(ARG_PREFIX))
 
     @property
     def notes(self) -> list[str]:
@@ -123,13 +127,12 @@ class Result:
 
     @cached_property
     def _baseline_cases(self) -> dict[tuple[str | None, Any], CaseResult]:
-        axes = {
-            name: [(k, v) for k, v in settings.items() if not k.startswith(ARG_PREFIX)]
-            for name, settings in self.baselines.items()
-        }
+        def is_baseline(case: CaseResult, baseline: Mapping[str, Any]) -> bool:
+            axes = (k for k in baseline if case.is_command or not k.startswith(ARG_PREFIX))
+            return all(case.settings.get(key) == baseline[key] for key in axes)
+
         return {
             (case.workload, case.args): case
             for case in self.cases
-            if case.workload in axes
-            and all(case.settings.get(k) == v for k, v in axes[case.workload])
+            if (baseline := self.baselines.get(str(case.workload))) and is_baseline(case, baseline)
         }

@@ -37,7 +37,8 @@ def series_of(results: Sequence[Result]) -> list[Series]:
         commit = result.commit.get("id")
         for case in result.cases:
             if value := case.seconds if result.foreign else case.rate:
-                points[machine, case.id, quantity].append(
+                unit = "" if case.unit in (None, "sample") else f" (in {case.unit}s)"
+                points[machine, case.id + unit, quantity].append(
                     Point(index, value, commit and str(commit), result)
                 )
     several = len({machine for machine, _, _ in points}) > 1

@@ -1,5 +1,7 @@
 """A scenario as this machine will run it. Making it checks all the input, before any trial."""
 
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
+from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.axes import ARG_PREFIX, NUMBERS
 from trainsweep.plan.cases import Case, expand, make_case, shareable
 from trainsweep.plan.scenario import Scenario
@@ -15,15 +18,18 @@ from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import DEFAULTS, to_flat
 from trainsweep.plan.support import Hardware, lacking
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.jobs import Failure, Job, RepoCopy
+from trainsweep.process.confinement import unenforced
+from trainsweep.process.jobs import Failure, Job
 from trainsweep.process.launcher import Launcher, TimeLimits
 from trainsweep.process.tasks import DescribeDevice, DeviceFacts
 from trainsweep.result.header import PlannedCase, RunHeader
+from trainsweep.run.command_target import CommandTarget
 from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.target import Target, WorkloadTarget
 from trainsweep.sensors.checkup import check_machine
 from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.machine import describe_commit, describe_host
+from trainsweep.textfile import printable, warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,20 +86,35 @@ def make_plan(
             raise InputError(where + answer.reason.removeprefix(where))
         return answer
 
+    environment = {SCRATCH_VARIABLE: str(scratch)}
     blank = Job(task=DescribeDevice(), device=request.device, seed=scenario.seed)
-    device: DeviceFacts = ask(blank)
-    scenario = resolve_scenario(request, "default" if device.uuids else "cpu")
-    chosen, environment = device.machine["device"], {SCRATCH_VARIABLE: str(scratch)}
-    blank = replace(blank, device=chosen, repo_copy=repo_copy, environment=environment)
+    template = replace(blank, repo_copy=repo_copy, environment=environment)
+    targets: dict[WorkloadRef, Target] = {}
+    if (ref := scenario.workloads[0]).command:
+        warn(filter(None, [unenforced()]))
+        print(f"Running {printable(ref.name)} to find its training.", file=sys.stderr)
+        limits = replace(limits, setup_timeout=math.inf)  # the job keeps its own
+        targets[ref] = command = CommandTarget.describe(
+            ref, scenario, template, partial(ask, where=f"{ref.name}: ")
+        )
+        seen = command.observed
+        device = DeviceFacts(seen.machine, {}, seen.uuids, seen.capability, None)
+        left_out = list(seen.warnings)
+    else:
+        device, left_out = ask(blank), []
+        scenario = resolve_scenario(request, "default" if device.uuids else "cpu")
+        template = replace(template, device=device.machine["device"])
     hardware = Hardware(len(device.uuids), device.capability, request.nodes.nodes)
-    targets, left_out, where = {}, [], f"{scenario.source}: "
-    for ref in scenario.workloads:
-        target = WorkloadTarget.describe(ref, scenario, blank, partial(ask, where=where))
+    for ref in () if targets else scenario.workloads:
+        where = f"{scenario.source}: "
+        target = WorkloadTarget.describe(ref, scenario, template, partial(ask, where=where))
         lacks = lacking({**target.facts.baseline, **scenario.baseline}, hardware)
         left_out += [f"{ref.name}: {warning}" for warning in lacks.values()]
         baseline = {**target.facts.baseline, **{key: DEFAULTS[key] for key in lacks}}
         targets[ref] = replace(target, facts=replace(target.facts, baseline=baseline))
     lacks = lacking(scenario.baseline, hardware)
+    if scenario.workloads[0].command:
+        left_out += lacks.values()
     kept = {key: value for key, value in scenario.baseline.items() if key not in lacks}
     scenario = replace(scenario, baseline=kept)
     cases = expand(scenario, {ref.name: target.facts for ref, target in targets.items()})
@@ -103,7 +124,7 @@ def make_plan(
         request=request,
         scenario=scenario,
         hardware=hardware,
-        machine={**device.machine, **host},
+        machine={**host, **device.machine},
         uuids=device.uuids,
         targets=targets,
         cases=cases,
@@ -116,8 +137,10 @@ def _machine_warnings(request: Request, device: DeviceFacts) -> Iterator[str]:
     present = [card.name for card in read_driver().cards] or [device.other_accelerator or ""]
     for name in () if device.uuids else filter(None, dict.fromkeys(present)):
         yield f"This run uses the CPU, and leaves {name} unused."
-    for found in check_machine(device.torch):
-        applies = request.device.lower() != "cpu" or found.topic in ("Cores", "/dev/shm", "Load")
+    # A command has a torch of its own, which is not asked.
+    for found in check_machine(device.torch or {"error": ""}):
+        of_host = found.topic in ("Cores", "/dev/shm", "Load")
+        applies = of_host or (device.torch and request.device.lower() != "cpu")
         if found.remedy and applies:
             yield f"{found.topic}: {found.text} {found.remedy}"
 

@@ -25,7 +25,9 @@ _LONGEST_PAUSE_SECONDS = 30
 
 def trial_line(tag: str, trial: Trial) -> str:
     seconds = trial.seconds_per_sample
-    found = f"{1 / seconds:,.1f} samples/s" if seconds else trial.status
+    found = (
+        f"{1 / seconds:,.1f} {trial.readings.get('unit', 'sample')}s/s" if seconds else trial.status
+    )
     disturbed = " (disturbed)" if trial.readings.get("disturbed") else ""
     return printable(f"[{tag}] {trial.case}: {found}{disturbed}")
 

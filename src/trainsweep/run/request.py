@@ -4,16 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainsweep.plan.axes import NUMBERS, checked
+from trainsweep.errors import InputError
+from trainsweep.plan.axes import ARG_PREFIX, NUMBERS, checked
 from trainsweep.plan.cases import check_size
-from trainsweep.plan.scenario import Scenario, existing_data, find_scenario, with_overrides
-from trainsweep.plan.scenario_file import read_overrides
+from trainsweep.plan.commands import find_command, require_placeholders
+from trainsweep.plan.scenario import (
+    Scenario,
+    existing_data,
+    find_scenario,
+    scenario_for_command,
+    with_overrides,
+)
+from trainsweep.plan.scenario_file import read_overrides, read_single_overrides
+from trainsweep.plan.workloads import find_workload
 from trainsweep.process.jobs import Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     scenario: str | Scenario | None = None
+    command: Sequence[str] = ()
+    """What followed `--`."""
+    allow_write: Sequence[str] = ()
+    setup_timeout: float | None = None
     overrides: Sequence[str] = ()
     data: Path | None = None
     device: str = "auto"
@@ -32,12 +45,20 @@ class Request:
 def resolve_scenario(request: Request, default: str) -> Scenario:
     """The scenario with the request's options laid over it. Raises for any wrong input."""
     scenario = request.scenario
-    if not isinstance(scenario, Scenario):
+    if request.command and not isinstance(scenario, Scenario):
+        scenario = scenario_for_command(find_command(request.command), scenario)
+    elif not isinstance(scenario, Scenario):
         scenario = find_scenario(scenario or default, default)
-    scenario = with_overrides(scenario, read_overrides(request.overrides))
-    for key in ("repeats", "seed"):
+    is_command = bool(scenario.workloads[0].command)
+    scenario = with_overrides(scenario, read_overrides(request.overrides, for_command=is_command))
+    for key in ("repeats", "seed", "setup_timeout"):
         if (value := getattr(request, key)) is not None:
-            scenario = replace(scenario, **{key: checked(NUMBERS[key], value, f"--{key}")})
+            number = checked(NUMBERS[key], value, f"--{key.replace('_', '-')}")
+            scenario = replace(scenario, **{key: number})
+    if is_command:
+        scenario = _for_command(scenario, request)
+    elif request.allow_write:
+        raise InputError("--allow-write is for a command after --. A workload is not confined.")
     if request.whole_epochs:
         scenario = replace(scenario, whole_epochs=True, budget=None)
     if request.repeats or request.shard or request.nodes.nodes > 1 or not request.budgeted:
@@ -47,3 +68,32 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
         data = existing_data(data, "--data" if request.data else f"{scenario.source}: data")
     check_size(scenario)
     return replace(scenario, data=data)
+
+
+def _for_command(scenario: Scenario, request: Request) -> Scenario:
+    if request.data or scenario.data:
+        raise InputError("a command finds its own data. Give the path among its arguments.")
+    if scenario.target is not None:
+        raise InputError(f"{scenario.source}: target needs a workload, which has a score.")
+    if request.nodes.nodes > 1:
+        raise InputError("--nodes needs a workload. A command starts its own ranks.")
+    # Where the baseline gives an argument no value, its first value is the baseline's.
+    given = {key: values[0] for grid in reversed(scenario.grids) for key, values in grid.items()}
+    baseline = {k: v for k, v in given.items() if k.startswith(ARG_PREFIX)} | scenario.baseline
+    require_placeholders(scenario.workloads[0].command, list(baseline))
+    places = (*scenario.allow_write, *map(Path, request.allow_write))
+    allowed = tuple(existing_data(place, "--allow-write").absolute() for place in places)
+    return replace(scenario, baseline=baseline, allow_write=allowed)
+
+
+def single_scenario(
+    name: str, workload: str | None, command: Sequence[str], overrides: Sequence[str]
+) -> Scenario:
+    """A scenario of one workload or command, whose baseline has the settings of `--set`."""
+    if workload is None:
+        scenario = scenario_for_command(find_command(command), None)
+    else:
+        found = find_workload(workload, Path(), "the workload")
+        scenario = Scenario(name=name, source=workload, workloads=(found,))
+    baseline = read_single_overrides(overrides, for_command=workload is None)
+    return replace(scenario, name=name, baseline=baseline)

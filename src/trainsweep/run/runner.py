@@ -1,25 +1,28 @@
 """Runs a plan's trials: the jobs that each one takes, and the sensors around them."""
 
 import contextlib
+import itertools
 import math
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self, cast
 
 from trainsweep.errors import Edited, InputError
-from trainsweep.plan.cases import Case
+from trainsweep.hook.redirect import RepoCopy
+from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.scratch import cache_variables
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.sources import edited_files
 from trainsweep.plan.support import replica_count
 from trainsweep.plan.workloads import WorkloadRef
-from trainsweep.process.jobs import Failure, Ranks, RepoCopy
+from trainsweep.process.jobs import Failure, Ranks
 from trainsweep.process.launcher import Launcher, TimeLimits
 from trainsweep.process.tasks import Answer, Learn, Task, Timed, TimeTrial, TryFit
 from trainsweep.result.files import require_writable
@@ -139,12 +142,23 @@ class Runner:
     def check(self, case: Case, seconds_per_sample: float, limits: TimeLimits) -> Readings:
         """Compare the case's batches and first updates with its baseline's."""
         size, baseline = self.batch_size(case, limits), self.plan.baseline(case.workload)
+        if case.workload.command:  # whose own settings depend on its `args`
+            args = {ARG_PREFIX + name: value for name, value in case.settings.args.items()}
+            baseline = make_case(
+                case.workload, self.plan.facts(case.workload), self.plan.scenario.baseline, args
+            )
         slowest = max(seconds_per_sample, self._baseline_seconds.get(case.workload, 0))
         task = isinstance(size, int) and checking.check_for(case, baseline, size, slowest)
         return checking.readings_of(self.ask(case, task, limits)) if task else {}
 
+    def follow(self, trials: Sequence[Trial]) -> None:
+        """Time as much of a command as these trials from elsewhere did."""
+        for trial, target in itertools.product(trials, self.plan.targets.values()):
+            target.follow(trial.readings)
+
     def remember(self, trial: Trial) -> None:
-        """Keep the batch size that "max" came to in a trial from elsewhere, or its failure."""
+        """`follow` a trial from elsewhere, and keep what its "max" came to, or its failure."""
+        self.follow([trial])
         if "batch_size=max" in trial.case:
             size = trial.readings.get("batch_size_used")
             self._largest[trial.case] = size or Failure(trial.status, str(trial.reason))
@@ -181,7 +195,7 @@ class Runner:
             seed=job.seed + seed_offset,
             environment={**job.environment, **caches},
             limit_memory=case.settings.batch_size == "max" or bool(batch),
-            ranks=self._ranks(case) if case.settings.parallel == "ddp" else None,
+            ranks=self._ranks(case) if case.settings.parallel == "ddp" and not job.launch else None,
         )
         return cast(Answer | Failure, self.launcher.run(job, limits or self._limits, recorder))
 
@@ -209,6 +223,7 @@ class Runner:
         if not isinstance(found, Failure):
             return self._with_time_to_target(case, task.number, found, limits)
         advises = size == case.settings.batch_size and size > 1 and not self._exploring
+        advises = advises and not case.workload.command
         if found.status == "out_of_memory" and advises and self.plan.hardware.nodes == 1:
             attempt = partial(self._try_fit, case, limits)
             advice = accumulation_advice(attempt, size, case.settings.accumulation_steps)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from trainsweep.errors import InputError
@@ -11,8 +12,10 @@ from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import Flat, Settings
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.jobs import Job
-from trainsweep.process.tasks import DescribeWorkload, Task
+from trainsweep.process.jobs import Job, python_command
+from trainsweep.process.tasks import DescribeWorkload, Launch, TakeProfile, Task
+from trainsweep.result.readings import Readings
+from trainsweep.run.command_target import ENTRY
 
 
 class Target(Protocol):
@@ -26,6 +29,9 @@ class Target(Protocol):
     def job(self, settings: Flat, task: Task[Any]) -> Job:
         """The job that does the task with these settings."""
 
+    def follow(self, readings: Readings) -> None:
+        """Time as much as the trial with these readings did, which another process planned."""
+
 
 @dataclass(frozen=True)
 class WorkloadTarget:
@@ -33,6 +39,7 @@ class WorkloadTarget:
 
     facts: WorkloadFacts
     template: Job
+    scenario: Scenario
 
     @classmethod
     def describe(
@@ -48,10 +55,26 @@ class WorkloadTarget:
         if scenario.target is not None and not (facts.has_score and facts.has_epochs):
             lacking = "steps_per_epoch" if facts.has_score else "validation data and a score"
             raise InputError(f"{scenario.source}: target needs {workload.name} to have {lacking}.")
-        return cls(facts, job)
+        return cls(facts, job, scenario)
 
     def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
         return obstacle(settings, hardware)
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
+        if isinstance(task, TakeProfile):  # by the hook, in a process that does nothing but train
+            return self._profile_job(settings, task)
         return replace(self.template, task=task, settings=settings)
+
+    def follow(self, readings: Readings) -> None:
+        pass
+
+    def _profile_job(self, settings: Flat, task: TakeProfile) -> Job:
+        training = replace(self.template, task=task, settings=settings)
+        launch = Launch(
+            words=python_command("trainsweep.trial.endless", training.to_text()),
+            folder=str(Path.cwd()),
+            confined=False,
+            timeout=self.scenario.timeout,
+            setup_timeout=self.scenario.setup_timeout,
+        )
+        return replace(training, entry=ENTRY, launch=launch)

@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from signal import SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
+
+from trainsweep.hook.link import Link
+from trainsweep.textfile import printable
 
 _PASSED_ON = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}
 _FROM_THE_KERNEL = 0x80
@@ -14,17 +17,24 @@ _FROM_THE_KERNEL = 0x80
 class Command:
     """A child process. Create it before any thread starts, so that `running` gets every signal."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, link: Link, variables: Mapping[str, str] | None = None) -> None:
+        self._environment = link.environment({**os.environ, **(variables or {})})
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, SIGCHLD})
 
     def start(self, arguments: Sequence[str]) -> int:
-        """Start the command with the DataLoader hook on its PYTHONPATH. Returns its process id."""
-        path = [str(Path(__file__).parent / "hook"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        """Start the command under the hook, and return its process id. Exits as a shell would."""
+        try:
+            return self._start(arguments)
+        except OSError as error:
+            print(
+                f"error: cannot run {printable(arguments[0])}: {error.strerror}.", file=sys.stderr
+            )
+            sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+    def _start(self, arguments: Sequence[str]) -> int:
         self.process = subprocess.Popen(
             arguments,
-            env=os.environ
-            | {"PYTHONPATH": os.pathsep.join(path), "TRAINSWEEP_WATCH": str(self._folder)},
+            env=self._environment,
             close_fds=False,
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask),
         )

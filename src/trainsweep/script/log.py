@@ -1,12 +1,9 @@
 """Readings of a watched command over time, and their summary."""
 
-import contextlib
-import json
 import os
-import statistics
-from pathlib import Path
 
 from trainsweep.result.readings import Readings
+from trainsweep.script.reports import Reports, mean_wait, merged
 from trainsweep.sensors import disturbance
 from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.poller import Poller, largest, mean_of_known
@@ -16,19 +13,20 @@ _IN_USE_BYTES = 100 * 2**20  # a CUDA context alone takes more
 
 
 class Log:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, reports: Reports) -> None:
         self.cards = read_driver().visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._poller = Poller([card.uuid for card in self.cards])
         self._poller.poll()
         self._meter = disturbance.HostMeter()
         self._loads = [self._meter.read()]
-        self.polls, self._folder = self._poller.polls, folder
+        self.polls, self._reports = self._poller.polls, reports
         self._used: set[int] = set()
-        self._loaded: list[tuple[int | None, float | None]] = [(None, None)]
-        """At each poll, the batches so far and the mean wait of the processes that load data."""
+        self._totals: list[tuple[float | None, ...]] = [(None, None, None)]
+        """At each poll: the steps, the batches, and the mean wait of the processes that load."""
 
     def read(self, tree: ProcessTree) -> None:
-        loaders, samples = self.loaders(), self._poller.poll(tree).gpus
+        self._reports.read()
+        loaders, samples = self._reports.loaders, self._poller.poll(tree).gpus
         self._loads.append(self._meter.read())
         # A container's process ids need not match NVML's, so a card is ours if its memory rose.
         for number, (first, now) in enumerate(zip(self.polls[0].gpus, samples, strict=True)):
@@ -37,14 +35,7 @@ class Log:
             if rise > _IN_USE_BYTES or (unread and now.utilization):
                 self._used.add(number)
         batches = sum(loader["batches"] for loader in loaders) if loaders else None
-        self._loaded.append((batches, _mean_wait(loaders)))
-
-    def loaders(self) -> list[Readings]:
-        found = []
-        for file in sorted(self._folder.glob("*.json")):
-            with contextlib.suppress(OSError, ValueError):
-                found += [loader | {"pid": file.stem} for loader in json.loads(file.read_text())]
-        return [loader for loader in found if loader["batches"]]
+        self._totals.append((self._reports.steps()["steps"], batches, mean_wait(loaders)))
 
     def between(self, first: int, last: int) -> Readings:
         """The readings from one poll to a later one."""
@@ -53,9 +44,9 @@ class Log:
         states = [poll.gpus[card] for poll in inside for card in cards]
         power = mean_of_known(state.power_watts for state in states)
         users = (self._poller.gpus[card].processes() for card in cards)
-        batches, waiting = (
+        steps, batches, waiting = (
             None if after is None else (after - (before or 0)) / seconds
-            for before, after in zip(self._loaded[first], self._loaded[last], strict=True)
+            for before, after in zip(self._totals[first], self._totals[last], strict=True)
         )
         return {
             "seconds": end.time - self.polls[0].time,
@@ -66,27 +57,31 @@ class Log:
             "gpu_processes": largest(None if found is None else len(found) for found in users),
             "cpu_cores": (end.cpu_seconds - start.cpu_seconds) / seconds,
             "processes": end.processes,
+            "steps_per_second": steps,
             "batches_per_second": batches,
             "data_wait_share": None if waiting is None else min(max(waiting, 0), 1),
         }
 
     def summary(self) -> Readings:
-        """The readings from the first batch to the last or, with no loader, while the GPU ran."""
-        loaders, moments = self.loaders(), self.polls
+        """The readings while batches or steps came or, with neither, while the GPU ran."""
+        self._reports.read()
+        loaders, moments = self._reports.loaders, self.polls
         busy = [m.time for m in moments if any(m.gpus[card].utilization for card in self._used)]
-        edges = [loader[edge] for loader in loaders for edge in ("first", "last")] or busy
+        edges = [loader[edge] for loader in loaders for edge in ("first", "last")]
+        edges = [*edges, *(tick.seconds for tick in self._reports.training or ())] or busy
         began, ended = min(edges, default=moments[0].time), max(edges, default=moments[-1].time)
         inside = [number for number, moment in enumerate(moments) if began <= moment.time <= ended]
         readings = self.between(inside[0], inside[-1]) if len(inside) > 1 else {}
-        span, waited = max(ended - began, 1e-9), _mean_wait(loaders)
+        span, waited = max(ended - began, 1e-9), mean_wait(loaders)
         return {
             "training_seconds": span,
-            "used_gpu": bool(self._used),
+            "used_gpu": bool(self._used) or self._reports.on_card,
             "gpus": [self.cards[card].name for card in sorted(self._used)],
             **{key: readings.get(key) if self._used else None for key in _GPU_READINGS},
             "cpu_cores": readings.get("cpu_cores"),
             "data_wait_share": None if waited is None else min(waited / span, 1),
-            "loaders": _merged(loaders, span),
+            **self._reports.steps(),
+            "loaders": merged(loaders, span),
             "disturbance": self._disturbance(inside[0], inside[-1]) if readings else None,
         }
 
@@ -105,27 +100,3 @@ _GPU_READINGS = (
     "gpu_temperature_celsius",
     "gpu_power_watts",
 )
-
-
-def _merged(loaders: list[Readings], span: float) -> list[Readings]:
-    """Sum each loader over the processes that have it. The longest wait comes first."""
-    groups: dict[str, list[Readings]] = {}
-    for loader in loaders:
-        groups.setdefault(f"{loader['place']} {loader['settings']}", []).append(loader)
-    merged = [
-        {
-            "place": group[0]["place"],
-            "settings": group[0]["settings"],
-            "batches": (batches := sum(loader["batches"] for loader in group)),
-            "batches_per_second": batches / max(*(g["last"] - g["first"] for g in group), 1e-9),
-            "wait_seconds": (waited := statistics.fmean(each["wait_seconds"] for each in group)),
-            "wait_share": min(waited / span, 1),
-        }
-        for group in groups.values()
-    ]
-    return sorted(merged, key=lambda loader: -loader["wait_seconds"])
-
-
-def _mean_wait(loaders: list[Readings]) -> float | None:
-    processes = {loader["pid"] for loader in loaders}
-    return sum(loader["wait_seconds"] for loader in loaders) / len(processes) if processes else None

@@ -7,14 +7,15 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainsweep.hook.link import Link, Orders
 from trainsweep.report import tensorboard
 from trainsweep.result.header import Document
 from trainsweep.result.readings import Readings
 from trainsweep.script.command import Command
 from trainsweep.script.log import Log
+from trainsweep.script.reports import Reports
 from trainsweep.sensors.machine import usable_cores
 from trainsweep.sensors.processes import ProcessTree
-from trainsweep.textfile import printable
 
 POLL_SECONDS = 0.25
 
@@ -24,13 +25,10 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
     timeline: list[Readings] = []
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-")))
-        child, log = Command(folder), Log(folder)
+        link = stack.enter_context(contextlib.closing(Link.create(folder, Orders("watch"))))
+        child, log = Command(link), Log(Reports(link))
         curves = logdir and stack.enter_context(contextlib.closing(tensorboard.Curves(logdir)))
-        try:
-            tree = ProcessTree(child.start(command))
-        except OSError as error:
-            print(f"error: cannot run {printable(command[0])}: {error.strerror}.", file=sys.stderr)
-            sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        tree = ProcessTree(child.start(command))
         shown, own_seconds = 0, time.process_time()
         for _ in child.running(POLL_SECONDS):
             log.read(tree)
@@ -49,7 +47,7 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
 
     used = [c.capability[0] for c in log.cards if c.capability and c.name in document["gpus"]]
     document |= verdict(document, usable_cores(), min(used, default=None))
-    sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.cards)))}")
+    sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.cards), command))}")
     return document | {"exit_status": child.status, "watch_cores": own_cores, "timeline": timeline}
 
 
@@ -65,7 +63,11 @@ def _live_line(readings: Readings) -> str:
             "gpu_processes": "{} on it",
         },
         {"cpu_cores": "CPU {:.1f} cores", "processes": "{} proc."},
-        {"batches_per_second": "{:,.1f} batches/s", "data_wait_share": "{:.0%} waiting"},
+        {
+            "steps_per_second": "{:,.1f} steps/s",
+            "batches_per_second": "{:,.1f} batches/s",
+            "data_wait_share": "{:.0%} waiting",
+        },
     )
     parts = (
         ", ".join(text.format(values[k]) for k, text in group.items() if values[k] is not None)

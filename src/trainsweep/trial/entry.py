@@ -3,7 +3,7 @@
 import torchvision  # noqa: F401 - most workloads import it, and that takes a second
 
 from trainsweep.against import redirect
-from trainsweep.process import tasks
+from trainsweep.process import ranks, tasks  # noqa: F401 - for jobs that have ranks
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.trial import checking, epochs, probes, setup, timing
 

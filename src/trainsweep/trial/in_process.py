@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainsweep.errors import InputError
 from trainsweep.plan.scenario import existing_data, read_data
-from trainsweep.plan.scenario_file import read_baseline, read_overrides, read_toml
+from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
 from trainsweep.plan.workloads import WorkloadRef, find_workload, split_workload
 from trainsweep.process.jobs import Job
 from trainsweep.process.tasks import Task
@@ -36,10 +35,7 @@ def workload_job(
         if _is_for(workload, document, settings) and data is None:
             data = read_data(document, settings)
             data = data and existing_data(data, f"{settings}: data")
-    for key, values in read_overrides(overrides).items():
-        if len(values) > 1:
-            raise InputError(f"--set {key} has several values. Give one, or use `trainsweep run`.")
-        chosen[key] = values[0]
+    chosen |= read_single_overrides(overrides)
     path = None if data is None else str(data.absolute())
     return Job(task=task, workload=workload, settings=chosen, data=path, device=device, seed=seed)
 

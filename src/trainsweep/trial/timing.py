@@ -19,12 +19,16 @@ from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Timed, TimeTrial
 from trainsweep.result.readings import Readings
 from trainsweep.sensors.processes import ProcessTree
+from trainsweep.training.batches import to_device
 from trainsweep.training.capture import idle_pool_bytes
+from trainsweep.training.counts import Counts
 from trainsweep.training.flops import count_flops, example_batch
 from trainsweep.training.learner import without_cudnn_search
+from trainsweep.training.loading import seed_everything
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
 from trainsweep.training.preparation import tf32_in_use
+from trainsweep.training.reading import read_example
 from trainsweep.training.rereading import rereading_saves
 from trainsweep.trial.clock import Clock, Timing
 from trainsweep.trial.leaks import find_leaks, leak_notes, memory_in_use
@@ -104,6 +108,8 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     if number == 0 or loop.group.size > 1:
         channel.progress(setup=True)
         readings |= _flops_and_solo_step(loop)
+    if worth_more:
+        readings |= _counts(loop)
     notes += [*sampled.notes, *loop.notes(), *leak_notes(leaks)]
     return Timed(seconds_per_sample, timing.weights, timing.total("samples"), readings, notes)
 
@@ -188,6 +194,24 @@ def _flops_and_solo_step(loop: Loop) -> Readings:
         pace = min(times, default=None)
     paces = loop.group.gather(pace)
     return {"flops_per_sample": flops, "solo_step_seconds_each": paces if all(paces) else None}
+
+
+def _counts(loop: Loop) -> Readings:
+    """Count what one update does, on a batch that is the same in every trial."""
+    source, settings = loop.source, loop.settings
+    # Counting runs a step eagerly and in one thread, which would not be these cases' step.
+    if settings.compile or settings.cuda_graph or settings.parallel != "none":
+        return {}
+    with contextlib.suppress(Exception):
+        seed_everything(0)
+        samples = read_example(source.workload, source.dataset, source.batch_size)[1]
+        batch = to_device(source.collate(samples), source.device)
+        counts = Counts(on_card=bool(loop.replicas))
+        with counts.counting():
+            for _ in range(settings.accumulation_steps):
+                loop.step(batch)
+        return counts.readings()
+    return {}
 
 
 def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None:

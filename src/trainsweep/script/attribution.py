@@ -1,0 +1,178 @@
+"""From samples of stacks to the share of the time that each of the user's lines costs."""
+
+import ast
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainsweep.hook.places import Place, is_users
+from trainsweep.script.stacks import Frame, Sample
+
+_PHASES = {  # by the hook's function that is on the stack
+    "start_pass": "data",
+    "next_batch": "data",
+    "copy": "copy",
+    "forward": "forward",
+    "backward": "backward",
+    "validation": "validation",
+    "checkpoint": "checkpoint",
+}
+_PLUMBING_FILES = (
+    *("/trainsweep/hook/", "/trainsweep/training/", "/trainsweep/trial/", "/torch/_tensor.py"),
+    *("/nn/modules/module.py", "/nn/modules/container.py", "/utils/_contextlib.py"),
+    *("/data/dataloader.py", "/data/_utils/fetch.py", "/data/_utils/worker.py", "<"),
+)
+_PLUMBING_FUNCTIONS = ("__getitem__", "__getitems__", "wrapper", "_use_grad", "<listcomp>")
+_LEAST_WORKER_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A share of the training thread's time, and whose it is."""
+
+    place: Place | None
+    phase: str
+    beneath: str | None
+    share: float
+    stack: tuple[Frame, ...] = ()
+    in_worker: bool = False
+
+
+def costs_of(
+    samples: Sequence[Sample], leader: int, answer: Mapping[str, Any], libraries: tuple[str, ...]
+) -> list[Cost]:
+    """Share out all the sampled time. `answer` is the hook's."""
+    own = [s for s in samples if s.pid == leader and s.thread in (None, answer["thread"])]
+    own = own or [s for s in samples if s.pid == leader and any(_is_hooks(f) for f in s.stack)]
+    workers = {}
+    for phase, key in (("data", "workers"), ("validation", "other_workers")):
+        pids = set(answer[key])
+        busy = [own for s in samples if s.pid in pids and (own := _work_of(s)).stack]
+        workers[phase] = _shares(busy) if len(busy) >= _LEAST_WORKER_SAMPLES else {}
+    costs = []
+    for stack, share in _shares(own).items():
+        cost = _cost(stack, share, _phase(stack), libraries)
+        waits = next((n for n, frame in enumerate(stack) if frame.function == "_get_data"), None)
+        if waits is None or not workers.get(cost.phase):
+            costs.append(cost)
+            continue
+        # A worker's line costs only as much as the loop waits for it.
+        for work, part in workers[cost.phase].items():
+            found = _cost(work, share * part, cost.phase, libraries)
+            whole = (*stack[: waits + 1], Frame("", 0, "in a worker"), *work)
+            costs.append(
+                replace(found, place=found.place or cost.place, stack=whole, in_worker=True)
+            )
+    return list(_shared_out(costs, answer))
+
+
+def _shares(samples: Sequence[Sample]) -> dict[tuple[Frame, ...], float]:
+    totals: dict[tuple[Frame, ...], float] = defaultdict(float)
+    for sample in samples:
+        totals[sample.stack] += sample.seconds
+    whole = sum(totals.values())
+    return {stack: seconds / whole for stack, seconds in totals.items()}
+
+
+def _work_of(sample: Sample) -> Sample:
+    """A worker's sample without the frames that it was forked with. Empty if it was idle."""
+    names = [frame.function for frame in sample.stack]
+    loop = names.index("_worker_loop") if "_worker_loop" in names else len(names)
+    return replace(sample, stack=sample.stack[loop + 1 :] if "fetch" in names[loop:] else ())
+
+
+def _is_hooks(frame: Frame) -> bool:
+    return frame.file.endswith(("/trainsweep/hook/patches.py", "/trainsweep/trial/endless.py"))
+
+
+def _phase(stack: Sequence[Frame]) -> str:
+    found = [_PHASES.get(frame.function) for frame in stack if _is_hooks(frame)]
+    if "validation" in found:
+        return "validation"
+    if phase := next(filter(None, found), None):
+        return phase
+    return (
+        "update"
+        if any(f.file.endswith("/optim/optimizer.py") and f.function == "wrapper" for f in stack)
+        else "other"
+    )
+
+
+def _cost(stack: tuple[Frame, ...], share: float, phase: str, libraries: tuple[str, ...]) -> Cost:
+    last = max((n for n, f in enumerate(stack) if is_users(f.file, libraries)), default=-1)
+    place = None if last < 0 else (stack[last].file, stack[last].line)
+    calls = [frame for frame in stack[last + 1 :] if not is_plumbing(frame)]
+    transforms = [f for f in calls if "/torchvision/transforms/" in f.file]
+    telling = (
+        f for f in (*transforms, *calls) if not name_of(f).startswith(("Compose.", "Transform."))
+    )
+    call = next(telling, None)
+    starts = any(frame.function in ("_get_iterator", "_shutdown_workers") for frame in stack)
+    beneath = (
+        "starting and ending workers"
+        if starts
+        else call and name_of(call).removesuffix(".forward").removesuffix(".__call__")
+    )
+    return Cost(place, phase, beneath, share, stack)
+
+
+def is_plumbing(frame: Frame) -> bool:
+    return frame.function in _PLUMBING_FUNCTIONS or any(
+        part in frame.file for part in _PLUMBING_FILES
+    )
+
+
+def _shared_out(costs: Sequence[Cost], answer: Mapping[str, Any]) -> Iterator[Cost]:
+    """Move backward's time to the forward lines behind it, and a container's to its layers."""
+    layers: dict[Place | None, Counter[tuple[Any, str]]] = defaultdict(Counter)
+    for line, blamed, name, seconds in answer.get("forward", ()):
+        layers[line and tuple(line)][blamed and tuple(blamed), name] += seconds
+    causes = Counter(
+        {(line and tuple(line), name): s for line, name, s in answer.get("backward", ())}
+    )
+    for cost in costs:
+        parts: Counter[tuple[Any, str]] = Counter()
+        in_engine = bool(cost.stack) and "/torch/autograd/" in cost.stack[-1].file
+        if cost.phase == "backward" and in_engine:
+            parts = causes
+        elif cost.phase == "forward" and any(
+            "/modules/container.py" in f.file for f in _beneath(cost)
+        ):
+            parts = layers.get(cost.place, parts)
+        if not (whole := sum(parts.values())):
+            yield cost
+            continue
+        for (place, name), seconds in parts.items():
+            share = cost.share * seconds / whole
+            yield replace(
+                cost, place=place or cost.place, beneath=name or cost.beneath, share=share
+            )
+
+
+def _beneath(cost: Cost) -> Sequence[Frame]:
+    places = [(frame.file, frame.line) for frame in cost.stack]
+    return (
+        cost.stack[len(places) - places[::-1].index(cost.place) :]
+        if cost.place in places
+        else cost.stack
+    )
+
+
+def name_of(frame: Frame) -> str:
+    """The function's name, after that of its class or else of its module."""
+    holders = (name for name, first, last in _classes(frame.file) if first <= frame.line <= last)
+    path = Path(frame.file)
+    module = path.parent.name if path.stem == "__init__" else path.stem
+    return f"{next(holders, module)}.{frame.function}"
+
+
+@functools.cache
+def _classes(file: str) -> list[tuple[str, int, int]]:
+    try:
+        body = ast.parse(Path(file).read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return []
+    return [(n.name, n.lineno, n.end_lineno or 0) for n in body if isinstance(n, ast.ClassDef)]

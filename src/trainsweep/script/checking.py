@@ -1,0 +1,90 @@
+"""Checking a command's case against its baseline, by short runs of the script with one seed."""
+
+import hashlib
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainsweep.hook.link import MOVED_FILE, Orders
+from trainsweep.plan.scratch import SCRATCH_VARIABLE
+from trainsweep.plan.settings import AXES
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import Check, Checked, Launch
+from trainsweep.script.session import Session
+from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.training.checks.rounding import (
+    LAYOUT_OR_DTYPE,
+    Trained,
+    precision_of,
+    require_alike,
+)
+
+_OF_DATA = {key for key, axis in AXES.items() if axis.feeds}
+Run = tuple[dict[str, Any], Trained]
+
+
+def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
+    """Compare the batches if the data comes another way, and the updates if the step differs."""
+    sides = launch.changes, launch.baseline_changes
+    feeds = [{key: value for key, value in side.items() if key in _OF_DATA} for side in sides]
+    steps = [{key: value for key, value in side.items() if key not in _OF_DATA} for side in sides]
+
+    def run(step: dict[str, Any], **options: Any) -> Run:
+        """Each run is kept, since many cases share their baseline or their way of feeding."""
+        options["samples"] = task.samples if "feeds" in options else None
+        name = hashlib.sha256(json.dumps([launch.words, step, options]).encode()).hexdigest()[:16]
+        file = Path(job.environment[SCRATCH_VARIABLE], f"check-{name}")
+        if not file.exists():
+            file.write_bytes(pickle.dumps(_run(job, launch, step, options, channel)))
+        found: Run = pickle.loads(file.read_bytes())
+        return found
+
+    doubts = []
+    try:
+        if feeds[0] != feeds[1]:
+            answer, _ = run(steps[1], feeds=feeds)
+            if "differs" in answer:
+                raise Differs(answer["differs"])
+            doubts += [answer["doubt"]] if "doubt" in answer else []
+        if steps[0] != steps[1]:
+            (ours, found), (theirs, wanted) = run(steps[0]), run(steps[1])
+            if ours["start"] != theirs["start"] or not 0 < len(found.losses) == len(wanted.losses):
+                raise CannotTell("the script starts from other weights or data in each run")
+            modes = {str(job.settings["amp"]), str(task.baseline["amp"])}
+            precision = precision_of(modes, on_card=ours["on_card"])
+            try:
+                require_alike(
+                    found,
+                    wanted,
+                    lambda error: run(steps[1], error=error)[1],
+                    precision,
+                    LAYOUT_OR_DTYPE,
+                )
+            except Differs:
+                if wanted.is_random:
+                    raise CannotTell(
+                        "its model draws random numbers, which these settings move"
+                    ) from None
+                raise
+    except Differs as difference:
+        return Checked(False, str(difference))
+    except CannotTell as doubt:
+        doubts.append(str(doubt))
+    return Checked(None, " and ".join(doubts)) if doubts else Checked(True)
+
+
+def _run(
+    job: Job, launch: Launch, settings: dict[str, Any], options: dict[str, Any], channel: Channel
+) -> Run:
+    with Session(job, launch, Orders("check", settings, job.seed, options), channel) as session:
+        for _ in session.follow():
+            if session.answer:
+                break
+        answer = session.finish()
+        assert session.facts is not None
+        moved = np.load(session.link.folder / MOVED_FILE)
+    answer["on_card"] = bool(session.facts["uuids"])
+    return answer, Trained(answer["losses"], moved, answer["draws"])

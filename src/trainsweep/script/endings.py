@@ -1,0 +1,105 @@
+"""Why a command gave no figure, in a sentence."""
+
+import os
+import re
+import signal
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from trainsweep.process.causes import OUT_OF_MEMORY, known_cause
+
+_LAST_LINES = 4
+_REFUSED = r"Permission denied|PermissionDenied|cannot be opened|[Uu]nable to (create|open)"
+
+
+class Stopped(Exception):
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+def failed(code: int, output: str, blocked: Sequence[str]) -> Stopped:
+    how = f"exited with status {code}" if code > 0 else f"was ended by {signal.Signals(-code).name}"
+    said = f"The script {how}.{_last_lines(output)}"
+    if re.search(OUT_OF_MEMORY, output[-3000:]):
+        return Stopped("out_of_memory", f"Out of memory. {said}")
+    if blocked and (re.search(_REFUSED, output) or "trainsweep keeps" in output):
+        return Stopped("failed", f"{about_blocked(blocked)} {said}")
+    if re.search(_REFUSED, output[-1500:]):
+        cause = "A trial may write only in its working folder. To let it write elsewhere, pass"
+        return Stopped("failed", f"{said} {cause} --allow-write PATH.")
+    if known := known_cause(output[-3000:]):
+        return Stopped(known[0], f"{known[1]} {said}")
+    if code == -signal.SIGKILL:
+        said += " The usual cause is a lack of main memory."
+    return Stopped("failed", said)
+
+
+def about_blocked(paths: Sequence[str]) -> str:
+    place = Path(paths[0])
+    place = next(found for found in (place, *place.parents) if os.path.lexists(found))
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return (
+        f"It was kept from writing {paths[0]}{more}. Point it at a relative path, where a trial's"
+        f" writes go to a scratch copy, or let it write there for real with --allow-write {place}."
+    )
+
+
+def ended(seen: Collection[str], steps: int, output: str, blocked: Sequence[str]) -> Stopped:
+    """For a command that ended well, but before there was a figure."""
+    if steps:
+        cause = (
+            f"The script ended too soon: after {steps} step{'s' * (steps > 1)}, too little was left"
+            " to time. Give it more epochs or steps."
+        )
+    else:
+        cause = f"The script ended and {_lack(seen)}"
+    written = f" {about_blocked(blocked)}" if blocked else ""
+    return Stopped("failed", f"{cause}{written}{'' if steps else _last_lines(output)}")
+
+
+def never_began(seen: Collection[str], seconds: float, idle: bool, output: str) -> Stopped:
+    state = "The script sits idle, perhaps waiting for input," if idle else "The script still runs"
+    return Stopped(
+        "timeout",
+        f"{state} after {seconds:.0f} s, and {_lack(seen)} If it is only slow to start, raise"
+        f" --setup-timeout.{_last_lines(output)}",
+    )
+
+
+def stuck(steps: int, seconds: float, output: str) -> Stopped:
+    return Stopped(
+        "timeout",
+        f"No progress for {seconds:g} s after {steps} steps. If it is slow and not stuck, raise"
+        f" `timeout` in the scenario.{_last_lines(output)}",
+    )
+
+
+def waits_for_input(output: str) -> Stopped:
+    return Stopped(
+        "failed",
+        "The script waits for input, and a trial has nobody to give it. Pass the answer as an"
+        f" argument, or pipe it in: sh -c 'yes | python train.py'.{_last_lines(output)}",
+    )
+
+
+def _lack(seen: Collection[str]) -> str:
+    if "python" not in seen:
+        return (
+            "never imported torch in a Python that trainsweep could reach. That needs PYTHONPATH to"
+            " get through, which python -I, python -E and containers prevent."
+        )
+    if "torch" not in seen:
+        return "never imported torch."
+    return "took no training step: no optimizer updated, and no backward pass ran."
+
+
+def _last_lines(output: str) -> str:
+    # torchrun ends with a summary that hides the rank's own error.
+    own = re.split(
+        r"^.*torch/distributed/elastic/.*\] (?:Sending process|failed \()", output, flags=re.M
+    )[0]
+    own = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\x08", "", own)
+    lines = (line.rstrip("\r").rpartition("\r")[2].strip() for line in own.split("\n"))
+    last = [line[-300:] for line in lines if line.strip("^~ ")][-_LAST_LINES:]
+    return f" Its last lines: {' | '.join(last)}" if last else ""

@@ -1,0 +1,155 @@
+"""Profiling a command: one run of its own, sampled from outside while the hook times its phases."""
+
+import linecache
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainsweep.hook.link import TRACE_FILE, Orders
+from trainsweep.hook.places import Place, is_users
+from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import Launch, Profiled, TakeProfile
+from trainsweep.script.attribution import Cost, costs_of, is_plumbing, name_of
+from trainsweep.script.session import Session
+from trainsweep.script.span import Span, choose, warm_ticks
+from trainsweep.script.stacks import CannotSample, OwnSampler, PySpy
+from trainsweep.script.timing import counted, plan_for, scope_note
+
+_PATIENCE_SECONDS = 10.0
+_MOST_LINES, _LEAST_SHARE, _MOST_STACKS = 200, 0.002, 2000
+
+
+def take_profile(job: Job, launch: Launch, task: TakeProfile, channel: Channel) -> Profiled:
+    try:
+        return _profile(job, launch, task, channel, PySpy)
+    except CannotSample:
+        return _profile(job, launch, task, channel, OwnSampler)
+
+
+def _profile(
+    job: Job, launch: Launch, task: TakeProfile, channel: Channel, kind: type[PySpy | OwnSampler]
+) -> Profiled:
+    options = {"own_sampler": kind is OwnSampler, "trace": bool(task.trace)}
+    with Session(
+        job, launch, Orders("profile", dict(launch.changes), job.seed, options), channel
+    ) as session:
+        sampler, span, began = None, None, 0.0
+
+        def chosen(*, ended: bool) -> Span | None:
+            assert session.facts is not None
+            plan = plan_for(
+                session.facts,
+                min_time=task.seconds,
+                patience=_PATIENCE_SECONDS,
+                between=task.between,
+            )
+            ticks = [tick for tick in session.ticks if tick.steps > (session.free_from or 0)]
+            if sampler is None:
+                return Span([], [], None) if warm_ticks(ticks, plan) else None
+            return choose(
+                ticks, plan, ended=ended or time.monotonic() - began > _PATIENCE_SECONDS + 1
+            )
+
+        for is_new in session.follow():
+            if sampler is not None:
+                sampler.require_running()
+            if is_new and session.free_from and session.facts and (span := chosen(ended=False)):
+                if sampler is not None:
+                    break
+                assert session.leader is not None
+                sampler, began, span = (
+                    kind(session.leader, session.link.folder),
+                    time.monotonic(),
+                    None,
+                )
+        else:
+            span = chosen(ended=True) if sampler else None
+        if sampler is None or span is None:
+            raise session.too_soon()
+        samples = sampler.stop()
+        answer, facts = session.finish(), session.facts
+        assert facts is not None
+        assert session.leader is not None
+        if task.trace and (trace := session.link.folder / TRACE_FILE).exists():
+            shutil.copyfile(trace, task.trace)
+        libraries = tuple(facts["libraries"])
+        costs = costs_of(samples, session.leader, answer, libraries)
+        if not task.between:
+            costs = _without_validation(costs)
+
+        def shown(place: Place) -> dict[str, Any]:
+            """While the sandbox still stands, since the file may be a copy in it."""
+            file = str(session.sandbox.folder / place[0])
+            code = linecache.getline(file, place[1]).strip()
+            return {"file": session.sandbox.outward(file), "line": place[1], "code": code}
+
+        phases, (unit, count) = span.phases(), counted(span, has_loader=bool(facts["loader"]))
+        waits = sorted((wait for wait in answer["waits"] if wait[0]), key=lambda wait: -wait[1])
+        document = {
+            "step_seconds": span.total("seconds") / span.total("steps"),
+            "per_second": count * facts["world_size"] / span.total("seconds"),
+            "unit": unit,
+            "scope": scope_note(span, task.between).replace(" --whole-epochs counts them.", ""),
+            "gpu": facts["machine"]["gpu"],
+            "sampler": kind.name,
+            "settings": facts["settings"],
+            "phases": {name: seconds / sum(phases.values()) for name, seconds in phases.items()},
+            "lines": _lines(costs, shown),
+            "operators": answer.get("operators", []),
+            "modules": answer.get("modules", []),
+            "waits": [shown(at) | {"per_step": n} for at, n in waits] if facts["uuids"] else None,
+        }
+        return Profiled(document, _stacks(costs, libraries))
+
+
+def _without_validation(costs: Sequence[Cost]) -> list[Cost]:
+    kept = [cost for cost in costs if cost.phase != "validation"]
+    whole = sum(cost.share for cost in kept)
+    return [replace(cost, share=cost.share / whole) for cost in kept]
+
+
+def _lines(costs: Sequence[Cost], shown: Callable[[Place], dict[str, Any]]) -> list[dict[str, Any]]:
+    by_place = defaultdict(list)
+    for cost in costs:
+        if cost.place is not None:
+            by_place[cost.place].append(cost)
+
+    def shares(own: list[Cost], name: str) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for cost in own:
+            totals[getattr(cost, name)] += cost.share  # type: ignore[assignment]
+        return {key: share for key, share in totals.most_common() if key}
+
+    lines = [
+        {
+            **shown(place),
+            "share": share,
+            "phase": next(iter(shares(own, "phase"))),
+            "phases": shares(own, "phase"),
+            "in_worker": 2 * sum(cost.share for cost in own if cost.in_worker) > share,
+            "beneath": dict(list(shares(own, "beneath").items())[:5]),
+        }
+        for place, own in by_place.items()
+        if (share := min(sum(cost.share for cost in own), 1.0)) >= _LEAST_SHARE
+    ]
+    return sorted(lines, key=lambda line: -line["share"])[:_MOST_LINES]
+
+
+def _stacks(costs: Sequence[Cost], libraries: tuple[str, ...]) -> list[Any]:
+    """Each stack as its frames' names, with whether each is the user's, and its share."""
+    totals: Counter[tuple[tuple[str, bool], ...]] = Counter()
+    for cost in costs:
+        names = []
+        for frame in cost.stack:
+            if not frame.file:
+                names.append((frame.function, False))
+            elif is_users(frame.file, libraries):
+                names.append((f"{frame.function} ({Path(frame.file).name}:{frame.line})", True))
+            elif not is_plumbing(frame):
+                names.append((name_of(frame), False))
+        totals[(cost.phase, False), *names] += cost.share  # type: ignore[assignment]
+    return totals.most_common(_MOST_STACKS)

@@ -1,0 +1,68 @@
+"""`train` for a command: the real run, with settings applied from outside."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainsweep.errors import InputError
+from trainsweep.hook.link import Link, Orders
+from trainsweep.plan import commands
+from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.plan.scenario import read_command, read_texts
+from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
+from trainsweep.plan.settings import AXES, DEFAULTS
+from trainsweep.script.command import Command
+from trainsweep.sensors.containers import available_memory
+from trainsweep.textfile import warn
+
+
+def train_command(
+    words: Sequence[str], file: Path | None, overrides: Sequence[str], variables: Mapping[str, str]
+) -> int:
+    """Run the command to its end, and return its exit status."""
+    chosen: dict[str, Any] = {}
+    if file is not None:
+        document = read_toml(file)
+        chosen, tuned = read_baseline(document, str(file)), read_texts(document, "command", file)
+        if not words and (own := read_command(document, file)):
+            os.chdir(own.folder)
+            words = own.command
+        elif tuned and (other := commands.name_of(tuned)) != commands.name_of(words):
+            warn(
+                [f"{file} is for {other}, not {commands.name_of(words)}. It is used all the same."]
+            )
+    if not words:
+        raise InputError("give a workload, or a command as in `-- python train.py`.")
+    chosen |= read_single_overrides(overrides, for_command=True)
+    commands.require_placeholders(words, list(chosen))
+    settings = {key: value for key, value in chosen.items() if not key.startswith(ARG_PREFIX)}
+    if settings.get("reuse_batch"):
+        raise InputError("reuse_batch is a ceiling to measure, and no way to train.")
+    unusual = {key: value for key, value in settings.items() if value != DEFAULTS[key]}
+    if reason := commands.outside_obstacle(unusual):
+        raise InputError(reason)
+    # Left out: what only the script decides, and what other settings leave without effect.
+    idle = [
+        k
+        for k, axis in AXES.items()
+        if axis.idle_if and axis.idle_if(DEFAULTS | {"num_workers": 1} | settings)
+    ]
+    settings = {k: v for k, v in settings.items() if k not in (*idle, *commands.NOT_FROM_OUTSIDE)}
+    orders = Orders("train", settings, options={"free_bytes": available_memory()})
+    with tempfile.TemporaryDirectory(prefix="trainsweep-") as folder:
+        link, seen = Link.create(Path(folder), orders), set()
+        child = Command(link, variables)
+        child.start(commands.filled(words, chosen))
+        for _ in child.running(1.0):
+            seen |= {event["event"] for event in link.receive()}
+        seen |= {event["event"] for event in link.receive()}
+        link.close()
+    if settings and "settled" not in seen and not child.status:
+        print(
+            "trainsweep: warning: no training was seen, so no setting took effect.",
+            file=sys.stderr,
+        )
+    return child.status
