@@ -62,7 +62,7 @@ class Repository:
     def export(self, commit: str, target: Path) -> None:
         """Write out a commit, through a temporary index: `git archive` can leave files out."""
         target.mkdir(parents=True)
-        index = {"GIT_INDEX_FILE": str(target.with_suffix(".index"))}
+        index = {"GIT_INDEX_FILE": f"{target}.trainsweep-index"}
         steps = (("read-tree", commit), ("checkout-index", "--all", f"--prefix={target}/"))
         if any(git(self.root, *step, environment=index) is None for step in steps):
             raise InputError(f"git could not write out commit {commit[:10]} to {target}.")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trainsweep.against.blame import with_causes
 from trainsweep.against.checkout import (
     Repository,
     differing_code,
@@ -20,8 +21,8 @@ from trainsweep.analysis.pairing import pair_cases
 from trainsweep.analysis.sequential import next_pair
 from trainsweep.analysis.verdict import FIRST_REPEATS
 from trainsweep.errors import InputError
+from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.workloads import WorkloadRef
-from trainsweep.process.jobs import RepoCopy
 from trainsweep.process.launcher import Launcher
 from trainsweep.result.build import build_result
 from trainsweep.result.journal import Journal
@@ -31,6 +32,7 @@ from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.progress import trial_line
 from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.runner import Runner
+from trainsweep.script.mirror import place_within
 from trainsweep.sensors.machine import describe_commit, git
 from trainsweep.textfile import warn
 
@@ -39,6 +41,7 @@ from trainsweep.textfile import warn
 class _Side:
     name: str
     runner: Runner
+    repo: RepoCopy
     journal: Journal
     borrowed: set[str]
     """Files that this side lacks, and takes from the working tree."""
@@ -73,6 +76,7 @@ def compare_to_ref(
             for side, case_id in _turns(old, new, pairs, number):
                 if sum(trial.case == case_id for trial in side.journal.trials) <= number:
                     side.measure(case_id)
+                    new.runner.follow(old.journal.trials)
             if number == 0:
                 _require_own_code(old, ref)
         while True:
@@ -85,6 +89,7 @@ def compare_to_ref(
             pair = unclear.before.id, unclear.after.id
             for side, case_id in _turns(old, new, [pair], len(unclear.before.trials)):
                 side.measure(case_id)
+        found = with_causes(found, [(side.runner, side.repo) for side in (old, new)])
     if unseen := sorted(set(changed) - old.imported() - new.imported()):
         notes.append(
             "No trial imported these changed files, so the verdicts say nothing about them:"
@@ -130,7 +135,9 @@ def _sides(
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-"))
         scratch = Path(folder).resolve()
-        copies = scratch / "old", scratch / "new"
+        copies = [scratch / "old", scratch / "new"]
+        if scenario.workloads[0].command:  # so that a path such as ../data leads where it did
+            copies = [place_within(copy, repository.root) for copy in copies]
         repository.export(commit, copies[0])
         repository.copy_working_tree(copies[1])
         changed, notes = differing_code(*copies), []
@@ -169,7 +176,7 @@ def _sides(
             path = (out or scratch) / f"{role}.json"
             journal = open_journal(path, header)
             stack.callback(save_result, journal, path)
-            sides.append(_Side(name, runner, journal, borrowed))
+            sides.append(_Side(name, runner, repo_copy, journal, borrowed))
         notes += [
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
@@ -183,7 +190,7 @@ def _borrow_workloads(
     """Add the workload files that `copy` lacks. Returns those that come from the working tree."""
     borrowed, root = set(), repository.root
     for file in (Path(workload.file).resolve() for workload in workloads):
-        if file.is_relative_to(root):
+        if file.is_relative_to(root) and file.is_file():
             target = copy / file.relative_to(root)
             name = str(file.relative_to(root))
             if not target.exists():

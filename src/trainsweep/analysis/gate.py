@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from trainsweep.analysis.causes import Cause
+from trainsweep.analysis.counts import CountChange, count_changes
 from trainsweep.analysis.evidence import (
     GATED,
     SIDES,
@@ -61,6 +63,9 @@ class CaseVerdict:
     """Whether it is unclear because others disturbed its trials."""
     remarks: Sequence[str] = ()
     """Sentences on its disturbed and stalled trials."""
+    counts: Mapping[str, CountChange] = field(default_factory=dict)
+    """Those that changed."""
+    causes: Sequence[Cause] = ()
 
     @property
     def id(self) -> str:
@@ -162,7 +167,15 @@ class _Method:
             for name, sides in evidence.readings.items()
         }
         remarks = [evidence.remark] if evidence.remark else []
-        if evidence.disturbed:
+        before, after = pair
+        assert before is not None
+        assert after is not None
+        if unlike := before.readings.get("timed") != after.readings.get("timed"):
+            remarks.append(
+                "One side's figure counts validation and checkpoints, and the other's does not."
+                " Measure both with --whole-epochs."
+            )
+        if evidence.disturbed or unlike:
             readings = {
                 name: Judgement("unclear", j.change, j.threshold)
                 if name != "peak_memory_bytes" or j.verdict != "unchanged"
@@ -171,7 +184,9 @@ class _Method:
             }
         else:
             remarks += self._stalls(evidence.readings["seconds"])
-        return CaseVerdict(*pair, _overall(readings), readings, evidence.disturbed, remarks)
+        counts = count_changes(before, after, limits)
+        verdict = "regressed" if any(c.fails for c in counts.values()) else _overall(readings)
+        return CaseVerdict(*pair, verdict, readings, evidence.disturbed, remarks, counts)
 
     def _judge(self, name: str, sides: Sides, threshold: float) -> Judgement:
         fewest, most = sorted(map(len, sides))

@@ -191,7 +191,10 @@ def largest_change(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
     """What the case changes against the baseline, by its settings and by what its check found."""
     keys = {key for key, value in case.settings.items() if baseline.get(key, value) != value}
     # A setting from a later release could change anything.
-    found = {AXES[k].changes if k in AXES else Change.UNRANKED for k in keys - set(dict(case.args))}
+    arguments = {key for key in keys if key.startswith(ARG_PREFIX)}
+    found = {AXES[k].changes if k in AXES else Change.UNRANKED for k in keys - arguments}
+    if case.is_command and arguments:  # a script's flag may do anything
+        found.add(Change.LEARNING)
     # Each replica normalises by the statistics of its own part of the batch.
     splits_statistics = case.readings.get("batch_norm") and keys & {"parallel", "devices"}
     repeats_samples = case.readings.get("repeats_samples") and "num_workers" in keys
@@ -206,7 +209,8 @@ def changed(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[s
     return {
         key: value
         for key, value in settings.items()
-        if value != reference.get(key) and key not in idle and not key.startswith(ARG_PREFIX)
+        if value != reference.get(key) and key not in idle
+        if key in reference or not key.startswith(ARG_PREFIX)
     }
 
 
@@ -215,7 +219,7 @@ def differences(settings: Mapping[str, Any], reference: Mapping[str, Any] = DEFA
 
 
 def baseline_settings(result: Result, case: CaseResult) -> dict[str, Any]:
-    return DEFAULTS | dict(result.baselines.get(str(case.workload), {}))
+    return DEFAULTS | dict(result.baselines.get(str(case.workload), {})) | dict(case.args)
 
 
 def title_of(case: CaseResult) -> str:
@@ -229,10 +233,13 @@ def training_of(case: CaseResult) -> Training | None:
         return None
     if case.checked is False:  # it is not the training that its settings name
         return None
-    size = case.number("batch_size_used") or settings["batch_size"]
+    size = case.number("batch_size_used") or ("" if case.is_command else settings["batch_size"])
     steps = settings["accumulation_steps"]
     known = not isinstance(size, str) and isinstance(steps, int)
     others = [k for k in axes_that_change(Change.PRECISION) if settings[k] != DEFAULTS[k]]
     words = [spell(key, settings[key]).upper() for key in others if key != "amp"]
+    words += [
+        spell(k, v) for k, v in settings.items() if case.is_command and k.startswith(ARG_PREFIX)
+    ]
     amp = "fp32" if settings["amp"] == "off" else str(settings["amp"])
     return Training(" with ".join([amp, *words]), int(size * steps) if known else None)

@@ -95,6 +95,12 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "disturbed": case.disturbed,
         "evidence": diagnosis and diagnosis.evidence,
         **case.settings,
+        # Without a loader, a script's batch size cannot be seen.
+        **(
+            {"batch_size": None}
+            if case.is_command and case.seconds and not case.number("batch_size_used")
+            else {}
+        ),
         "file": result.file,
         "label": result.label,
         "case": case.id,

@@ -7,7 +7,6 @@ from trainsweep.analysis.machines import MachineComparison, compare_machines, ho
 from trainsweep.analysis.ranking import Ranking, rank, title_of
 from trainsweep.analysis.reliability import warning_for
 from trainsweep.report.blocks import Block, Heading, Item
-from trainsweep.report.findings import LIMITS as LIMITS
 from trainsweep.report.findings import advised, findings
 from trainsweep.report.foreign import foreign_findings
 from trainsweep.report.remarks import remarks

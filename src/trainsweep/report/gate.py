@@ -4,10 +4,13 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from trainsweep.analysis.causes import Cause
+from trainsweep.analysis.counts import CountChange
 from trainsweep.analysis.gate import FAILING, CaseVerdict, Gate
 from trainsweep.analysis.verdict import MOST_REPEATS, Judgement
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Row, Table
+from trainsweep.report.profile import PHASE_WORDS, short_code
 from trainsweep.result.records import CaseResult
 from trainsweep.textfile import printable
 
@@ -15,6 +18,11 @@ _NAMES = {
     "seconds": "time",
     "peak_memory_bytes": "GPU memory",
     "cpu_seconds_per_sample": "CPU time",
+}
+_COUNTS = {
+    "operators_per_step": "operators",
+    "flops_per_step": "FLOPs",
+    "waits_per_step": "waits for the card",
 }
 _ORDER = (
     "regressed",
@@ -40,10 +48,16 @@ def gate_blocks(gate: Gate, *, strict: bool) -> list[Block]:
             for name, j in judged.readings.items()
             if name == "seconds" or j.verdict != "unchanged"
         ]
+        cells += [
+            (_COUNTS[name], _count_change(c), "counted", "regressed" if c.fails else "changed")
+            for name, c in judged.counts.items()
+        ]
         lines = zip(*cells, strict=True) if cells else ("", "", "", judged.verdict)
         rows.append([judged.id, *lines])
     titles = "Case", "Reading", "Change", "Interval", "Verdict"
     blocks: list[Block] = [Table(titles, rows, (0, 1, 4))]
+    if causes := [[f.id, *_cause_cells(c)] for f in findings for c in f.causes]:
+        blocks.append(Table(("Case", "Line that grew", "Phase", "Added time"), causes, (0, 1, 2)))
     blocks += [Item(f"{f.id}: {text}") for f in findings if (text := explanation(f, gate.unit))]
     blocks += map(Item, gate.notes)
     times = [judged.readings.get("seconds") for judged in findings]
@@ -72,7 +86,14 @@ def explanation(judged: CaseVerdict, unit: str) -> str:
             return "It was measured before, and is not in the candidate." if measured else ""
         return f"It is now {after.status.replace('_', ' ')}. {after.reason}" if after.reason else ""
     parts = [f"It is now {after.id}."] if after.id != before.id else []
+    for cause in judged.causes[:1]:
+        line, phase, added = _cause_cells(cause)
+        parts.append(f"The line that grew most is {line} ({phase}), which added {added[1:]}.")
     parts += judged.remarks
+    parts += [
+        f"A step's {_COUNTS[name]} went from {count.before:,.0f} to {count.after:,.0f}."
+        for name, count in judged.counts.items()
+    ]
     for name, judgement in judged.readings.items():
         if judgement.verdict == "unclear" and not judged.disturbed:
             parts.append(_unclear(_NAMES[name], judgement, unit))
@@ -89,6 +110,15 @@ def explanation(judged: CaseVerdict, unit: str) -> str:
         if before.number(name) and name not in judged.readings
     ]
     return " ".join(parts)
+
+
+def _cause_cells(cause: Cause) -> tuple[str, str, str]:
+    line = f"{cause.file}:{cause.line} `{short_code(cause.code)}`"
+    return line, PHASE_WORDS[cause.phase], f"+{cause.added_share:.0%}"
+
+
+def _count_change(count: CountChange) -> str:
+    return _percent(count.after / count.before - 1) if count.before else f"+{count.after:,.0f}"
 
 
 def _unclear(name: str, judgement: Judgement, unit: str) -> str:
@@ -148,6 +178,8 @@ def _case_entry(judged: CaseVerdict, unit: str) -> dict[str, Any]:
         "disturbed": judged.disturbed,
         "explanation": explanation(judged, unit) or None,
         "readings": {name: asdict(j) for name, j in judged.readings.items()},
+        "counts": {name: asdict(count) for name, count in judged.counts.items()},
+        **({"causes": list(map(asdict, judged.causes))} if judged.verdict == "regressed" else {}),
     }
 
 
@@ -171,6 +203,8 @@ def junit(gate: Gate, *, strict: bool) -> str:
             tag = "failure" if judged.verdict in failing else "skipped"
             # GitLab shows only the text, and other viewers lead with the message.
             text = f"{message}. {printable(explanation(judged, gate.unit))}".strip()
+            for cause in judged.causes[1:]:
+                text += printable(" Also: {} ({}), {}.".format(*_cause_cells(cause)))
             SubElement(case, tag, message=message).text = text
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'

@@ -92,7 +92,7 @@ def _data(result: Result, ranking: Ranking) -> str:
         return ""
     count = some.number("epoch_samples") if some.args else data.get("size")  # args may change it
     size = f" ({count:,} samples)" if isinstance(count, int) and ranking.unit == "sample" else ""
-    return f" on {'its own' if kind == 'workload' else kind} data{size}"
+    return f" on {'its own' if kind in ('workload', 'script') else kind} data{size}"
 
 
 def _trials(ranking: Ranking) -> str:

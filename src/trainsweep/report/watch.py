@@ -1,16 +1,24 @@
 """What `watch` says at the end."""
 
-from collections.abc import Mapping
+import math
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose, remedy
+from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose, limit_word, remedy
 from trainsweep.analysis.reliability import REMEDY
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
-from trainsweep.report.answer import LIMITS
-from trainsweep.report.blocks import Block, Heading, Item
+from trainsweep.report.blocks import Block, Code, Heading, Item
+from trainsweep.report.findings import LIMITS
+from trainsweep.report.profile import PHASE_WORDS, phase_words
 
 _LEAST_SECONDS = 1.0
+_LARGE_SHARE = 0.3
+_BESIDE_TRAINING = {
+    "validation": "validating less often, or with larger batches",
+    "checkpoint": "saving less often, or from a background thread",
+}
 
 
 def verdict(
@@ -22,13 +30,31 @@ def verdict(
     if cause := summary.get("disturbance"):
         evidence = f"it was disturbed, as {cause}. {REMEDY.removesuffix('.')}"
         return {"bottleneck": None, "evidence": evidence, "advice": None}
+    phases, loaders = summary.get("phases"), summary["loaders"]
+    for name, cure in _BESIDE_TRAINING.items():
+        if phases and phases[name] >= max(_LARGE_SHARE, phases["data"]):
+            evidence = f"{phases[name]:.0%} of the time goes to {PHASE_WORDS[name]}"
+            return {"bottleneck": name, "evidence": evidence, "advice": cure}
+    if phases and not loaders:
+        return _without_loader(summary, phases, capability)
     found = diagnose(
         on_gpu=summary["used_gpu"],
         utilization=summary["gpu_utilization"],
         wait_share=summary["data_wait_share"],
         cores=summary["cpu_cores"],
     )
-    own = summary["loaders"][0]["settings"] if summary["loaders"] else {}
+    if (
+        phases
+        and found.bottleneck == "device"
+        and not summary["used_gpu"]
+        and phases["other"] >= 0.5
+    ):
+        return _own_code(phases)
+    own = (
+        next((loader for loader in loaders if loader.get("trains")), loaders[0])["settings"]
+        if loaders
+        else {}
+    )
     gpus = summary.get("gpus", [])
     settings = {
         "num_workers": min(int(own.get("num_workers") or 0), usable_cores),
@@ -41,7 +67,40 @@ def verdict(
     return {"bottleneck": found.bottleneck, "evidence": found.evidence, "advice": advice}
 
 
-def watch_blocks(document: Mapping[str, Any], has_gpu: bool) -> list[Block]:
+def _without_loader(
+    summary: Mapping[str, Any], phases: Mapping[str, float], capability: int | None
+) -> dict[str, Any]:
+    """Such a script makes its batches in its own code, which the phases call the rest."""
+    busy, cores = summary["gpu_utilization"], summary["cpu_cores"]
+    if phases["other"] >= _LARGE_SHARE and not summary["used_gpu"]:
+        return _own_code(phases)
+    found = diagnose(on_gpu=summary["used_gpu"], utilization=busy, wait_share=0, cores=cores)
+    evidence = f"{1 - phases['other']:.0%} of the time goes to the model and its updates"
+    if summary["used_gpu"]:
+        evidence = (
+            "GPU utilisation was not read"
+            if busy is None
+            else f"the GPU is {math.floor(busy)}% busy"
+        )
+    elif found.bottleneck == "host":
+        evidence = f"only {cores:.2f} cores work, although {evidence}"
+    advice = "`trainsweep profile`, which names the costliest lines"
+    if found.bottleneck == "device" and (capability or 8) >= 8:
+        advice = "amp=bf16, which changes precision, or compile"
+    return {"bottleneck": found.bottleneck, "evidence": evidence, "advice": advice}
+
+
+def _own_code(phases: Mapping[str, float]) -> dict[str, Any]:
+    return {
+        "bottleneck": "host",
+        "evidence": f"{phases['other']:.0%} of the time goes to its own code around the model",
+        "advice": "`trainsweep profile`, which names the costliest lines",
+    }
+
+
+def watch_blocks(
+    document: Mapping[str, Any], has_gpu: bool, command: Sequence[str] = ()
+) -> list[Block]:
     busy = document["gpu_utilization"]
     if busy is not None:
         side = "under" if busy < BUSY_PERCENT else "at least"
@@ -54,11 +113,16 @@ def watch_blocks(document: Mapping[str, Any], has_gpu: bool) -> list[Block]:
     cores = numbers.fixed(document["cpu_cores"], "{:.2f} cores")
     title = f"trainsweep watch: {document['training_seconds']:.1f} s at work, CPU load {cores}"
     blocks: list[Block] = [Heading(title), Item(rule)]
+    if phases := document.get("phases"):
+        rate = numbers.rate(document["steps_per_second"])
+        blocks.append(Item(f"{document['steps']:,} steps, {rate} steps/s: {phase_words(phases)}."))
     for loader in document["loaders"][:10]:
         settings = ", ".join(spell(k, v) for k, v in loader["settings"].items() if v is not None)
+        role = (", for training" if loader["trains"] else ", not for training") if phases else ""
         blocks.append(
             Item(
-                f"DataLoader at {loader['place']} ({settings}): {loader['batches']:,} batches,"
+                f"DataLoader at {loader['place']} ({settings}){role}:"
+                f" {loader['batches']:,} batches,"
                 f" {numbers.rate(loader['batches_per_second'])} a second; waited for"
                 f" {loader['wait_seconds']:.1f} s ({loader['wait_share']:.0%})."
             )
@@ -66,7 +130,14 @@ def watch_blocks(document: Mapping[str, Any], has_gpu: bool) -> list[Block]:
     if not document["loaders"]:
         blocks.append(Item("No PyTorch DataLoader was seen."))
     name, evidence = document["bottleneck"], document["evidence"]
-    blocks.append(Item(f"Bottleneck: {name or 'unknown'}. It {LIMITS[name]}: {evidence}."))
+    word = limit_word(name, on_gpu=document["used_gpu"]) if name else "unknown"
+    limit = "spends much of its time outside training" if name in _BESIDE_TRAINING else LIMITS[name]
+    blocks.append(Item(f"Bottleneck: {word}. It {limit}: {evidence}."))
     if advice := document["advice"]:
-        blocks.append(Item(f"Try first: {advice}. `trainsweep tune` measures it for you."))
+        blocks.append(Item(f"Try first: {advice}."))
+    if command and document.get("steps"):
+        blocks += [
+            "To find faster settings and prove them, run:",
+            Code([f"trainsweep tune -- {shlex.join(command)}"]),
+        ]
     return blocks

@@ -1,0 +1,68 @@
+"""What a profile's line could gain at most, and what to try about it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_LARGEST_GAIN = 100.0
+_READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
+WAIT_REMEDY = "keep the value on the card, and read it only every so many steps"
+COPY_REMEDY = "pin_memory with non_blocking=True, or data_on=device"
+
+
+def most_gain(share: float) -> float:
+    """How many times as fast the training would be if this share of its time cost nothing."""
+    return min(1 / max(1 - share, 1e-9), _LARGEST_GAIN)
+
+
+def remedy_for_wait(code: str) -> str:
+    is_copy = re.search(r"\.(to|cuda)\(|device=", code) and not re.search(_READS_BACK, code)
+    return COPY_REMEDY if is_copy else WAIT_REMEDY
+
+
+def remedy_for_line(line: Mapping[str, Any], profile: Mapping[str, Any]) -> str:
+    """The setting or edit to try, by the line's phase and what runs beneath it."""
+    settings, on_card, code = profile["settings"], bool(profile["gpu"]), line["code"]
+    places = {(wait["file"], wait["line"]) for wait in profile["waits"] or ()}
+    if re.search(r"\bsleep\(", code):
+        return "remove the sleep"
+    if (line["file"], line["line"]) in places:
+        return f"it waits for the card's earlier work: {remedy_for_wait(code)}"
+    match line["phase"]:
+        case "data":
+            return _for_data(line, settings)
+        case "copy":
+            return COPY_REMEDY
+        case "forward" | "backward" if line["beneath"] or "backward" in line["phases"]:
+            untried = [
+                *(["amp=bf16"] if settings["amp"] == "off" else []),
+                *(
+                    ["channels_last"]
+                    if "Conv2d" in line["beneath"] and not settings["channels_last"]
+                    else []
+                ),
+                *([] if settings["compile"] else ["compile"]),
+            ]
+            return " or ".join(untried) or "a smaller or cheaper layer"
+        case "update":
+            return (
+                "a larger batch, for fewer updates"
+                if settings["fused_optimizer"]
+                else "fused_optimizer"
+            )
+        case "validation":
+            return "validate less often, or with larger batches"
+        case "checkpoint":
+            return "save less often, or from a background thread"
+    if re.search(r"\b(print|log\w*|write\w*|add_\w+)\(", code):
+        return "log less often"
+    return f"do it less often, or on whole tensors{' on the card' if on_card else ''}"
+
+
+def _for_data(line: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    if next(iter(line["beneath"]), "").startswith("starting"):
+        return "persistent_workers"
+    if settings.get("data_on") == "device":
+        return "cheaper transforms, or larger batches"
+    workers = "more workers" if settings.get("num_workers") else "num_workers"
+    return f"data_on=device with transform_on=device, {workers}, or do it once beforehand"
