@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from trainsweep.cli.after_dashes import TakesCommand
 from trainsweep.cli.compare import compare
 from trainsweep.cli.doctor import doctor
 from trainsweep.cli.fetch import fetch
@@ -13,6 +14,7 @@ from trainsweep.cli.history import history
 from trainsweep.cli.merge import merge
 from trainsweep.cli.needs import missing_package, on_linux
 from trainsweep.cli.output import guarded_output
+from trainsweep.cli.profile import profile
 from trainsweep.cli.report import report
 from trainsweep.cli.run import run
 from trainsweep.cli.show import show
@@ -33,11 +35,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _SETTINGS = "\n".join(f"{key:<20}{axis.help}" for key, axis in AXES.items())
-app.command(epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(on_linux(run))
-for command in (compare, report, on_linux(gate, only_with="against"), history, on_linux(doctor)):
+app.command(cls=TakesCommand, epilog=f"\b\nSettings, for --set:\n{_SETTINGS}")(on_linux(run))
+for reads in (compare, report):
+    app.command()(reads)
+app.command(cls=TakesCommand)(on_linux(gate, only_with="against"))
+for command in (history, on_linux(doctor)):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(on_linux(watch))
-for other in (on_linux(tune), on_linux(train), on_linux(show), fetch, merge):
+for trains in (tune, profile, train):
+    app.command(cls=TakesCommand)(on_linux(trains))
+for other in (on_linux(show), fetch, merge):
     app.command()(other)
 
 

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
+from trainsweep.cli.after_dashes import command_of
 from trainsweep.cli.options import (
+    AllowWrite,
     Data,
     Device,
     Form,
     Format,
     Overrides,
     Repeats,
+    SetupTimeout,
     WholeEpochs,
     option,
 )
@@ -20,13 +23,15 @@ from trainsweep.errors import InputError
 
 
 def gate(
+    ctx: typer.Context,
     arguments: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="BASELINE CANDIDATE | SCENARIO",
-            help="Two result files or folders of them. With --against, a scenario or workload.",
+            help="Two result files or folders of them. With --against, a scenario or workload,"
+            " unless a command follows --.",
         ),
-    ],
+    ] = None,
     threshold: Annotated[str | None, option("5%", "The slow-down that counts.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if a case is unclear.")] = False,
     allow: Annotated[
@@ -50,6 +55,8 @@ def gate(
     device: Device = "auto",
     repeats: Repeats = None,
     whole_epochs: WholeEpochs = False,
+    allow_write: AllowWrite = None,
+    setup_timeout: SetupTimeout = None,
 ) -> None:
     """Fail on a regression, and not on noise."""
     from trainsweep.analysis import gate as analysis
@@ -60,6 +67,7 @@ def gate(
     from trainsweep.result.files import require_writable, strict_json, write_text
     from trainsweep.result.read import read_baselines, read_results
 
+    arguments, command = arguments or [], command_of(ctx)
     rules = analysis.Rules(
         threshold=None if threshold is None else checked(percentage, threshold, "--threshold"),
         allow=[field.lower() for field in allow or ()],
@@ -71,6 +79,8 @@ def gate(
     if against is None:
         if len(arguments) != 2:
             raise InputError("give BASELINE and CANDIDATE, or --against GIT_REF and a scenario.")
+        if allow_write or setup_timeout:
+            raise InputError("--allow-write and --setup-timeout need --against.")
         if setup or out or overrides or data or repeats or whole_epochs or device != "auto":
             raise InputError(
                 "--setup, --out, --set, --data, --device, --repeats and --whole-epochs need"
@@ -81,10 +91,15 @@ def gate(
         from trainsweep.against.compare import compare_to_ref
         from trainsweep.run.request import Request
 
-        if len(arguments) != 1:
-            raise InputError("with --against, give one scenario or workload.")
+        if len(arguments) > 1 or not (arguments or command):
+            raise InputError(
+                "with --against, give one scenario or workload, or a command after --."
+            )
         request = Request(
-            scenario=arguments[0],
+            scenario=arguments[0] if arguments else None,
+            command=command,
+            allow_write=allow_write or (),
+            setup_timeout=setup_timeout,
             overrides=overrides or (),
             data=data,
             device=device,

@@ -12,14 +12,14 @@ def option(metavar: str, help: str, *flags: str, min: float | None = None) -> An
     return typer.Option(*flags, metavar=metavar, help=help, min=min)
 
 
+_WORKLOAD = "A built-in name, FILE.py or FILE.py:FUNCTION."
 Data = Annotated[Path | None, option("PATH", "The data set.")]
 Device = Annotated[str, option("D", "auto, cpu, cuda or cuda:N.")]
 Files = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="Result files, or folders of them.")
 ]
-WorkloadName = Annotated[
-    str, typer.Argument(metavar="WORKLOAD", help="A built-in name, FILE.py or FILE.py:FUNCTION.")
-]
+WorkloadName = Annotated[str, typer.Argument(metavar="WORKLOAD", help=_WORKLOAD)]
+WorkloadUnlessCommand = Annotated[str | None, typer.Argument(metavar="[WORKLOAD]", help=_WORKLOAD)]
 OneValue = Annotated[list[str] | None, option("KEY=V", "A setting, or args.NAME.", "--set")]
 Prices = Annotated[
     list[str] | None, option("LABEL=PER_HOUR", "Adds the cost per million samples.", "--price")
@@ -41,3 +41,9 @@ WholeEpochs = Annotated[
     bool, typer.Option("--whole-epochs", help="Time whole epochs, however long they are.")
 ]
 Repeats = Annotated[int | None, option("N", "Trials for each case.")]
+AllowWrite = Annotated[
+    list[str] | None, option("PATH", "Where a command's trials may write for real.")
+]
+SetupTimeout = Annotated[
+    float | None, option("SECONDS", "To reach the first step. For a command, 120 by default.")
+]

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainsweep.cli.options import Data, Device, Overrides, Repeats, WholeEpochs, option
+from trainsweep.cli.after_dashes import command_of
+from trainsweep.cli.options import (
+    AllowWrite,
+    Data,
+    Device,
+    Overrides,
+    Repeats,
+    SetupTimeout,
+    WholeEpochs,
+    option,
+)
 from trainsweep.errors import InputError
 from trainsweep.signals import exit_status
 from trainsweep.textfile import printable, warn
@@ -23,12 +33,13 @@ class Place(StrEnum):
 
 
 def run(
+    ctx: typer.Context,
     scenario: Annotated[
         str | None,
         typer.Argument(
             metavar="[SCENARIO]",
             help="A shipped scenario, a TOML file, or a workload. By default `default` on a GPU"
-            " and `cpu` without one.",
+            " and `cpu` without one, and for a command after -- its baseline alone.",
         ),
     ] = None,
     overrides: Overrides = None,
@@ -36,6 +47,8 @@ def run(
     device: Device = "auto",
     repeats: Repeats = None,
     whole_epochs: WholeEpochs = False,
+    allow_write: AllowWrite = None,
+    setup_timeout: SetupTimeout = None,
     seed: Annotated[int | None, option("N", "Seeds weights and order.")] = None,
     keyword: Annotated[
         str, option("EXPR", "Only the matching cases, and the baseline.", "-k")
@@ -71,6 +84,9 @@ def run(
 
     request = Request(
         scenario=scenario,
+        command=command_of(ctx),
+        allow_write=allow_write or (),
+        setup_timeout=setup_timeout,
         overrides=overrides or (),
         data=data,
         device=device,

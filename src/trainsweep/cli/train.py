@@ -4,11 +4,16 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
-from trainsweep.cli.options import Data, Device, OneValue, WorkloadName, option
+import typer
+
+from trainsweep.cli.after_dashes import command_of, require_one
+from trainsweep.cli.options import Data, Device, OneValue, WorkloadUnlessCommand, option
+from trainsweep.errors import InputError
 
 
 def train(
-    workload: WorkloadName,
+    ctx: typer.Context,
+    workload: WorkloadUnlessCommand = None,
     settings: Annotated[
         Path | None, option("FILE", "A scenario, for its [baseline] and data.")
     ] = None,
@@ -24,7 +29,20 @@ def train(
     device: Device = "auto",
     seed: Annotated[int, option("N", "Seeds weights and order.", min=0)] = 0,
 ) -> None:
-    """Train for real with any settings, validate after each epoch, and save the weights."""
+    """Train for real with any settings: a workload in our loop, or your own command after --."""
+    command = command_of(ctx)
+    if workload is None:
+        from trainsweep.run.command_target import device_variables
+        from trainsweep.script.train import train_command
+
+        if epochs or steps or data or logdir or seed:
+            raise InputError(
+                "--epochs, --steps, --data, --logdir and --seed are only for a workload."
+            )
+        raise typer.Exit(
+            train_command(command, settings, overrides or (), device_variables(device))
+        )
+    require_one(workload, command)
     from trainsweep.plan.scenario_file import read_overrides
     from trainsweep.plan.workloads import split_workload
     from trainsweep.process.tasks import Train

@@ -3,20 +3,35 @@
 import math
 import re
 import sys
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trainsweep.cli.options import Data, Device, WholeEpochs, WorkloadName, option
+from trainsweep.cli.after_dashes import command_of, require_one
+from trainsweep.cli.options import (
+    AllowWrite,
+    Data,
+    Device,
+    SetupTimeout,
+    WholeEpochs,
+    WorkloadUnlessCommand,
+    option,
+)
 from trainsweep.errors import InputError, choices_hint
+from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.textfile import printable
 
 
 def tune(
-    workload: WorkloadName,
-    budget: Annotated[float, option("SECONDS", "For all of it.", min=1)] = 120,
+    ctx: typer.Context,
+    workload: WorkloadUnlessCommand = None,
+    budget: Annotated[
+        float | None,
+        option("SECONDS", "For all of it. By default 120, or 300 for a command.", min=1),
+    ] = None,
     allow: Annotated[list[str] | None, option("precision,batch", "Widen the search.")] = None,
     max_memory: Annotated[str | None, option("SIZE", "The most memory, as in 8GiB.")] = None,
     max_cores: Annotated[
@@ -25,14 +40,22 @@ def tune(
     data: Data = None,
     device: Device = "auto",
     whole_epochs: WholeEpochs = False,
+    overrides: Annotated[
+        list[str] | None,
+        option(
+            "args.NAME=V1,V2",
+            "Values for a command's {NAME}. The first is the baseline's.",
+            "--set",
+        ),
+    ] = None,
+    allow_write: AllowWrite = None,
+    setup_timeout: SetupTimeout = None,
     out: Annotated[Path | None, option("DIR", "By default a new folder in results/.")] = None,
 ) -> None:
     """Find the fastest settings that train the same, and prove the gain."""
-    from trainsweep.plan.scenario import Scenario
-    from trainsweep.plan.workloads import find_workload
     from trainsweep.report import blocks
     from trainsweep.result.read import read_result
-    from trainsweep.run.request import Request
+    from trainsweep.run.request import Request, single_scenario
     from trainsweep.tuning.advice import tuning_blocks
     from trainsweep.tuning.budget import ResourceLimits
     from trainsweep.tuning.folder import tune_into
@@ -41,14 +64,28 @@ def tune(
     for word in allowed - {"precision", "batch"}:
         raise InputError(f'--allow has "{word}". {choices_hint(word, ["precision", "batch"])}')
     limits = ResourceLimits(memory_bytes=_parse_size(max_memory), cores=max_cores or math.inf)
-    ref = find_workload(workload, Path(), "the workload")
-    folder = out or Path("results") / f"tune-{Path(ref.file).stem}-{datetime.now():%Y%m%d-%H%M%S}"
-    scenario = Scenario(name="tune", source=workload, workloads=(ref,), min_time=1)
-    request = Request(scenario=scenario, data=data, device=device, whole_epochs=whole_epochs)
-    tuning = tune_into(folder, request, budget, allowed, limits)
-    blocks.show(tuning_blocks(tuning, folder / "best.toml"))
-    from trainsweep.report.page import write_report
+    require_one(workload, command := command_of(ctx))
+    for text in overrides or ():
+        if not command or not text.strip().startswith(ARG_PREFIX):
+            raise InputError(f"--set {text}: tune takes only args.NAME, for a command's {{NAME}}.")
+    # A command's start-up takes longer than its timing, so a longer timing costs little.
+    scenario = replace(single_scenario("tune", workload, command, ()), min_time=2 if command else 1)
+    stem = scenario.workloads[0].name.partition(":")[0]
+    folder = out or Path("results") / f"tune-{stem}-{datetime.now():%Y%m%d-%H%M%S}"
+    request = Request(
+        scenario=scenario,
+        overrides=overrides or (),
+        data=data,
+        device=device,
+        whole_epochs=whole_epochs,
+        allow_write=allow_write or (),
+        setup_timeout=setup_timeout,
+    )
+    from trainsweep.report.page import earlier_page, write_report
 
+    earlier_page(folder)
+    tuning = tune_into(folder, request, budget or (300 if command else 120), allowed, limits)
+    blocks.show(tuning_blocks(tuning, folder / "best.toml"))
     write_report([read_result(folder / "result.json")], {}, folder)
     files = "best.toml, result.json" if tuning.searched else "result.json"
     print(f"\nIn {printable(folder)}: {files}, index.html", file=sys.stderr)

@@ -1,17 +1,24 @@
 """What a tuning found, in words."""
 
 import math
+import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed, differences
 from trainsweep.analysis.reliability import REMEDY, check_sentence
 from trainsweep.analysis.statistics import times
+from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
+from trainsweep.report.profile import line_items
+from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.budget import Probe
+from trainsweep.tuning.edits import edit_lines
 from trainsweep.tuning.proof import Finalist
 from trainsweep.tuning.snippets import flag_lines, trainer_lines
 from trainsweep.tuning.tune import Tuning
@@ -24,7 +31,15 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     return [
         *([Heading(warning)] if warning else []),
         *_answer(tuning, scenario_file, bool(warning)),
+        *_what_is_left(tuning),
     ]
+
+
+def _what_is_left(tuning: Tuning) -> list[Block]:
+    if tuning.left is None or not (lines := tuning.left.document["lines"]):
+        return []
+    title = "What is left: the costliest lines, where more gain needs an edit"
+    return [Heading(title), *line_items(lines, 4, remedies=False)]
 
 
 def _warning(tuning: Tuning) -> str | None:
@@ -68,7 +83,7 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         return [Heading(title), start, *map(Item, notes), *_left_out(tuning)]
     changes = changed(winner.probe.settings, baseline.settings)
     if "batch_size" in changes and search.target is None:
-        notes.append("The workload has no score, so the batch size was chosen by throughput alone.")
+        notes.append("It has no score to go by, so the batch size was chosen by throughput alone.")
     rows = [_row(spell(key, value), search.without.get(key)) for key, value in changes.items()]
     whole = _typical(tuning.baseline), _typical(winner)
     if len(rows) == 1:  # its fresh trials are the better figure for it
@@ -79,6 +94,9 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
             0, "A change's row compares one trial with it and one without. Gains do not multiply."
         )
     notes += _check_notes(tuning, winner)
+    notes += [f"What {key} does to the training was not checked." for key in _arguments(changes)]
+    if search.trials.workload.command:
+        notes += winner.probe.trial.notes[:1]  # what was timed
     blocks: list[Block] = [
         Heading(f"Full gain: {_gain(winner, tuning)}"),
         start,
@@ -87,8 +105,21 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         *map(Item, notes),
         *_left_out(tuning),
         Heading("To use it"),
-        Code(trainer_lines(tuning, scenario_file)),
     ]
+    if isinstance(target := search.trials.plan.targets[search.trials.workload], CommandTarget):
+        call = [
+            "trainsweep",
+            "train",
+            "--settings",
+            str(scenario_file),
+            "--",
+            *target.launch.words,
+        ]
+        edits = Code(
+            edit_lines(target.changes(winner.probe.settings) | _arguments(changes), target.observed)
+        )
+        return [*blocks, Code([shlex.join(call)]), Heading("Or edit the script"), edits]
+    blocks.append(Code(trainer_lines(tuning, scenario_file)))
     if tuning.flags is None:
         return [*blocks, Heading("From flags alone: no gain was confirmed.")]
     flags = changed(tuning.flags.probe.settings, baseline.settings)
@@ -96,6 +127,10 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     on_gpu = bool(search.trials.plan.hardware.gpus)
     checks = [] if tuning.flags is winner else _check_notes(tuning, tuning.flags)
     return [*blocks, Heading(title), *map(Item, checks), Code(flag_lines(flags, on_gpu=on_gpu))]
+
+
+def _arguments(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in changes.items() if key.startswith(ARG_PREFIX)}
 
 
 def _check_notes(tuning: Tuning, finalist: Finalist) -> list[str]:
@@ -143,7 +178,8 @@ def _typical(finalist: Finalist) -> Probe:
 
 def _speed(finalist: Finalist) -> str:
     probe = _typical(finalist)
-    return f"{numbers.rate(probe.epochs / probe.cost)} samples/s on {probe.cores:.2f} cores"
+    unit = probe.trial.readings.get("unit", "sample")
+    return f"{numbers.rate(probe.epochs / probe.cost)} {unit}s/s on {probe.cores:.2f} cores"
 
 
 def _gain(finalist: Finalist, tuning: Tuning) -> str:

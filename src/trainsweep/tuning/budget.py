@@ -13,10 +13,11 @@ from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.settings import to_flat
 from trainsweep.process.jobs import Failure
 from trainsweep.process.launcher import TimeLimits
-from trainsweep.process.tasks import Answer, Task
+from trainsweep.process.tasks import Answer, Profiled, TakeProfile, Task
 from trainsweep.result.header import PlannedCase
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.readings import Readings
+from trainsweep.run.profile import profile_case
 from trainsweep.run.progress import trial_line
 from trainsweep.run.runner import Runner
 from trainsweep.tuning.moves import FLAGS, Changes
@@ -90,7 +91,7 @@ class TrialBudget:
         """The largest amount of time by which one of those did not fit."""
 
     def case(self, changes: Mapping[str, Any]) -> Case:
-        return make_case(self.workload, self.facts, {}, changes)
+        return make_case(self.workload, self.facts, self.plan.scenario.baseline, changes)
 
     def is_new(self, changes: Changes) -> bool:
         case = self.case(changes)
@@ -156,6 +157,10 @@ class TrialBudget:
     def ask(self, case: Case, task: Task[Answer], seed: int = 0) -> Answer | Failure:
         """Run a task other than a trial, under the same deadline as the last trial."""
         return self._runner.ask(case, task, self._limits(), seed_offset=seed)
+
+    def profile(self, case: Case, deadline: float) -> Profiled | Failure:
+        task = TakeProfile(seconds=2.0)
+        return profile_case(self._runner, case, task, replace(self._limits(), deadline=deadline))
 
     def end_search(self) -> None:
         """Let later tasks use the time that was kept from the search."""

@@ -29,14 +29,21 @@ class Search:
     """For each change that was kept: a trial without it, and the same with it."""
 
     def run(self) -> Probe:
-        self.ceiling = self.trials.probe({"reuse_batch": True}, self.baseline)
-        best = self._prune(self._climb(self.baseline))
+        if not self.trials.plan.obstacle(self.trials.case(ceiling := {"reuse_batch": True})):
+            self.ceiling = self.trials.probe(ceiling, self.baseline)
+        best = self.baseline
+        for grid in self.trials.plan.scenario.grids:  # the values that the user gave a command
+            for move in ({key: value} for key, values in grid.items() for value in values):
+                best = self._better(best, move) or best
+        best = self._prune(self._climb(best))
         # Last, as it makes every later trial slow to start.
         best = self._better(best, {"compile": True}) or best
         return self._grow_batch(best) if "batch" in self.allow else best
 
     def flags_alone(self, best: Probe) -> Changes:
         """The changes that need no `Trainer`: the winner's flags, and the best loader seen."""
+        if self.trials.workload.command:  # which needs no `Trainer` for any
+            return best.changes
         usable = (p for p in self.trials.probes.values() if p.excess(self.limits) == 1)
         plain = [p for p in usable if self._valid(p) and set(p.changes) <= set(FLAGS)]
         loader = min(plain, key=lambda probe: probe.cost, default=self.baseline).changes
@@ -102,7 +109,7 @@ class Search:
         return probe.cores < _LESS_CPU * other.cores
 
     def _prune(self, best: Probe) -> Probe:
-        best = replace(best, changes=changed(best.settings, self.baseline.settings))
+        best = self._without_idle(best)
         # Those never tried alone come first, in case the budget runs out.
         for key in sorted(best.changes, key=lambda key: key in self.without):
             rest = {other: value for other, value in best.changes.items() if other != key}
@@ -113,13 +120,19 @@ class Search:
             if self._beats(best, probe) or (quicker_start and not self._beats(probe, best)):
                 self.without[key] = probe, best
             else:
-                best = replace(probe, changes=changed(probe.settings, self.baseline.settings))
+                best = self._without_idle(probe)
         return best
+
+    def _without_idle(self, probe: Probe) -> Probe:
+        """The probe with only those of its changes that have an effect."""
+        made = changed(probe.settings, self.baseline.settings)
+        return replace(probe, changes={key: made[key] for key in made if key in probe.changes})
 
     def _grow_batch(self, best: Probe) -> Probe:
         start = best
         while move := larger_batch(best.settings, self.trials.facts.data["size"]):
-            probe = self.trials.probe(best.changes | move, best)
+            possible = not self.trials.plan.obstacle(self.trials.case(best.changes | move))
+            probe = self.trials.probe(best.changes | move, best) if possible else None
             if probe is None or not self._beats(probe, replace(best, epochs=1)):
                 break
             if self.trials.facts.has_score and self.trials.facts.has_epochs:

@@ -12,6 +12,7 @@ from trainsweep import suite
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.settings import DEFAULTS
 from trainsweep.plan.workloads import WorkloadRef
+from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.tune import Tuning
 
 _LOADER = ("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
@@ -102,14 +103,20 @@ def best_scenario(tuning: Tuning, folder: Path) -> str:
     def relative(path: Path | str) -> str:
         return os.path.relpath(Path(path).resolve(), folder.resolve())
 
-    name = trials.workload.name
-    if Path(trials.workload.file) not in suite.workloads().values():
-        name = relative(trials.workload.file) + name.removeprefix(Path(trials.workload.file).stem)
-    top = {"workload": name}
-    if data := trials.plan.scenario.data:
-        top["data"] = relative(data)
-    baseline = trials.facts.baseline
-    own = {k: v for k, v in settings.items() if v != DEFAULTS.get(k) or v != baseline.get(k)}
+    ref, top = trials.workload, dict[str, Any]()
+    if isinstance(target := trials.plan.targets[ref], CommandTarget):
+        top["command"] = list(ref.command)
+        if allowed := trials.plan.scenario.allow_write:
+            top["allow_write"] = list(map(relative, allowed))
+        own = target.changes(settings) | {k: v for k, v in settings.items() if k not in DEFAULTS}
+    else:
+        built_in = Path(ref.file) in suite.workloads().values()
+        function = ref.name.removeprefix(Path(ref.file).stem)
+        top["workload"] = ref.name if built_in else relative(ref.file) + function
+        if data := trials.plan.scenario.data:
+            top["data"] = relative(data)
+        baseline = trials.facts.baseline
+        own = {k: v for k, v in settings.items() if v != DEFAULTS.get(k) or v != baseline.get(k)}
 
     def lines(table: Mapping[str, Any]) -> str:
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())

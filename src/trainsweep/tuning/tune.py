@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import median
 
 from trainsweep.errors import Edited, InputError
+from trainsweep.process.jobs import Failure
+from trainsweep.process.tasks import Profiled
 from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
@@ -16,6 +18,7 @@ from trainsweep.tuning.proof import Finalist, confirm
 from trainsweep.tuning.search import Search
 
 _LEAST_TRIALS = 8
+_PROFILE_SHARE, _MOST_PROFILE_SECONDS, _LEAST_BUDGET_TO_PROFILE = 0.1, 20.0, 60.0
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Tuning:
     unconfirmed: list[Probe] = field(default_factory=list)
     """Cases that did well in the search, and that there was no time to confirm."""
     notes: list[str] = field(default_factory=list)
+    left: Profiled | None = None
+    """The profile of the winner, or else of the baseline."""
     searched: bool = False
     within_limits: bool = True
     """Whether the baseline kept within the resource limits in its fresh trials."""
@@ -39,7 +44,10 @@ def tune(
 ) -> Tuning:
     """Search and confirm within `budget` seconds of the runner's start. Saves to `path`."""
     journal = open_journal(path, runner.plan.header([]))
-    trials = TrialBudget(runner, journal, runner.began + budget)
+    for_profile = min(_PROFILE_SHARE * budget, _MOST_PROFILE_SECONDS) * (
+        budget >= _LEAST_BUDGET_TO_PROFILE
+    )
+    trials = TrialBudget(runner, journal, runner.began + budget - for_profile)
     ready = time.monotonic() - runner.began
     try:
         baseline = trials.start()
@@ -59,6 +67,7 @@ def tune(
         else:
             tuning.searched = True
             _confirm_winner(tuning, tuning.search.run())
+            _profile_winner(tuning, runner.began + budget - 3)
             if trials.dropped:
                 untried = "; ".join(dict.fromkeys(trials.dropped.values()))
                 more = _ask_for(max(budget + 1.5 * trials.lacking_seconds, needed))
@@ -72,6 +81,18 @@ def tune(
         raise
     finally:
         save_result(journal, path)
+
+
+def _profile_winner(tuning: Tuning, deadline: float) -> None:
+    probe = (tuning.winner or tuning.baseline).probe
+    found: Profiled | Failure = Failure("timeout", "Give a larger --budget.")
+    if time.monotonic() + probe.duration + 3 < deadline:
+        print("Profiling what is left.", file=sys.stderr)
+        found = tuning.search.trials.profile(probe.case, deadline)
+    if isinstance(found, Failure):
+        tuning.notes.append(f"Its costliest lines were not found. {found.reason}")
+    else:
+        tuning.left = found
 
 
 def _ask_for(seconds: float) -> str:

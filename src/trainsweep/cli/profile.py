@@ -1,0 +1,69 @@
+"""`trainsweep profile`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainsweep.cli.after_dashes import command_of, require_one
+from trainsweep.cli.options import (
+    AllowWrite,
+    Data,
+    Device,
+    OneValue,
+    SetupTimeout,
+    WorkloadUnlessCommand,
+    option,
+)
+from trainsweep.textfile import printable
+
+
+class ProfileFormat(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+def profile(
+    ctx: typer.Context,
+    workload: WorkloadUnlessCommand = None,
+    overrides: OneValue = None,
+    out: Annotated[Path | None, option("DIR", "Write a page and a trace for Perfetto.")] = None,
+    form: Annotated[
+        ProfileFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
+    ] = ProfileFormat.TABLE,
+    data: Data = None,
+    device: Device = "auto",
+    allow_write: AllowWrite = None,
+    setup_timeout: SetupTimeout = None,
+) -> None:
+    """Show where a step's time goes: its phases, your costliest lines, and its operators."""
+    from trainsweep.report import blocks, profile_page
+    from trainsweep.report.profile import profile_blocks
+    from trainsweep.result.files import strict_json
+    from trainsweep.run.profile import profile_once
+    from trainsweep.run.request import Request, single_scenario
+
+    require_one(workload, command := command_of(ctx))
+    request = Request(
+        scenario=single_scenario("profile", workload, command, overrides or ()),
+        data=data,
+        device=device,
+        allow_write=allow_write or (),
+        setup_timeout=setup_timeout,
+    )
+    if out:
+        profile_page.require_own_folder(out)
+    found = profile_once(request, out and out / profile_page.TRACE)
+    if out:
+        page = profile_page.write_page(found.document, found.stacks, out)
+    if form is ProfileFormat.JSON:
+        print(strict_json(found.document, indent=1))
+    else:
+        blocks.show(profile_blocks(found.document))
+    if out:
+        print(
+            f"\nPage: {printable(page)}\nTrace: {printable(out / profile_page.TRACE)}",
+            file=sys.stderr,
+        )
