@@ -71,10 +71,11 @@ def test_a_name_may_start_with_a_hash_and_so_may_a_comment(values, text, capsys)
     [
         "commit,value\na,1\n# b,9\nc,2",
         "value\n1\n#9\n2",
+        "commit,value\na,1\nTotal,9\nc,2",
         "date,value\n2026-01-01,1\n#2026-01-02,9\n2026-01-03,2",
     ],
 )
-def test_a_row_that_is_commented_out_is_named(values, text, capsys):
+def test_a_row_that_is_commented_out_or_a_total_is_named(values, text, capsys):
     assert values(text) == {"h": [1, 2]}
     assert "line 3 has a value, but is left out" in capsys.readouterr().err
 

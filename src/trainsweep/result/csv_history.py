@@ -16,6 +16,7 @@ from trainsweep.textfile import SPREADSHEET, read_text, warn
 
 Row = dict[str, str]
 _GAPS = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a", "#div/0!", "#value!", "#ref!")
+_SUMMARIES = ("total", "sum", "average", "mean", "median")
 _NUMBER = re.compile(r"#? ?[-+.,]?\d[\d.,' eE+-]*")
 # For each decimal mark: the pattern of a number, and the translation that `float` can read.
 _CONVENTIONS: dict[str, tuple[str, dict[int, str | None]]] = {
@@ -61,7 +62,8 @@ def _read_rows(path: Path) -> tuple[dict[int, Row], str]:
             if not any(cells) or _names(cells[: len(header)]) == header:
                 continue
             row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-            if _is_comment(cells[0], header[0], row["value"]):
+            is_summary = cells[0].lower().rstrip(":") in _SUMMARIES and header[0] != "case"
+            if is_summary or _is_comment(cells[0], header[0], row["value"]):
                 left_out += [line] if _NUMBER.fullmatch(row["value"]) else []
             elif any(cells[len(header) :]):
                 raise InputError(f"{path}: line {line} has more cells than the header.")
@@ -70,8 +72,9 @@ def _read_rows(path: Path) -> tuple[dict[int, Row], str]:
     except csv.Error as error:
         raise InputError(f"{path}: it is not CSV: {error}.") from None
     if left_out:
+        kind = "a comment or a total"
         more = f", and so are {len(left_out) - 1} more" if left_out[1:] else ""
-        warn([f"{path}: line {left_out[0]} has a value, but is left out as a comment{more}."])
+        warn([f"{path}: line {left_out[0]} has a value, but is left out as {kind}{more}."])
     return rows, delimiter
 
 
@@ -88,9 +91,9 @@ def _is_comment(first: str, column: str, value: str) -> bool:
 
 def _plain(cell: str) -> str:
     """The cell with one form for each letter and space, so that names that look alike are equal."""
-    if not cell.isascii():
+    if not (cell.isascii() and cell.isprintable()):
         letters = unicodedata.normalize("NFC", cell)
-        cell = "".join(letter for letter in letters if unicodedata.category(letter) != "Cf")
+        cell = "".join(letter for letter in letters if letter.isprintable() or letter.isspace())
     return " ".join(cell.split())
 
 
