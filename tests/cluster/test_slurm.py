@@ -146,7 +146,8 @@ def test_a_run_survives_its_submitter_and_a_lost_job_is_retried_once(slurm, fold
     assert trainsweep.load(folder / "r.json").seconds[:2].tolist() == table.seconds[:2].tolist()
     assert not [*folder.glob("*.slurm"), *folder.glob("*.earlier")]
 
-    spawn("run", "s.toml", "--device=cpu", "--out=local.json", cwd=folder)
+    here = spawn("run", "s.toml", "--device=cpu", "--out=local.json", cwd=folder)
+    assert here.returncode == 0, here.stderr
     ours, local = (json.loads((folder / name).read_text()) for name in ("r.json", "local.json"))
     assert (ours["trainsweep"].keys(), ours["trainsweep"]["plan"]) == (
         local["trainsweep"].keys(),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from trainsweep.signals import HungUp
 from trainsweep.trial.interruption import Interruption
 
 
@@ -21,3 +22,19 @@ def test_ctrl_c_in_a_finaliser_prints_nothing_and_stops_the_next_step(monkeypatc
         with pytest.raises(KeyboardInterrupt), interruption.held():
             pass
     assert printed == []
+
+
+def test_a_closed_terminal_lets_the_step_end_although_it_signals_twice():
+    interruption, steps = Interruption(SimpleNamespace(rank=0)), []
+
+    def step():
+        with interruption.handled(), interruption.held():
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGHUP)
+            steps.append("whole")
+
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    with pytest.raises(HungUp):
+        step()
+    signal.signal(signal.SIGHUP, before)
+    assert steps == ["whole"]
