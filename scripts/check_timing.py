@@ -7,6 +7,7 @@ python scripts/check_timing.py epochs   data that caches, or whose cost grows al
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -71,10 +72,26 @@ def command(folder: Path, *arguments: str) -> str:
     return subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False).stdout
 
 
-def measure(folder: Path, workload: str, top: str, workers: int, out: str = "r.json") -> str:
+def write_scenario(folder: Path, workload: str, top: str, workers: int) -> None:
     text = f'workload = "w.py:{workload}"\n{top}\n[grid]\nnum_workers = {workers}\n'
     (folder / "s.toml").write_text(text)
-    return command(folder, "run", "s.toml", "--device=cpu", f"--out={out}")
+
+
+def measure(folder: Path, workload: str, top: str, workers: int, out: str = "r.json") -> None:
+    write_scenario(folder, workload, top, workers)
+    command(folder, "run", "s.toml", "--device=cpu", f"--out={out}")
+
+
+def run_beside_others(folder: Path, trials: range) -> None:
+    """Run the scenario, with busy programs beside these of its trials, counted from 0."""
+    words = [sys.executable, "-m", "trainsweep", "run", "s.toml", "--device=cpu", "--out=r.json"]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, cwd=folder, text=True, **pipes) as run:  # type: ignore[call-overload]
+        finished = (line for line in run.stderr if line.startswith("["))
+        list(itertools.islice(finished, trials.start))
+        with busy_programs(0, 600):
+            list(itertools.islice(finished, len(trials)))
+        list(finished)
 
 
 @contextlib.contextmanager
@@ -100,14 +117,13 @@ def regressions(folder: Path, *arguments: str) -> bool:
 
 
 def busy(folder: Path) -> list[bool]:
-    """Half the runs have busy programs throughout, and half for two seconds among the trials."""
+    """Half the runs have busy programs throughout, and half beside one trial of three."""
     top = "min_time = 0.5\nrepeats = 3"
     measure(folder, "computes", top, 0, out="quiet.json")
     flagged = stored = against = 0
     for number in range(RUNS):
-        with busy_programs(*((5, 2) if number % 2 else (0, 600))):
-            printed = measure(folder, "computes", top, 0)
-        flagged += "isturbed" in printed
+        run_beside_others(folder, range(1, 2) if number % 2 else range(3))
+        flagged += bool(trainsweep.load(folder / "r.json").disturbed[0])
         stored += regressions(folder, "quiet.json", "r.json")
     identity = ["-c", "user.name=check", "-c", "user.email="]
     for step in (["init", "-q"], ["add", "w.py", "s.toml"], [*identity, "commit", "-qm", "Start"]):
@@ -119,7 +135,7 @@ def busy(folder: Path) -> list[bool]:
                 folder, "--against=HEAD", "s.toml", "--device=cpu", "--budget=20"
             )
     return [
-        verdict("flagged as disturbed, or as measured again", flagged, RUNS, flagged == RUNS),
+        verdict("flagged as disturbed", flagged, RUNS, flagged == RUNS),
         verdict("regressed, against a stored file", stored, RUNS, not stored),
         verdict("regressed, with --against", against, len(periods), not against),
     ]

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.commands import COMMAND, ENVIRONMENT, spawn
+from tests.support.commands import COMMAND, ENVIRONMENT, spawn, words
+from trainsweep.hook.link import Link, Orders
 from trainsweep.report.watch import verdict
 from trainsweep.script import log
+from trainsweep.script.reports import Reports
 from trainsweep.sensors import poller
 from trainsweep.sensors.gpu import Card, Driver, GpuSample
 
@@ -93,18 +95,50 @@ def test_the_verdict_covers_the_training_and_the_card_in_use(
     monkeypatch.setattr(poller, "Gpu", FakeGpu)
     monkeypatch.setattr(log, "read_driver", lambda: Driver(cards=(Card("a", "A"), Card("b", "B"))))
     monkeypatch.setattr(poller, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    watched = log.Log(tmp_path)
+    link = Link.create(tmp_path, Orders("watch"))
+    watched = log.Log(Reports(link))
     for clock.now in range(1, 21):
         watched.read(SimpleNamespace(cpu_seconds=lambda: clock.now, size=1))
-    loader = {
-        "place": "x",
-        "settings": {},
-        "batches": 9,
-        "wait_seconds": waited,
-        "first": 10,
-        "last": 20,
-    }
-    (tmp_path / "1.json").write_text(json.dumps([loader]))
+    loader = {"place": None, "settings": {}, "trains": True, "batches": 9, "wait_seconds": waited}
+    link.send("loaders", loaders=[loader | {"first": 10, "last": 20}])
     summary = watched.summary()
     assert (summary["gpus"], summary["gpu_utilization"]) == (["B"], busy)
     assert verdict(summary, 8)["bottleneck"] == name
+
+
+NO_LOADER = """
+import os, time, torch
+class Slow:
+    def __reduce__(self): time.sleep(0.5); return int, ()
+model = torch.nn.Linear(2, 1)
+for step in range(1, 61):
+    model(torch.ones(2)).sum().backward()
+    if step % 20 == 0: torch.save(Slow(), os.devnull)
+"""
+
+
+def test_a_script_without_a_loader_gets_steps_phases_and_the_next_command(tmp_path):
+    (tmp_path / "my train.py").write_text(NO_LOADER)
+    done = spawn("watch", "--out=w.json", "--", sys.executable, "my train.py", cwd=tmp_path)
+    found = json.loads((tmp_path / "w.json").read_text())
+    assert (found["steps"], max(found["phases"], key=found["phases"].get)) == (60, "checkpoint")
+    assert found["bottleneck"] == (None if found["disturbance"] else "checkpoint")
+    assert "steps/s: checkpoints" in words(done.stderr)
+    assert done.stderr.rstrip().endswith(f"trainsweep tune -- {sys.executable} 'my train.py'")
+
+
+@pytest.mark.parametrize(
+    ("own", "used_gpu", "busy", "name"),
+    [
+        (0.6, False, None, "host"),
+        (0.05, False, None, "device"),
+        (0.05, True, 30, "host"),
+        (0.6, True, 95, "device"),
+    ],
+)
+def test_the_verdict_needs_no_loader(own, used_gpu, busy, name):
+    phases = {"forward": 1 - own, "other": own, "data": 0, "validation": 0, "checkpoint": 0}
+    summary = {"training_seconds": 9, "phases": phases, "loaders": [], "cpu_cores": 1}
+    assert (
+        verdict(summary | {"used_gpu": used_gpu, "gpu_utilization": busy}, 8)["bottleneck"] == name
+    )

@@ -89,6 +89,7 @@ def loader_facts(feeding: Pass, own_loaders: LoaderSettings) -> dict[str, Any]:
         "shuffled": is_shuffled(loader),
         "is_held": bool(feed and feed.read),
         "saved_seconds": feed.saved_seconds if feed else 0.0,
+        "kept_seconds": feed.kept_seconds if feed else 0.0,
         "workers": workers,
         "depth": workers * (loader.prefetch_factor or 0),
         "restarts": bool(workers) and not loader.persistent_workers,

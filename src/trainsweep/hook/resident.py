@@ -48,6 +48,8 @@ class Feed:
         """Whether every batch is the first one, whatever its keys."""
         self.saved_seconds = 0.0
         """How much longer the set-up would have taken without an earlier trial's work."""
+        self.kept_seconds = 0.0
+        """The same for later trials, thanks to this one's."""
         self.dataset = _unread_copy(loader.dataset)
         self._fingerprint = _fingerprint(loader.dataset)
         self._transform: Callable[[Any], Any] | None = None
@@ -134,6 +136,7 @@ class Feed:
                     draft = file.with_suffix(f".{os.getpid()}")
                     torch.save((template, columns, seconds), draft)
                     draft.replace(file)
+                    self.kept_seconds = seconds
         on_card, count = self.device.type == "cuda", len(columns[0])
 
         def read(wanted: Sequence[int]) -> Any:

@@ -90,6 +90,7 @@ READINGS = {
     "flops_per_step": Reading("FLOPs", _median),
     "waits_per_step": Reading("waits", _median),
     "timed": _detail("text"),
+    "kept_setup_seconds": _detail("s"),
     "flops_per_sample": Reading("FLOPs", _median, column=False),
     "tokens_per_sample": Reading("tokens", _median, column=False),
     "timed_samples": Reading("samples", _median, column=False),

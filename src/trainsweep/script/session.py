@@ -200,7 +200,7 @@ class Session:
                 or self._activity[1] > before[1]
             ):
                 self._busy = now
-        idle = now - self._busy > launch.setup_timeout / 4
+        idle = now - self._busy > max(launch.setup_timeout / 4, 2)
         if idle or ("training" not in self._seen and now - self.began > launch.setup_timeout):
             raise endings.never_began(self._seen, now - self.began, idle, self.output())
 

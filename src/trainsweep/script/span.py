@@ -90,7 +90,9 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     window = _window(ticks, plan.between, None)
     for cycle in _cycles(window, plan):
         found = _whole_cycles(ticks, plan, cycle)
-        if found and (found.total("seconds") >= plan.min_time or not patient):
+        # Two stalls that happen to be close together are no cycle.
+        least = plan.min_time if patient else min(plan.min_time, window.total("seconds") / 3)
+        if found and found.total("seconds") >= max(least, min(_LEAST_SECONDS, plan.min_time)):
             return found
         if patient:
             return None

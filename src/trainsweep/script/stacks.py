@@ -67,7 +67,10 @@ class PySpy:
             document = json.loads(self._file.read_text())
         except (subprocess.TimeoutExpired, OSError, ValueError):
             raise CannotSample from None
-        frames = [Frame(f["file"], f["line"] or 0, f["name"]) for f in document["shared"]["frames"]]
+        frames = [  # newer releases give a method's name after its class's
+            Frame(frame["file"], frame["line"] or 0, frame["name"].rpartition(".")[2])
+            for frame in document["shared"]["frames"]
+        ]
         samples = []
         for thread in document["profiles"]:
             named = re.match(r'(?:Process (\d+) )?Thread \S+ "(.*)"', thread["name"])

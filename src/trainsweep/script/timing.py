@@ -176,6 +176,7 @@ def _timed(
         "tokens_per_sample": _tokens_per_sample(span, unit, count),
         "updates": span.total("steps"),
         "setup_seconds": max(setup - (readings["compile_seconds"] or 0), 0.0),
+        "kept_setup_seconds": loader.get("kept_seconds"),
         "peak_tree_memory_bytes": memory and max(memory, readings["peak_host_memory_bytes"]),
         "batch_size_used": facts["settings"].get("batch_size"),
         "devices_used": facts["settings"].get("devices", 1),

@@ -186,7 +186,8 @@ class TrialBudget:
         self.record(case, trial)
         compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
         tries = 1 + (trial.readings.get("retries") or 0)
-        duration = (time.monotonic() - began - 0.8 * compiling) / tries
+        kept = trial.readings.get("kept_setup_seconds") or 0
+        duration = (time.monotonic() - began - 0.8 * compiling - kept) / tries
         self.probes[case.id] = Probe(changes, case, trial, duration)
         print(trial_line("search", trial), file=sys.stderr)
         return self.probes[case.id]
@@ -196,7 +197,8 @@ class TrialBudget:
         settings = to_flat(self.case(changes).settings)
         reads_all = (settings["data_on"], settings["transform_on"]) == ("device", "cpu")
         before = best.settings["data_on"], best.settings["transform_on"]
-        if not reads_all or before == ("device", "cpu"):
+        # A command's trials share what the first of them has read.
+        if not reads_all or before == ("device", "cpu") or self.workload.command:
             return 0.0
         baseline = self.probes[self.case({}).id]
         readings, workers = baseline.trial.readings, baseline.settings["num_workers"]
