@@ -170,7 +170,7 @@ def test_tune_gives_edits_and_a_file_that_train_applies(folder):
     done = spawn("tune", *options, "--", *command, cwd=folder, **CPU)
     best = tomllib.loads((folder / "tuned" / "best.toml").read_text())
     assert (best["command"], best["baseline"]["data_on"]) == (list(command), "device"), done.stdout
-    assert "# train.py:40: in place of this loader" in done.stdout
+    assert "# train.py:39: in place of this loader" in done.stdout
     assert "time.sleep(0.002)" in done.stdout.partition("What is left")[2]
     done = spawn("train", "--settings=tuned/best.toml", "--set=args.n=2", cwd=folder, **CPU)
     assert (len(done.stdout.splitlines()), 'data_on = "device"' in done.stderr) == (2, True)

@@ -9,13 +9,13 @@ from typing import Any
 
 from trainsweep.errors import InputError
 from trainsweep.plan.axes import ARG_PREFIX
-from trainsweep.plan.settings import AXES, Flat, idle_axes
+from trainsweep.plan.settings import AXES, DEFAULTS, Flat, idle_axes
 from trainsweep.plan.workloads import WorkloadRef
 
 SETUP_TIMEOUT = 120.0
 """Seconds for a command to reach its first forward pass, unless it is given more."""
 _LAUNCHERS = ("torch.distributed", "accelerate", "deepspeed", "coverage")
-NOT_FROM_OUTSIDE = ("accumulation_steps", "cuda_graph", "sleep_on_sync", "parallel", "devices")
+_NOT_FROM_OUTSIDE = ("accumulation_steps", "cuda_graph", "sleep_on_sync", "parallel", "devices")
 _ONLY_TURNED_ON = ("channels_last", "compile")
 _OF_LOADERS = ("batch_size", "reuse_batch", *(key for key, axis in AXES.items() if axis.feeds))
 
@@ -76,6 +76,15 @@ def changes_from(own: Flat, settings: Flat) -> dict[str, Any]:
     return {key: settings[key] for key in AXES if settings[key] != own[key] and key not in idle}
 
 
+def to_apply(chosen: Flat) -> dict[str, Any]:
+    """The chosen settings that the hook must apply to a script whose own are not known yet."""
+    settings = {key: value for key, value in chosen.items() if key in AXES}
+    if reason := outside_obstacle({k: v for k, v in settings.items() if v != DEFAULTS[k]}):
+        raise InputError(reason)
+    idle = idle_axes(DEFAULTS | {"num_workers": 1} | settings)
+    return {k: v for k, v in settings.items() if k not in (*idle, *_NOT_FROM_OUTSIDE)}
+
+
 def outside_obstacle(changes: Mapping[str, Any], *, has_loader: bool = True) -> str | None:
     """Why these changes cannot be made to a script from outside, or None if they can."""
     for key, value in changes.items():
@@ -85,7 +94,7 @@ def outside_obstacle(changes: Mapping[str, Any], *, has_loader: bool = True) -> 
             cause = "fp16 needs loss scaling in the script's own loop"
         elif (key, value) == ("batch_size", "max"):
             cause = "the largest batch is searched only for workloads"
-        elif key in NOT_FROM_OUTSIDE or (key in _ONLY_TURNED_ON and not value) or value == "off":
+        elif key in _NOT_FROM_OUTSIDE or (key in _ONLY_TURNED_ON and not value) or value == "off":
             cause = "the script's own code decides that"
         else:
             continue

@@ -34,15 +34,7 @@ class CommandTarget:
         cls, ref: WorkloadRef, scenario: Scenario, blank: Job, ask: Callable[[Job], Any]
     ) -> Self:
         """Run the script once for each set of `args`, which may change its own settings."""
-        launch = Launch(
-            words=ref.command,
-            folder=ref.folder,
-            allowed=[str(path) for path in scenario.allow_write],
-            variables=device_variables(blank.device),
-            timeout=scenario.timeout,
-            setup_timeout=scenario.setup_timeout,
-        )
-        template = replace(blank, entry=ENTRY)
+        launch, template = launch_of(ref, scenario, blank.device), replace(blank, entry=ENTRY)
 
         def observe(args: Flat, *, finds_span: bool) -> Observed:
             own = replace(launch, words=commands.filled(ref.command, args))
@@ -99,6 +91,17 @@ class CommandTarget:
     def follow(self, readings: Readings) -> None:
         if timed := readings.get("timed"):
             self.launch = replace(self.launch, times_between=timed == "epochs")
+
+
+def launch_of(ref: WorkloadRef, scenario: Scenario, device: str) -> Launch:
+    return Launch(
+        words=ref.command,
+        folder=ref.folder,
+        allowed=[str(path) for path in scenario.allow_write],
+        variables=device_variables(device),
+        timeout=scenario.timeout,
+        setup_timeout=scenario.setup_timeout,
+    )
 
 
 def device_variables(device: str) -> dict[str, str]:

@@ -1,17 +1,29 @@
 """Profiling one case of a run's plan."""
 
+import math
 import os
+import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from trainsweep.analysis.remedies import most_gain, remedy_for_line, remedy_for_wait
 from trainsweep.errors import InputError
+from trainsweep.plan import commands
 from trainsweep.plan.cases import Case
-from trainsweep.process.jobs import Failure
-from trainsweep.process.launcher import TimeLimits
+from trainsweep.plan.scenario import Scenario
+from trainsweep.plan.scratch import SCRATCH_VARIABLE, cache_variables
+from trainsweep.plan.settings import effective, from_flat
+from trainsweep.process.confinement import unenforced
+from trainsweep.process.jobs import Failure, Job
+from trainsweep.process.launcher import Launcher, TimeLimits
 from trainsweep.process.tasks import Profiled, TakeProfile
-from trainsweep.run.request import Request
+from trainsweep.run.command_target import ENTRY, launch_of
+from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.runner import Runner
+from trainsweep.sensors.checkup import load_findings
+from trainsweep.sensors.disturbance import load_now
 from trainsweep.textfile import warn
 
 
@@ -31,12 +43,17 @@ def profile_case(
         return size
     if isinstance(found := runner.ask(case, task, limits), Failure):
         return found
-    document, root = found.document, (root or Path.cwd()).resolve()
+    document = found.document
     document["case"] = case.id
     if not case.workload.command:
         own = {key: getattr(case.settings, key) for key in ("data_on", "num_workers", "compile")}
         document["settings"] |= own
         document["scope"] = "Timed over steps. A workload's validation is not part of it."
+    return _completed(found, root or Path.cwd())
+
+
+def _completed(found: Profiled, root: Path) -> Profiled:
+    document, root = found.document, root.resolve()
     for line in document["lines"]:
         line |= {"most_gain": most_gain(line["share"]), "remedy": remedy_for_line(line, document)}
     for wait in document["waits"] or ():
@@ -49,12 +66,39 @@ def profile_case(
 
 def profile_once(request: Request, trace: Path | None) -> Profiled:
     """Profile the request's baseline."""
-    with Runner(request) as runner:
-        warn(runner.claim_device())
-        if trace:
-            trace.parent.mkdir(parents=True, exist_ok=True)
-        task = TakeProfile(trace=str(trace.absolute()) if trace else None)
-        found = profile_case(runner, runner.plan.cases[0], task)
+    if trace:
+        trace.parent.mkdir(parents=True, exist_ok=True)
+    task = TakeProfile(trace=str(trace.absolute()) if trace else None)
+    scenario = resolve_scenario(request, "cpu")
+    if scenario.workloads[0].command:
+        found = _profile_command(scenario, request.device, task)
+    else:
+        with Runner(request) as runner:
+            warn(runner.claim_device())
+            found = profile_case(runner, runner.plan.cases[0], task)
     if isinstance(found, Failure):
-        raise InputError(f"{runner.plan.cases[0].id}: {found.reason}")
+        raise InputError(f"{scenario.workloads[0].name}: {found.reason}")
     return found
+
+
+def _profile_command(scenario: Scenario, device: str, task: TakeProfile) -> Profiled | Failure:
+    """Without a plan, for which the script would have to start a second time."""
+    (ref,), chosen = scenario.workloads, scenario.baseline
+    launch = replace(
+        launch_of(ref, scenario, device),
+        words=commands.filled(ref.command, chosen),
+        changes=commands.to_apply(chosen),
+    )
+    busy = (f"{load.text} {load.remedy}" for load in load_findings(load_now()) if load.remedy)
+    warn(filter(None, [unenforced(), *busy]))
+    with (
+        tempfile.TemporaryDirectory(prefix="trainsweep-") as scratch,
+        closing(Launcher()) as launcher,
+    ):
+        environment = {SCRATCH_VARIABLE: scratch, **cache_variables(Path(scratch), 0)}
+        job = Job(task=task, entry=ENTRY, launch=launch, environment=environment)
+        found = cast(Profiled | Failure, launcher.run(job, TimeLimits(setup_timeout=math.inf)))
+    if isinstance(found, Failure):
+        return found
+    found.document["case"] = Case(ref, effective(from_flat(chosen | found.document["settings"]))).id
+    return _completed(found, Path.cwd())

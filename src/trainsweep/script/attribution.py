@@ -50,7 +50,9 @@ def costs_of(
     workers = {}
     for phase, key in (("data", "workers"), ("validation", "other_workers")):
         pids = set(answer[key])
-        busy = [own for s in samples if s.pid in pids and (own := _work_of(s)).stack]
+        busy = [
+            sample for sample in (_work_of(s) for s in samples if s.pid in pids) if sample.stack
+        ]
         workers[phase] = _shares(busy) if len(busy) >= _LEAST_WORKER_SAMPLES else {}
     costs = []
     for stack, share in _shares(own).items():

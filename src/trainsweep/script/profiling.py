@@ -74,8 +74,6 @@ def _profile(
         answer, facts = session.finish(), session.facts
         assert facts is not None
         assert session.leader is not None
-        if task.trace and (trace := session.link.folder / TRACE_FILE).exists():
-            shutil.copyfile(trace, task.trace)
         libraries = tuple(facts["libraries"])
         costs = costs_of(samples, session.leader, answer, libraries)
         if not task.between:
@@ -103,6 +101,8 @@ def _profile(
             "modules": answer.get("modules", []),
             "waits": [shown(at) | {"per_step": n} for at, n in waits] if facts["uuids"] else None,
         }
+        if task.trace and (trace := session.link.folder / TRACE_FILE).exists():
+            shutil.copyfile(trace, task.trace)
         return Profiled(document, _stacks(costs, libraries))
 
 

@@ -10,10 +10,8 @@ from typing import Any
 from trainsweep.errors import InputError
 from trainsweep.hook.link import Link, Orders
 from trainsweep.plan import commands
-from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.scenario import read_command, read_texts
 from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
-from trainsweep.plan.settings import AXES, DEFAULTS
 from trainsweep.script.command import Command
 from trainsweep.sensors.containers import available_memory
 from trainsweep.textfile import warn
@@ -38,19 +36,9 @@ def train_command(
         raise InputError("give a workload, or a command as in `-- python train.py`.")
     chosen |= read_single_overrides(overrides, for_command=True)
     commands.require_placeholders(words, list(chosen))
-    settings = {key: value for key, value in chosen.items() if not key.startswith(ARG_PREFIX)}
+    settings = commands.to_apply(chosen)
     if settings.get("reuse_batch"):
         raise InputError("reuse_batch is a ceiling to measure, and no way to train.")
-    unusual = {key: value for key, value in settings.items() if value != DEFAULTS[key]}
-    if reason := commands.outside_obstacle(unusual):
-        raise InputError(reason)
-    # Left out: what only the script decides, and what other settings leave without effect.
-    idle = [
-        k
-        for k, axis in AXES.items()
-        if axis.idle_if and axis.idle_if(DEFAULTS | {"num_workers": 1} | settings)
-    ]
-    settings = {k: v for k, v in settings.items() if k not in (*idle, *commands.NOT_FROM_OUTSIDE)}
     orders = Orders("train", settings, options={"free_bytes": available_memory()})
     with tempfile.TemporaryDirectory(prefix="trainsweep-") as folder:
         link, seen = Link.create(Path(folder), orders), set()
