@@ -1,5 +1,6 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
+from pathlib import Path
 import re
 import runpy
 import shlex
@@ -39,7 +40,8 @@ def test_python_examples_run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("text", examples("toml"), ids=lambda text: text.split()[-1])
-def test_scenario_examples_read(tmp_path, text):
+def test_scenario_examples_read(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))  # for a command's `python`
     (tmp_path / "s.toml").write_text(text)
     assert read_scenario(tmp_path / "s.toml").workloads
 
