@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from trainsweep.plan.cases import make_case
 from trainsweep.plan.support import lacking
 from trainsweep.process.jobs import Failure
+from trainsweep.process.launcher import TimeLimits
 from trainsweep.run.checking import check_for
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
@@ -74,11 +76,27 @@ def count(name: str, runs: int) -> bool:
     return right
 
 
+def time_of_checks(data: Path | None) -> None:
+    """Print what the checks of `make bench` take. For this, the machine must be idle."""
+    with Runner(Request(data=data)) as runner:
+        cases, began = (
+            [c for c in runner.plan.cases if not runner.plan.obstacle(c)],
+            time.monotonic(),
+        )
+        checked = [runner.check(case, 1e-3, TimeLimits()) for case in cases]
+        print(f"{sum(map(bool, checked))} checks: {time.monotonic() - began:.1f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(TUNED))
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--time", action="store_true", help="only time the checks of make bench")
+    parser.add_argument("--data", type=Path, help="with --time")
     options = parser.parse_args()
+    if options.time:
+        time_of_checks(options.data)
+        return
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("augmented.py").write_text(AUGMENTED)
         met = [count(name, options.runs) for name in options.workloads]

@@ -1,10 +1,10 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
-from pathlib import Path
 import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import typer

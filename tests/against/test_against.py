@@ -133,7 +133,7 @@ def test_a_workload_that_was_renamed_is_compared_with_its_old_self(repository):
 
 # The redirect changes the process for good, so each check has its own, without torch.
 IN_THE_COPY = """
-import sys
+import sys, tempfile
 from trainsweep.errors import InputError
 from trainsweep.against import redirect
 from trainsweep.process.jobs import Job
@@ -141,7 +141,7 @@ from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.workloads import WorkloadRef
 tree, copy, installed = sys.argv[1:4]
 sys.path.insert(0, installed)
-redirect.enter(Job(task=None, workload=WorkloadRef(f"{tree}/w.py"), repo_copy=RepoCopy(tree, copy)))
+redirect.enter(Job(task=None, workload=WorkloadRef(f"{tree}/w.py"), environment={"TRAINSWEEP_SCRATCH": tempfile.mkdtemp(dir=tree + "/..")}, repo_copy=RepoCopy(tree, copy)))
 try:
     exec(sys.argv[4])
 except InputError as error:

@@ -15,13 +15,14 @@ from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, obstacle
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.tasks import Learned
+from trainsweep.process.tasks import Learned, Profiled
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
 from trainsweep.tuning import budget as trial_budget
 from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
 from trainsweep.tuning.moves import loader_changes
+from trainsweep.tuning.search import Search
 from trainsweep.tuning.snippets import best_scenario, flag_lines
 
 TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
@@ -55,6 +56,7 @@ class Machine:
         )
         self.facts, self.hardware, self.machine = lambda _: facts, Hardware(1, 9), MACHINE
         self.plan, self.began = self, 0
+        self.targets = dict.fromkeys(self.scenario.workloads)
         self.header = lambda cases: None
 
     def monotonic(self):
@@ -107,6 +109,7 @@ class Machine:
 def tuned(monkeypatch, tmp_path):
     def run(rates=small_network, baseline=None, budget=120, allow=(), limits=None, **options):
         machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
+        monkeypatch.setattr(trial_budget, "profile_case", lambda *_: Profiled({"lines": []}, []))
         for module in (trial_budget, tune):
             monkeypatch.setattr(module, "time", machine)
         monkeypatch.setattr(tune, "open_journal", lambda *_: mock.Mock())
@@ -233,3 +236,20 @@ def test_the_lines_to_paste_are_python(amp):
     assert compile("\n".join(flag_lines(changes, on_gpu=True)), "", "exec").co_names.count(
         "autocast"
     )
+
+
+def test_a_commands_change_that_lost_to_drift_gets_a_second_look(monkeypatch):
+    slow_spells = iter([0.8])
+
+    def rates(s):
+        drift = next(slow_spells, 1) if s.fused_optimizer else 1
+        return np.inf, np.inf, 1000 * (1.2 if s.fused_optimizer else 1) * drift
+
+    machine = Machine(rates, Settings(batch_size=64))
+    script = WorkloadRef("/x/train.py", command=("python", "train.py"))
+    machine.scenario = Scenario(name="tune", source="", workloads=(script,))
+    machine.hardware = Hardware()
+    monkeypatch.setattr(trial_budget, "time", machine)
+    trials = trial_budget.TrialBudget(machine, mock.Mock(), deadline=600)
+    search = Search(trials, trials.start(), trial_budget.ResourceLimits(), frozenset())
+    assert search.run().changes == {"fused_optimizer": True}

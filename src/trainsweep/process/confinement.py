@@ -126,8 +126,9 @@ def can_divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()
 def protect_only(folder: Path, scratch: Path) -> None:
     """From now on, keep this process from changing one folder. It may write anywhere else."""
     if can_divert([folder], scratch):
-        divert([folder], scratch)
-        return
+        with contextlib.suppress(OSError):  # with threads, it is refused before it has begun
+            divert([folder], scratch)
+            return
     # Landlock can only allow, so it gets all that lies beside the way to the folder.
     beside = []
     for step in (folder, *folder.parents[:-1]):

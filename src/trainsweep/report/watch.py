@@ -108,6 +108,10 @@ def watch_blocks(
         rule += " It waits for something." if busy < BUSY_PERCENT else " Busy is not saturated."
     elif has_gpu and not document["used_gpu"]:
         rule = "This machine has a GPU, and the command did not use it."
+    elif error := document.get("driver_error"):
+        rule = f"The NVIDIA driver does not answer ({error}). `trainsweep doctor` has the remedy."
+    elif document["used_gpu"]:
+        rule = "It trained on a GPU whose utilisation cannot be read, as under MIG."
     else:
         rule = "No GPU was read."
     cores = numbers.fixed(document["cpu_cores"], "{:.2f} cores")

@@ -14,7 +14,8 @@ _IN_USE_BYTES = 100 * 2**20  # a CUDA context alone takes more
 
 class Log:
     def __init__(self, reports: Reports) -> None:
-        self.cards = read_driver().visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self._driver = read_driver()
+        self.cards = self._driver.visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._poller = Poller([card.uuid for card in self.cards])
         self._poller.poll()
         self._meter = disturbance.HostMeter()
@@ -76,6 +77,7 @@ class Log:
         return {
             "training_seconds": span,
             "used_gpu": bool(self._used) or self._reports.on_card,
+            "driver_error": self._driver.error if self._driver.broken else None,
             "gpus": [self.cards[card].name for card in sorted(self._used)],
             **{key: readings.get(key) if self._used else None for key in _GPU_READINGS},
             "cpu_cores": readings.get("cpu_cores"),

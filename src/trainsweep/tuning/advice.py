@@ -91,7 +91,7 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     else:
         rows.append(_row("all of them", whole))
         notes.insert(
-            0, "A change's row compares one trial with it and one without. Gains do not multiply."
+            0, "A change's row is from the search, and is not confirmed. Gains do not multiply."
         )
     notes += _check_notes(tuning, winner)
     notes += [f"What {key} does to the training was not checked." for key in _arguments(changes)]

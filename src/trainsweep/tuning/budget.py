@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -117,6 +117,18 @@ class TrialBudget:
             return None
         self._job_deadline = latest
         return self._measure(changes)
+
+    def again(self, probes: Sequence[Probe]) -> list[float] | None:
+        """Each one's seconds for a sample in one more trial, if confirming leaves time for them."""
+        latest = self.deadline - self.reserve(probes[0])
+        if time.monotonic() + sum(probe.duration for probe in probes) > latest:
+            return None
+        self._job_deadline, seconds = latest, []
+        for probe in probes:
+            trial = self._runner.trial(probe.case, 0, deadline=latest)
+            print(trial_line("again", trial), file=sys.stderr)
+            seconds.append(trial.seconds_per_sample or math.inf)
+        return seconds if all(map(math.isfinite, seconds)) else None
 
     def check(self, probe: Probe) -> Readings:
         """Check the case against the baseline, once. Returns the readings `checked` and `check`."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from trainsweep.analysis.diagnosis import diagnose
 from trainsweep.analysis.ranking import changed
@@ -13,6 +14,7 @@ from trainsweep.tuning.moves import FLAGS, Changes, Situation, larger_batch, loa
 GAIN = 1.03
 """Closer than this, two single trials count as equally fast."""
 _LESS_CPU = 0.8
+_NARROW_LOSS = 1.35
 _MOST_EPOCHS = 30
 
 
@@ -36,6 +38,8 @@ class Search:
             for move in ({key: value} for key, values in grid.items() for value in values):
                 best = self._better(best, move) or best
         best = self._prune(self._climb(best))
+        if self.trials.workload.command:
+            best = self._second_look(best)
         # Last, as it makes every later trial slow to start.
         best = self._better(best, {"compile": True}) or best
         return self._grow_batch(best) if "batch" in self.allow else best
@@ -121,6 +125,34 @@ class Search:
                 self.without[key] = probe, best
             else:
                 best = self._without_idle(probe)
+        return best
+
+    def _second_look(self, best: Probe) -> Probe:
+        """Measure the changes that only just lost again, beside the best.
+
+        A command's trials lie many seconds apart, and a shared machine drifts in that time.
+        """
+        for key in ("fused_optimizer", "channels_last"):
+            lost = [
+                probe
+                for probe in self.trials.probes.values()
+                if probe.changes.get(key) and not best.settings[key] and self._valid(probe)
+                if probe.settings["data_on"] == best.settings["data_on"]
+                if probe.cost < _NARROW_LOSS * best.cost
+            ]
+            if not lost or (rival := self.trials.probe(best.changes | {key: True}, best)) is None:
+                continue
+            usable = self._valid(rival) and rival.excess(self.limits) <= best.excess(self.limits)
+            # In this order, a steady drift favours neither.
+            seconds = self.trials.again([best, rival, rival, best]) if usable else None
+            if seconds is None:
+                continue
+            old, new = (
+                replace(probe, trial=replace(probe.trial, seconds_per_sample=fmean(own)))
+                for probe, own in ((best, seconds[::3]), (rival, seconds[1:3]))
+            )
+            if self._beats(new, old) and self.trials.check(rival).get("checked") is not False:
+                best, self.without[key] = new, (old, new)
         return best
 
     def _without_idle(self, probe: Probe) -> Probe:
