@@ -141,7 +141,9 @@ from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.workloads import WorkloadRef
 tree, copy, installed = sys.argv[1:4]
 sys.path.insert(0, installed)
-redirect.enter(Job(task=None, workload=WorkloadRef(f"{tree}/w.py"), environment={"TRAINSWEEP_SCRATCH": tempfile.mkdtemp(dir=tree + "/..")}, repo_copy=RepoCopy(tree, copy)))
+scratch = {"TRAINSWEEP_SCRATCH": tempfile.mkdtemp(dir=f"{tree}/..")}
+workload, repo = WorkloadRef(f"{tree}/w.py"), RepoCopy(tree, copy)
+redirect.enter(Job(task=None, workload=workload, repo_copy=repo, environment=scratch))
 try:
     exec(sys.argv[4])
 except InputError as error:
