@@ -92,7 +92,7 @@ def overhead(folder: Path) -> bool:
     plain, hooked = map(median, zip(*pairs, strict=True))
     added = hooked - plain
     print(f"{1e6 * added:.0f} µs for a step with 20 modules: {added / STEP_SECONDS:.2%} of 5 ms")
-    return added / STEP_SECONDS < MOST_OVERHEAD
+    return bool(added / STEP_SECONDS < MOST_OVERHEAD)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -260,3 +261,17 @@ def test_an_edit_stops_the_run_and_loses_nothing(slurm, tmp_path, name, edit, na
     assert spawn(*RUN, "--resume", cwd=tmp_path, **slurm.variables).returncode == 0
     trials = read_result(tmp_path / "r.json").cases[0].trials
     assert (len(trials), trials[0]) == (2, *first.cases[0].trials)
+
+
+def test_a_command_runs_on_the_cluster_and_stays_out_of_the_result(slurm, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\nweight = torch.ones(2, requires_grad=True)\n"
+        "while True: weight.sum().backward()"
+    )
+    (tmp_path / "s.toml").write_text("repeats = 1\nmin_time = 0.2")
+    command = sys.executable, "train.py", "a-private-word"
+    done = spawn(*RUN, "--", *command, cwd=tmp_path, **slurm.variables)
+    assert done.returncode == 0, done.stderr
+    table = trainsweep.load(tmp_path / "r.json")
+    assert (table.case.tolist(), table.unit.tolist()) == (["train"], ["step"])
+    assert "a-private-word" not in (tmp_path / "r.json").read_text()

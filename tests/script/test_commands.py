@@ -26,7 +26,8 @@ class Images(torch.utils.data.Dataset):
 torch.manual_seed(0)
 images = Images()
 images.transform = T.Compose([T.RandomCrop(8, padding=2), T.ToTensor()])
-loader = torch.utils.data.DataLoader(images, 8, True, num_workers=1, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(images, 8, True, num_workers=1, multiprocessing_context="fork",
+                                     persistent_workers="kept" in sys.argv)
 model = torch.nn.Conv2d(3, 1, 3)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for epoch in range(3):
@@ -34,7 +35,7 @@ for epoch in range(3):
         model(x).sum().backward()
         optimizer.step()
         print(keys.tolist(), list(x.shape), float(torch.rand(())))
-    if len(sys.argv) > 1: images.transform = T.Compose([T.CenterCrop(4), T.ToTensor()])
+    if "changes" in sys.argv: images.transform = T.Compose([T.CenterCrop(4), T.ToTensor()])
 sys.exit(7)
 """
 
@@ -147,10 +148,11 @@ while True:
     ("settings", "arguments", "said"),
     [
         ("data_on=device transform_on=device", [], 'applied data_on = "device", transform_on'),
-        ("transform_on=device", [], "applied transform_on"),
+        ("data_on=device transform_on=device", ["kept"], "applied data_on"),
+        ("transform_on=device persistent_workers=true", [], "applied transform_on"),
         ("num_workers=2 persistent_workers=true", [], "applied num_workers = 2, persistent"),
         ("data_on=device", [], 'warning: data_on = "device" did not take effect. Reading'),
-        ("data_on=device transform_on=device", ["x"], "changes its data set between epochs"),
+        ("data_on=device transform_on=device", ["changes"], "changes its data set between epochs"),
     ],
 )
 def test_train_keeps_the_scripts_order_draws_output_and_status(folder, settings, arguments, said):

@@ -65,6 +65,13 @@ def test_a_validation_between_steps_counts_only_if_the_baseline_counts_it():
     assert seconds_per_step(first_span(cycle * 9, between=True)) == pytest.approx(1 / 61)
 
 
+def test_a_case_waits_for_the_validations_that_its_baseline_had_and_not_for_its_epochs():
+    cycle = [*STEPS * 30, ("validation", 0.01, 1), ("resume", 1, 0)]
+    plan = {"between": True, "awaited": "resume", "patience": 300, "epoch_samples": 10**9}
+    span = first_span(cycle * 9, **plan)
+    assert (span.cycle, span.total("steps")) == ("resume", 601)
+
+
 def test_the_batches_that_workers_had_ready_are_left_out():
     plan = {"between": False, "queued_samples": 40 * BATCH, "worker_seconds": 0.1}
     parts = [("step", 1, 1), ("step", 0.3, 3), *[("step", 0.3, 6)] * 6, *[("step", 1, 4)] * 40]

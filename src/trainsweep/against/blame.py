@@ -43,7 +43,7 @@ def _blamed(finding: CaseVerdict, sides: Sequence[Side]) -> CaseVerdict:
     for (runner, repo), result in zip(sides, (finding.before, finding.after), strict=True):
         assert result is not None
         case = next(case for case in runner.plan.cases if case.id == result.id)
-        task = TakeProfile(between=result.readings.get("timed") == "epochs")
+        task = TakeProfile(between=result.readings.get("timed", "steps") != "steps")
         try:
             found = profile_case(runner, case, task, root=Path(repo.repository))
         except InputError as error:

@@ -70,13 +70,15 @@ class LoaderSettings:
             self.feeds.pop(record, None)
             return None
         set_workers(loader, self._workers)
-        if feed := self._feed_for(loader, record):
+        feed = self._feed_for(loader, record)
+        if feed is not None:
             current.finish = feed.finish
-            return lambda start: feed.start(loader, start)
-        if loader._iterator is not None and not record.settings["persistent_workers"]:
-            # New workers would draw their seed here, and the next shuffle follows from that draw.
+        # New workers draw their seed, and the next shuffle follows from that draw. So it must
+        # happen in just the passes in which it would without these settings.
+        own_draws = not (record.batches and record.settings["persistent_workers"])
+        if own_draws and record.batches and loader.persistent_workers and not (feed and feed.read):
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        return None
+        return (lambda start: feed.start(loader, start, draws=own_draws)) if feed else None
 
     def _feed_for(self, loader: Any, record: Record) -> Feed | None:
         if not self._feed or record in self.refusals:

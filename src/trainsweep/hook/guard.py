@@ -95,7 +95,8 @@ class Guard:
         real = Path(
             os.path.realpath(path if follows else path.parent), "" if follows else path.name
         )
-        return any(real.is_relative_to(place) for place in self._writable)
+        in_memory = str(real).startswith("/memfd:")
+        return in_memory or any(real.is_relative_to(place) for place in self._writable)
 
 
 def _absolute(path: Any, folder: Any = None) -> Path | None:

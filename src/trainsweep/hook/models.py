@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import MutableMapping
 from typing import Any, Callable
 
@@ -21,7 +22,7 @@ class ModelSettings:
         """Why a setting could not be applied, where that is known."""
         self.amp = "off"
         """The precision that a forward pass was seen to compute in."""
-        self.optimizers: dict[int, Any] = {}
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def prepare_model(self, model: Model, module: Any) -> None:
         wanted = self._wanted

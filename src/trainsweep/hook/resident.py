@@ -73,9 +73,14 @@ class Feed:
         ):
             raise Unsupported("The script changes its data set between epochs.")
 
-    def start(self, loader: Any, start: Callable[[Any], Any]) -> Any:
+    def start(self, loader: Any, start: Callable[[Any], Any], *, draws: bool = True) -> Any:
+        """Start a pass. `draws` says whether the program's own loader would draw a seed for it."""
         if self.read is not None:
+            generator = loader.generator or torch.default_generator
+            state = generator.get_state()
             iterator: Any = _Iterator(loader, self.read, self.reuses)
+            if not draws:
+                generator.set_state(state)
         else:
             if self._clone is None or self._clone.batch_sampler is not loader.batch_sampler:
                 self._clone = copy.copy(loader)

@@ -57,8 +57,8 @@ class Launch:
     """The settings to apply from outside."""
     baseline_changes: Mapping[str, Any] = field(default_factory=dict)
     """The same for the settings that a `Check` compares with."""
-    times_between: bool = False
-    """Whether its figure counts validation, and all else that lies between epochs."""
+    timed: str = "steps"
+    """What a trial spans: `epochs`, `validations` (from one to another), or `steps` alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +75,8 @@ class Observed:
     shuffled: bool
     has_raw_data: bool
     has_convolutions: bool
-    times_between: bool
-    """Whether its epochs or validations come round soon enough for each trial to count them."""
+    timed: str
+    """The most that comes round soon enough for each trial to span it: see `Launch.timed`."""
     frameworks: Sequence[str]
     places: Mapping[str, Sequence[Any]]
     """For `loader`, `model` and `optimizer`, each file and line that has one, or None."""
@@ -87,7 +87,7 @@ class Observed:
 class DescribeCommand(Task[Observed]):
     answer = Observed
     finds_span: bool
-    """Whether to run on until `times_between` is known."""
+    """Whether to run on until `timed` is known."""
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class CommandTarget:
             code=sources.fingerprint(hashes),
             files=files,
         )
-        return cls(facts, observed, template, replace(launch, times_between=observed.times_between))
+        return cls(facts, observed, template, replace(launch, timed=observed.timed))
 
     def changes(self, settings: Flat) -> dict[str, Any]:
         own = self.facts.baselines_by_args.get(commands.args_key(settings), self.facts.baseline)
@@ -90,7 +90,7 @@ class CommandTarget:
 
     def follow(self, readings: Readings) -> None:
         if timed := readings.get("timed"):
-            self.launch = replace(self.launch, times_between=timed == "epochs")
+            self.launch = replace(self.launch, timed=timed)
 
 
 def launch_of(ref: WorkloadRef, scenario: Scenario, device: str) -> Launch:

@@ -31,6 +31,8 @@ from trainsweep.sensors.processes import ProcessTree
 _SUBREAPER, _TERMINAL_SIZE = 36, (40, 120)
 _POLL_SECONDS = 0.2
 _KEPT_OUTPUT_BYTES = 16_384
+# Once the others are gone, these remove their semaphores and shared memory, and end.
+_TIDIERS, _TIDYING_SECONDS = re.compile(r"multiprocessing.resource_tracker|torch_shm_manager"), 3.0
 _IDLE_CORES = 0.02
 _FIRST_STEP_SECONDS = 900.0  # from the first forward pass, which may compile
 
@@ -95,16 +97,21 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        killed = []
+        killed, deadline = [], time.monotonic() + _TIDYING_SECONDS
         while children := psutil.Process().children(recursive=True):
             for child in children:
                 with contextlib.suppress(psutil.Error):
-                    child.kill()
-            killed += [child.pid for child in children]
+                    if time.monotonic() > deadline or not _TIDIERS.search(
+                        " ".join(child.cmdline())
+                    ):
+                        child.kill()
+                        killed.append(child.pid)
+            time.sleep(0.01)
             with contextlib.suppress(ChildProcessError):
-                os.wait()
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
         self.link.close()
-        self.sandbox.remove(killed)
+        self.sandbox.remove(list(set(killed)))
 
     def follow(self) -> Iterator[bool]:
         """Yield now and then whether new ticks have come, until the command ends by itself."""

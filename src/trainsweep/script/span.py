@@ -23,8 +23,8 @@ class Plan:
     """The most seconds to wait for a validation or a pause to come round again."""
     between: bool
     """Whether to count what lies between epochs, and validations."""
-    whole_epochs: bool = False
-    """Whether to wait for whole epochs, however long."""
+    awaited: str | None = None
+    """A cycle to wait for, even if there is no sign of it yet. See `Span.cycle`."""
     epoch_samples: int | None = None
     queued_samples: int = 0
     """What workers hold ready, which the loop takes faster than they can make it."""
@@ -86,7 +86,7 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     if len(ticks) < 2:
         return None
     seconds = ticks[-1].seconds - ticks[0].seconds
-    patient = not ended and (seconds < plan.patience or plan.whole_epochs)
+    patient = not ended and seconds < plan.patience
     window = _window(ticks, plan.between, None)
     for cycle in _cycles(window, plan):
         found = _whole_cycles(ticks, plan, cycle)
@@ -117,10 +117,10 @@ def _cycles(window: Span, plan: Plan) -> list[str]:
         steady = _window(window.ticks, False, None)
         epoch = plan.epoch_samples * steady.total("seconds") / max(steady.total("samples"), 1)
         short = epoch <= LONGEST_WHOLE_EPOCH_SECONDS and (plan.between or not plan.is_uniform)
-        cycles += ["epoch"] if short or plan.whole_epochs else []
-    elif "epoch" in kinds or (plan.whole_epochs and window.is_fed):
+        cycles += ["epoch"] if short or plan.awaited == "epoch" else []
+    elif "epoch" in kinds or (plan.awaited == "epoch" and window.is_fed):
         cycles.append("epoch")
-    if plan.between and (kinds & {"validation", "resume"} or plan.whole_epochs):
+    if plan.between and (kinds & {"validation", "resume"} or plan.awaited):
         cycles.append("resume")
     return [*cycles, *(["pause"] if _pauses_matter(window) else [])]
 

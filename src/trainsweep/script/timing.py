@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from trainsweep.script.session import Session
 from trainsweep.script.span import Plan, Span, choose
 
 PATIENCE_SECONDS = 12.0
-_ENDLESS = 1e9
+_CYCLES = {"epochs": "epoch", "validations": "resume"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         shuffled=loader.get("shuffled", True),
         has_raw_data=answer["has_raw_data"],
         has_convolutions=facts["has_convolutions"],
-        times_between=span is not None and span.cycle in ("epoch", "resume"),
+        timed=next(
+            (name for name, cycle in _CYCLES.items() if span and span.cycle == cycle), "steps"
+        ),
         frameworks=facts["frameworks"],
         places={
             "loader": [place(loader.get("place"))],
@@ -93,21 +96,24 @@ def _look(session: Session, *, ended: bool) -> Span | None:
 def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Timed:
     # No two trials start at the same sample, or the page cache would serve the second.
     seed = job.seed + task.number * 7919 + int(task.start * 2**20)
-    between = launch.times_between or task.whole_epochs
-    patience = max(PATIENCE_SECONDS, 5 * task.min_time)
+    timed = "epochs" if task.whole_epochs else launch.timed
     with Session(job, launch, Orders("time", dict(launch.changes), seed), channel) as session:
         sensed: list[_Sensed] = []
 
         def chosen(*, ended: bool) -> Span | None:
             if session.facts is None:
                 return None
+            # Every case must span what the baseline does, or their figures would not compare.
+            awaited, patience = _CYCLES.get(timed), max(PATIENCE_SECONDS, 5 * task.min_time)
+            if awaited:
+                has_epochs = awaited == "epoch" and session.facts["loader"]
+                patience = math.inf if has_epochs else launch.timeout
             plan = plan_for(
                 session.facts,
                 min_time=task.min_time,
-                # Every case must time what the baseline does, or their figures would not compare.
-                patience=_ENDLESS if between and session.facts["loader"] else patience,
-                between=between,
-                whole_epochs=task.whole_epochs or between,
+                patience=patience,
+                between=bool(awaited),
+                awaited=awaited,
             )
             return choose(session.ticks, plan, ended=ended)
 
@@ -127,7 +133,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
             raise session.too_soon()
         memory = session.tree.memory_bytes(without=os.getpid()) if session.answer is None else None
         answer = session.finish()
-    return _timed(session, span, sensed, answer, between, memory)
+    return _timed(session, span, sensed, answer, timed, memory)
 
 
 def _timed(
@@ -135,7 +141,7 @@ def _timed(
     span: Span,
     sensed: list[_Sensed],
     answer: dict[str, Any],
-    between: bool,
+    timed: str,
     memory: int | None,
 ) -> Timed:
     facts, readings = session.facts, answer["readings"]
@@ -164,7 +170,7 @@ def _timed(
     readings |= {
         **answer["counts"],
         "unit": unit,
-        "timed": "epochs" if between else "steps",
+        "timed": timed,
         "between_share": (phases["validation"] + phases["checkpoint"]) / seconds,
         "cpu_cores": cores,
         "cpu_seconds_per_sample": cores * seconds / samples,
@@ -184,7 +190,7 @@ def _timed(
         **_imports(session, answer["files"]),
     }
     notes = [
-        scope_note(span, between),
+        scope_note(span, timed != "steps"),
         *([scrub(about_blocked(session.blocked))] if session.blocked else []),
     ]
     return Timed(seconds / samples, weights, samples, readings, notes)
