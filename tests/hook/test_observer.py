@@ -83,7 +83,8 @@ def uses_a_closure():
 def by_hand_on_tokens():
     model = nn.Embedding(9, 2)
     for _ in range(3):
-        model(torch.ones(5, 4, dtype=torch.long)).sum().backward()
+        tokens = torch.ones(5, 4, dtype=torch.long)
+        (model(tokens) + model(tokens)).sum().backward()
         model.weight.data -= model.weight.grad
 
 def by_autograd_grad():

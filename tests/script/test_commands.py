@@ -74,7 +74,7 @@ def test_a_script_gives_an_ordinary_result_and_keeps_its_checkpoint(folder):
     assert 0 < baseline.samples_per_second < 8 / 0.002  # each batch sleeps
     assert baseline.between_share > 0
     assert baseline.flops_per_step == 2 * 8 * 2 * (2 * 36 * 4 * 27 + 3 * 144 * 2)
-    assert "whole epochs, with their start and any validation" in baseline.notes
+    assert "whole epochs, with their start, validation" in baseline.notes
     assert (graph.status, "{NAME}" in graph.reason) == ("skipped", True)
     assert "a-private-word" not in (folder / "r.json").read_text()
     assert (done.returncode, (folder / "best.pt").read_text(), leftovers(folder)) == (0, "mine", [])
@@ -150,6 +150,7 @@ while True:
         ("data_on=device transform_on=device", [], 'applied data_on = "device", transform_on'),
         ("data_on=device transform_on=device", ["kept"], "applied data_on"),
         ("transform_on=device persistent_workers=true", [], "applied transform_on"),
+        ("persistent_workers=true", ["changes"], "persistent_workers is off from here on"),
         ("num_workers=2 persistent_workers=true", [], "applied num_workers = 2, persistent"),
         ("data_on=device", [], 'warning: data_on = "device" did not take effect. Reading'),
         ("data_on=device transform_on=device", ["changes"], "changes its data set between epochs"),

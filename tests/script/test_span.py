@@ -67,9 +67,18 @@ def test_a_validation_between_steps_counts_only_if_the_baseline_counts_it():
 
 def test_a_case_waits_for_the_validations_that_its_baseline_had_and_not_for_its_epochs():
     cycle = [*STEPS * 30, ("validation", 0.01, 1), ("resume", 1, 0)]
-    plan = {"between": True, "awaited": "resume", "patience": 300, "epoch_samples": 10**9}
+    plan = {"between": True, "awaited": "resume", "insistence": 300, "epoch_samples": 10**9}
     span = first_span(cycle * 9, **plan)
     assert (span.cycle, span.total("steps")) == ("resume", 601)
+
+
+@pytest.mark.parametrize("phase", [0, 9, 18])
+def test_a_validation_after_every_fifth_epoch_counts_by_that(phase):
+    epoch = [("step", 0.2, 20), ("last", 0.1, 10), ("spent", 0.001, 0)]
+    cycle = [("epoch", 1, 0), *epoch, *[("epoch", 0.001, 0), *epoch] * 4, ("validation", 0.001, 0)]
+    plan = {"between": True, "awaited": "resume", "epoch_samples": 30 * BATCH}
+    span = first_span((cycle * 9)[phase:], **plan)
+    assert (seconds_per_step(span), span.is_whole_epochs) == (pytest.approx(2.51 / 150), True)
 
 
 def test_the_batches_that_workers_had_ready_are_left_out():

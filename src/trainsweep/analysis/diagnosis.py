@@ -151,10 +151,17 @@ def _steps(
 
 
 def _refused(ranking: Ranking) -> list[Set[tuple[str, Any]]]:
-    """For each skipped case, those of its settings that no measured case has."""
+    """For each skipped case, those of its settings that no measured case has.
+
+    Then the changes of each case that was found to train differently.
+    """
     ran = {item for row in ranking.rows for item in row.case.settings.items()}
     skipped = (row.case for row in ranking.unmeasured if row.case.status == "skipped")
-    return [items for case in skipped if (items := case.settings.items() - ran)]
+    unlike = (row.case for row in ranking.rows if row.case.checked is False)
+    return [
+        *(items for case in skipped if (items := case.settings.items() - ran)),
+        *(changed(case.settings, ranking.baseline_settings).items() for case in unlike),
+    ]
 
 
 def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> str:

@@ -29,7 +29,7 @@ _CASE_FACTS = {
     "tf32_convolution": "TF32 in convolutions",
     "epoch_samples": "Epoch size",
     "unit": "Unit",
-    "timed": "What was timed",
+    "timed": "Timed over",
 }
 _RUN_FACTS = {
     "commit": "Commit",

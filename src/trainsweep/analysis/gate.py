@@ -170,7 +170,7 @@ class _Method:
         before, after = pair
         assert before is not None
         assert after is not None
-        if unlike := before.readings.get("timed") != after.readings.get("timed"):
+        if unlike := len({case.readings.get("timed") == "steps" for case in (before, after)}) > 1:
             remarks.append(
                 "One side's figure counts validation and checkpoints, and the other's does not."
                 " Measure both with --whole-epochs."

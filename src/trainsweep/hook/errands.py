@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ from trainsweep.hook.models import ModelSettings, has_convolutions
 from trainsweep.hook.observer import Model, Observer, compiled_graphs
 
 _OF_LOADERS = ("batch_size", *WORKER_SETTINGS, *FEED_SETTINGS)
+_CHANGES = "The script changes its data set between epochs, which kept workers would not see."
 _OWN_FLAG = "If the script has a flag for it, sweep that through {NAME}."
 
 
@@ -41,6 +43,9 @@ class Errand:
         pass
 
     def before_update(self, optimizer: Any) -> None:
+        pass
+
+    def in_validation(self) -> None:
         pass
 
     def after_step(self) -> None:
@@ -151,6 +156,8 @@ class Applying(Errand):
             return f"The script trains without a DataLoader. {_OWN_FLAG}"
         if key in FEED_SETTINGS and feeding and feeding.record in self.loaders.refusals:
             return self.loaders.refusals[feeding.record]
+        if key == "persistent_workers" and feeding and feeding.record in self.loaders.changing:
+            return _CHANGES
         on_card = facts.device_of(self.observer).type == "cuda"
         if key in ("pin_memory", "tf32", "cudnn_benchmark") and not on_card:
             return "It needs a CUDA device."
@@ -178,13 +185,23 @@ class Training(Applying):
         for key, reason in unapplied.items():
             self._told.add(key)
             self._say(f"warning: {reason}")
+        if (feeding := self.observer.feeding) and _may_repeat_its_stream(feeding):
+            self._say(
+                "warning: each worker reads the whole stream, unless it is split by"
+                " get_worker_info(). Then every sample is trained on once for each worker."
+            )
 
     def before_pass(self, current: Pass) -> Opener | None:
-        had_feed = current.record in self.loaders.feeds
-        opener = super().before_pass(current)
-        if had_feed and current.record.trains and current.record in self.loaders.refusals:
-            reason = self.loaders.refusals[current.record]
-            self._say(f"warning: {reason} From here on it reads through its own loader.")
+        opener, record = super().before_pass(current), current.record
+        if self.observer.steps >= STEPS_TO_KNOW and record.trains:
+            reasons: dict[str, str | None] = dict.fromkeys(
+                FEED_SETTINGS, self.loaders.refusals.get(record)
+            )
+            reasons["persistent_workers"] = _CHANGES if record in self.loaders.changing else None
+            for key in self.wanted:
+                if reasons.get(key) and key not in self._told:
+                    self._told.add(key)
+                    self._say(f"warning: {key} is off from here on. {reasons[key]}")
         return opener
 
     def fail(self, error: Exception) -> None:
@@ -289,6 +306,17 @@ class Timing(Trial):
     def answer(self) -> dict[str, Any]:
         counted = self._counts_of is not None and self.observer.steps >= COUNTED_STEP
         return {"counts": self._counts_of.readings() if counted else {}}
+
+
+def _may_repeat_its_stream(feeding: Pass) -> bool:
+    """Whether it was given workers for a stream whose code does not seem to know of any."""
+    loader = feeding.loader
+    more = loader.num_workers > max(feeding.record.settings["num_workers"], 1)
+    if not more or not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return False
+    with contextlib.suppress(OSError, TypeError):
+        return "worker" not in inspect.getsource(type(loader.dataset))
+    return True
 
 
 def errand_for(observer: Observer) -> Errand:

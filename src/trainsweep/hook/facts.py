@@ -121,6 +121,7 @@ def program_facts(observer: Observer) -> dict[str, Any]:
         "optimizer_places": [place for own, place in observer.optimizers if own() is not None],
         "has_convolutions": models.has_convolutions(modules_of(observer)),
         "world_size": world_size(),
+        "has_other_loaders": observer.loaders.data_sets() > 1,
     }
 
 

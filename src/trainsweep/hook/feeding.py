@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from trainsweep.errors import Unsupported
 from trainsweep.hook.loaders import Pass, Record, batch_samplers
 from trainsweep.hook.observer import Observer
+from trainsweep.hook.state import state_of
 
 if TYPE_CHECKING:
     from trainsweep.hook.resident import Feed
@@ -35,6 +36,9 @@ class LoaderSettings:
         self.feeds: dict[Record, Feed] = {}
         self.refusals: dict[Record, str] = {}
         """Why a loader keeps its own way of reading."""
+        self.changing: set[Record] = set()
+        """The loaders whose data set changes between epochs, so that workers cannot be kept."""
+        self._states: dict[Record, Any] = {}
 
     def in_use(self, record: Record) -> dict[str, Any]:
         return {**_USUAL, **(self._feed if record in self.feeds else {})}
@@ -69,7 +73,7 @@ class LoaderSettings:
                 set_workers(loader, {key: record.settings[key] for key in WORKER_SETTINGS})
             self.feeds.pop(record, None)
             return None
-        set_workers(loader, self._workers)
+        set_workers(loader, self._workers_for(loader, record))
         feed = self._feed_for(loader, record)
         if feed is not None:
             current.finish = feed.finish
@@ -79,6 +83,17 @@ class LoaderSettings:
         if own_draws and record.batches and loader.persistent_workers and not (feed and feed.read):
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         return (lambda start: feed.start(loader, start, draws=own_draws)) if feed else None
+
+    def _workers_for(self, loader: Any, record: Record) -> dict[str, Any]:
+        """Workers that are kept hold the data set as it first was, so it must stay so."""
+        if self._workers.get("persistent_workers") and not record.settings["persistent_workers"]:
+            state = state_of(loader.dataset)
+            if (
+                hasattr(loader.dataset, "set_epoch")
+                or self._states.setdefault(record, state) != state
+            ):
+                self.changing.add(record)
+        return self._workers | ({"persistent_workers": False} if record in self.changing else {})
 
     def _feed_for(self, loader: Any, record: Record) -> Feed | None:
         if not self._feed or record in self.refusals:

@@ -100,6 +100,10 @@ class Loaders:
         self._built.pop(vars(loader).get("_trainsweep", (None, ()))[1], None)
         return self.record_of(loader)
 
+    def data_sets(self) -> int:
+        """How many have a loader now."""
+        return len({id(loader.dataset) for loader in self._alive.values()})
+
     def is_likeliest(self, loader: Any) -> bool:
         """Whether no loader that exists looks more like the training's."""
         return _likeness(loader) >= max(map(_likeness, [loader, *self._alive.values()]))

@@ -77,6 +77,12 @@ def _autocasts(result: torch.Tensor) -> bool:
         return torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
 
 
+def _is_within_autocast() -> bool:
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return depth > 1
+
+
 def _can_fuse(weight: torch.Tensor) -> bool:
     return weight.is_floating_point() and not (weight.grad is not None and weight.grad.is_sparse)
 
@@ -119,7 +125,7 @@ def _wrapped(module: Any, lays_out: bool, casts_on: str | None, compiles: bool) 
         run = compiled or own._wrapped_call_impl
         if lays_out:
             arguments, options = _map(arguments, to_input, False), _map(options, to_input, False)
-        if casts_on is None:
+        if casts_on is None or _is_within_autocast():  # the program's own word stands, on or off
             return _map(run(*arguments, **options), to_result, True)
         with torch.autocast(casts_on, torch.bfloat16):
             result = run(*arguments, **options)

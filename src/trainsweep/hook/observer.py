@@ -142,6 +142,7 @@ class Observer:
             else:
                 self._tick("validation")
         self.phases.go_on_validating()
+        self.errand.in_validation()
         self.beat()
         return True
 
@@ -153,7 +154,12 @@ class Observer:
         if self.phases.validating:
             self.phases.validating = False
             self._resumed = self.stamp("resume")
-        if model is self.lead and (tensor := first_tensor(inputs)) is not None:
+        # Two views of a batch, or the time steps of one, are still one batch.
+        if (
+            model is self.lead
+            and not self._pending_rows
+            and (tensor := first_tensor(inputs)) is not None
+        ):
             self._pending_rows += tensor.shape[0]
             if tensor.dtype in _TOKEN_TYPES and tensor.dim() > 1:
                 self._pending_tokens += tensor.numel()

@@ -31,12 +31,16 @@ class Profile(Trial):
         self._found: dict[str, Any] = {}
         self._since = 0, 0.0
         self._waits: Counter[Place | None] = Counter()
+        self._validating: set[Place | None] = set()
         self._noting = contextlib.ExitStack()
         _note_where_modules_are_built()
         if observer.orders.options.get("own_sampler"):
             sampler.start(self.link.folder, lambda: observer.thread)
         else:  # many systems let only a process's ancestors read it
             ctypes.CDLL(None).prctl(_SET_PTRACER, _ANY_PROCESS, 0, 0, 0)
+
+    def in_validation(self) -> None:
+        self._validating.add(users_line())
 
     def after_step(self) -> None:
         super().after_step()
@@ -74,6 +78,7 @@ class Profile(Trial):
         return {
             **self._found,
             "waits": [[place, count / steps] for place, count in waits],
+            "validating": list(filter(None, self._validating)),
             "thread": threads.get(seen.thread),
             "workers": [
                 pid for r in seen.loaders.records.values() if r.trains for pid in r.workers

@@ -19,6 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainsweep.errors import Unsupported
 from trainsweep.hook.observer import Observer
+from trainsweep.hook.state import state_of
 from trainsweep.training.batches import digest, map_leaves, to_device, with_leaves
 from trainsweep.training.columns import (
     CHUNK_SAMPLES,
@@ -52,9 +53,9 @@ class Feed:
         """The same for later trials, thanks to this one's."""
         self.dataset = _unread_copy(loader.dataset)
         self._fingerprint = _fingerprint(loader.dataset)
+        self._state: Any = None
         self._transform: Callable[[Any], Any] | None = None
         self._clone: Any = None
-        self._passes = 0
         self._generator = (
             torch.cuda.default_generators[device.index]
             if device.type == "cuda"
@@ -65,12 +66,11 @@ class Feed:
             self.dataset, self._transform = derived(loader, device)
 
     def require_current(self, loader: Any) -> None:
-        self._passes += 1
-        if (
-            self._passes > 1
-            and not self.reuses
-            and _fingerprint(loader.dataset) != self._fingerprint
-        ):
+        if self.reuses:
+            return
+        before, self._state = self._state, state_of(loader.dataset)
+        # Samples show a change in files or in global variables, which no attribute does.
+        if before and (before != self._state or _fingerprint(loader.dataset) != self._fingerprint):
             raise Unsupported("The script changes its data set between epochs.")
 
     def start(self, loader: Any, start: Callable[[Any], Any], *, draws: bool = True) -> Any:

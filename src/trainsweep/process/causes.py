@@ -50,7 +50,7 @@ _KNOWN = (
         r"Expected more than 1 value per channel",
         "skipped",
         "BatchNorm cannot train on a batch of one sample. Choose a batch_size that leaves no such"
-        " batch or replica, or give the workload drop_last=True.",
+        " batch or replica, or set drop_last=True.",
     ),
     (
         r"InvalidCxxCompiler|TritonMissing|GPUTooOldForTriton|Failed to find C compiler",

@@ -94,11 +94,11 @@ def explanation(judged: CaseVerdict, unit: str) -> str:
         f"A step's {_COUNTS[name]} went from {count.before:,.0f} to {count.after:,.0f}."
         for name, count in judged.counts.items()
     ]
+    if judged.verdict == "regressed" and (moved := _moved(before, after)):
+        parts.append(f"With the regression, {', and '.join(moved)}.")
     for name, judgement in judged.readings.items():
         if judgement.verdict == "unclear" and not judged.disturbed:
             parts.append(_unclear(_NAMES[name], judgement, unit))
-    if judged.verdict == "regressed" and (moved := _moved(before, after)):
-        parts.append(f"With it, {', and '.join(moved)}.")
     if judged.verdict == "regressed":
         parts += [note for note in after.notes if note not in before.notes]
     for name, words in (("batch_size_used", "batch size"), ("devices_used", "number of devices")):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -54,9 +55,14 @@ def costs_of(
             sample for sample in (_work_of(s) for s in samples if s.pid in pids) if sample.stack
         ]
         workers[phase] = _shares(busy) if len(busy) >= _LEAST_WORKER_SAMPLES else {}
-    costs = []
+    costs, loops = [], [loop for place in answer["validating"] for loop in _loop_around(*place)]
     for stack, share in _shares(own).items():
-        cost = _cost(stack, share, _phase(stack), libraries)
+        phase = _phase(stack)
+        if phase == "other" and any(
+            f.file == file and f.line in lines for f in stack for file, lines in loops
+        ):
+            phase = "validation"  # a metric, for one
+        cost = _cost(stack, share, phase, libraries)
         waits = next((n for n, frame in enumerate(stack) if frame.function == "_get_data"), None)
         if waits is None or not workers.get(cost.phase):
             costs.append(cost)
@@ -165,16 +171,29 @@ def _beneath(cost: Cost) -> Sequence[Frame]:
 
 def name_of(frame: Frame) -> str:
     """The function's name, after that of its class or else of its module."""
-    holders = (name for name, first, last in _classes(frame.file) if first <= frame.line <= last)
+    classes = (node for node in _parsed(frame.file).body if isinstance(node, ast.ClassDef))
+    holders = (node.name for node in classes if frame.line in _lines_of(node))
     path = Path(frame.file)
     module = path.parent.name if path.stem == "__init__" else path.stem
     return f"{next(holders, module)}.{frame.function}"
 
 
+def _loop_around(file: str, line: int) -> list[tuple[str, range]]:
+    """The lines of the innermost loop around a validation's call, unless that loop also trains."""
+    kinds = ast.For, ast.While, ast.ListComp, ast.GeneratorExp
+    loops = [n for n in ast.walk(_parsed(file)) if isinstance(n, kinds) and line in _lines_of(n)]
+    loop = min(loops, key=lambda node: len(_lines_of(node)), default=None)
+    trains = loop is None or re.search(r"backward\(|\bstep\(|\btrain\w*\(", ast.unparse(loop))
+    return [] if loop is None or trains else [(file, _lines_of(loop))]
+
+
+def _lines_of(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
 @functools.cache
-def _classes(file: str) -> list[tuple[str, int, int]]:
+def _parsed(file: str) -> ast.Module:
     try:
-        body = ast.parse(Path(file).read_bytes()).body
+        return ast.parse(Path(file).read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return []
-    return [(n.name, n.lineno, n.end_lineno or 0) for n in body if isinstance(n, ast.ClassDef)]
+        return ast.Module([], [])

@@ -1,10 +1,8 @@
 """Why a command gave no figure, in a sentence."""
 
-import os
 import re
 import signal
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from trainsweep.process.causes import OUT_OF_MEMORY, known_cause
 
@@ -36,12 +34,11 @@ def failed(code: int, output: str, blocked: Sequence[str]) -> Stopped:
 
 
 def about_blocked(paths: Sequence[str]) -> str:
-    place = Path(paths[0])
-    place = next(found for found in (place, *place.parents) if os.path.lexists(found))
-    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
     return (
-        f"It was kept from writing {paths[0]}{more}. Point it at a relative path, where a trial's"
-        f" writes go to a scratch copy, or let it write there for real with --allow-write {place}."
+        f"It was kept from writing outside its working folder, to {', '.join(paths[:5])}{more}."
+        " Point it into that folder, where writes go to a scratch copy. Or give the file's or its"
+        " folder's full path to --allow-write, and it is written for real."
     )
 
 

@@ -21,6 +21,8 @@ class Plan:
     min_time: float
     patience: float
     """The most seconds to wait for a validation or a pause to come round again."""
+    insistence: float = 0.0
+    """The same for the `awaited` cycle."""
     between: bool
     """Whether to count what lies between epochs, and validations."""
     awaited: str | None = None
@@ -56,6 +58,11 @@ class Span:
         }
 
     @property
+    def is_whole_epochs(self) -> bool:
+        at_starts = self.ticks[0].kind == self.ticks[-1].kind == "epoch"
+        return self.cycle == "epoch" or (self.cycle == "resume" and at_starts)
+
+    @property
     def is_fed(self) -> bool:
         """Whether a loader feeds these steps. None does once `itertools.cycle` has read it."""
         return bool(self.total("samples")) and self.ticks[-1].steps_unfed <= _MOST_UNFED_STEPS
@@ -86,9 +93,10 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     if len(ticks) < 2:
         return None
     seconds = ticks[-1].seconds - ticks[0].seconds
-    patient = not ended and seconds < plan.patience
     window = _window(ticks, plan.between, None)
-    for cycle in _cycles(window, plan):
+    for cycle in _cycles(ticks, window, plan):
+        patience = max(plan.patience, plan.insistence if cycle == plan.awaited else 0)
+        patient = not ended and seconds < patience
         found = _whole_cycles(ticks, plan, cycle)
         # Two stalls that happen to be close together are no cycle.
         least = plan.min_time if patient else min(plan.min_time, window.total("seconds") / 3)
@@ -110,9 +118,12 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     return Span(window.ticks, window.weights, None, _pauses_matter(window)) if enough else None
 
 
-def _cycles(window: Span, plan: Plan) -> list[str]:
+def _cycles(ticks: Sequence[Tick], window: Span, plan: Plan) -> list[str]:
     """The kinds of cycle that are worth waiting for, the longest first."""
-    cycles, kinds = [], {tick.kind for tick in window.ticks}
+    kinds = {tick.kind for tick in ticks}
+    # A validation may follow each epoch, only every tenth, or every so many steps.
+    validates = plan.between and (kinds & {"validation", "resume"} or plan.awaited == "resume")
+    cycles = ["resume"] if validates else []
     if plan.epoch_samples and window.is_fed:
         steady = _window(window.ticks, False, None)
         epoch = plan.epoch_samples * steady.total("seconds") / max(steady.total("samples"), 1)
@@ -120,13 +131,17 @@ def _cycles(window: Span, plan: Plan) -> list[str]:
         cycles += ["epoch"] if short or plan.awaited == "epoch" else []
     elif "epoch" in kinds or (plan.awaited == "epoch" and window.is_fed):
         cycles.append("epoch")
-    if plan.between and (kinds & {"validation", "resume"} or plan.awaited):
-        cycles.append("resume")
     return [*cycles, *(["pause"] if _pauses_matter(window) else [])]
 
 
 def _whole_cycles(ticks: Sequence[Tick], plan: Plan, cycle: str) -> Span | None:
-    starts = [number for number, tick in enumerate(ticks) if tick.kind == cycle]
+    after_validation = {n + 1 for n, tick in enumerate(ticks) if tick.kind == "validation"}
+    starts = [
+        number
+        for number, tick in enumerate(ticks)
+        if tick.kind == cycle
+        or (cycle == "resume" and tick.kind == "epoch" and number in after_validation)
+    ]
     ends = starts[1:]
     if starts and cycle == "epoch" and not plan.between:  # there is no need to wait for the next
         pairs = enumerate(itertools.pairwise(ticks), start=1)

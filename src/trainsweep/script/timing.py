@@ -18,7 +18,7 @@ from trainsweep.script.endings import Stopped, about_blocked
 from trainsweep.script.session import Session
 from trainsweep.script.span import Plan, Span, choose
 
-PATIENCE_SECONDS = 12.0
+PATIENCE_SECONDS, _LEAST_LOOK_SECONDS = 12.0, 4.0
 _CYCLES = {"epochs": "epoch", "validations": "resume"}
 
 
@@ -90,13 +90,19 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
 def _look(session: Session, *, ended: bool) -> Span | None:
     assert session.facts is not None
     plan = plan_for(session.facts, min_time=1.0, patience=PATIENCE_SECONDS, between=True)
-    return choose(session.ticks, plan, ended=ended)
+    span = choose(session.ticks, plan, ended=ended)
+    if span is None or span.cycle == "resume" or ended:
+        return span
+    # A validation may be yet to come, and after short epochs a second loader makes that likely.
+    likely = span.cycle == "epoch" and session.facts["has_other_loaders"]
+    seen = session.ticks[-1].seconds - next(tick for tick in session.ticks if tick.steps).seconds
+    return span if seen > (PATIENCE_SECONDS if likely else _LEAST_LOOK_SECONDS) else None
 
 
 def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Timed:
     # No two trials start at the same sample, or the page cache would serve the second.
     seed = job.seed + task.number * 7919 + int(task.start * 2**20)
-    timed = "epochs" if task.whole_epochs else launch.timed
+    timed = "epochs" if task.whole_epochs and launch.timed == "steps" else launch.timed
     with Session(job, launch, Orders("time", dict(launch.changes), seed), channel) as session:
         sensed: list[_Sensed] = []
 
@@ -104,16 +110,14 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
             if session.facts is None:
                 return None
             # Every case must span what the baseline does, or their figures would not compare.
-            awaited, patience = _CYCLES.get(timed), max(PATIENCE_SECONDS, 5 * task.min_time)
-            if awaited:
-                has_epochs = awaited == "epoch" and session.facts["loader"]
-                patience = math.inf if has_epochs else launch.timeout
+            awaited, loader = _CYCLES.get(timed), session.facts["loader"]
             plan = plan_for(
                 session.facts,
                 min_time=task.min_time,
-                patience=patience,
+                patience=max(PATIENCE_SECONDS, 5 * task.min_time),
                 between=bool(awaited),
-                awaited=awaited,
+                awaited=awaited and (awaited if loader else "resume"),
+                insistence=math.inf if awaited == "epoch" and loader else launch.timeout,
             )
             return choose(session.ticks, plan, ended=ended)
 
@@ -155,7 +159,7 @@ def _timed(
     unit, count = counted(span, has_loader=bool(loader))
     seconds, phases = span.total("seconds"), span.phases()
     waited, start, epoch = phases["data"], None, loader.get("epoch_samples")
-    whole = span.cycle == "epoch"
+    whole = span.is_whole_epochs
     if epoch and not whole and loader["restarts"] and all(t.kind != "epoch" for t in span.ticks):
         # Each epoch starts its workers anew, so the window gets its share of the one start seen.
         start = max(loader["start_seconds"] - loader["batch_samples"] * waited / count, 0.0)
@@ -211,8 +215,12 @@ def _tokens_per_sample(span: Span, unit: str, count: float) -> float | None:
 
 def scope_note(span: Span, between: bool) -> str:
     """What the figure counts, beside the steps."""
-    if span.cycle == "epoch" and between:
-        return "Timed over whole epochs, with their start and any validation and checkpoints."
+    if span.is_whole_epochs and between:
+        if any(tick.kind == "validation" for tick in span.ticks):
+            return "Timed over whole epochs, with their start, validation and any checkpoints."
+        return (
+            "Timed over whole epochs, with their start and any checkpoints. It met no validation."
+        )
     if span.cycle == "resume":
         return "Timed from one validation to another, with any checkpoints between them."
     remedy = "--whole-epochs counts them."
