@@ -64,7 +64,7 @@ def gate(
     from trainsweep.plan.thresholds import percentage
     from trainsweep.report import blocks, export
     from trainsweep.report import gate as report
-    from trainsweep.result.files import require_writable, strict_json, write_text
+    from trainsweep.result.files import remove_file, require_writable, strict_json, write_text
     from trainsweep.result.read import read_baselines, read_results
 
     arguments, command = arguments or [], command_of(ctx)
@@ -75,7 +75,7 @@ def gate(
     )
     if junit:
         require_writable(junit)
-        junit.unlink(missing_ok=True)  # if this gate cannot run, an old pass must not stand for it
+        remove_file(junit)  # if this gate cannot run, an old pass must not stand for it
     if against is None:
         if len(arguments) != 2:
             raise InputError("give BASELINE and CANDIDATE, or --against GIT_REF and a scenario.")

@@ -18,7 +18,7 @@ from trainsweep.cluster.store import (
 )
 from trainsweep.errors import InputError
 from trainsweep.result.build import build_result
-from trainsweep.result.files import require_writable
+from trainsweep.result.files import refuse_stream, remove_file, require_writable
 from trainsweep.result.header import Document, differences_across_machines
 from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.merging import ELSEWHERE, kind_of, write_kinds
@@ -80,6 +80,7 @@ def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
     entry = request_entry(request, keyword)
     folder = unfinished_folder(request, keyword) if request.resume or request.out else None
     path = folder.with_suffix("") if folder else request.out or default_path(scenario, "slurm")
+    refuse_stream(path)
     require_writable(path)
     store = Store.beside(path)
     if folder and not request.resume:
@@ -95,7 +96,7 @@ def _open(request: Request, keyword: str, scenario: str) -> tuple[Store, Path]:
 def _write(documents: list[Document], path: Path) -> list[Path]:
     paths = write_kinds(documents, path)
     if len(paths) > 1:
-        path.unlink(missing_ok=True)  # this run's own, from before it was resumed
+        remove_file(path)  # this run's own, from before it was resumed
         warn(["the nodes differ, so each kind has a partial result. Try --constraint."])
     return paths
 

@@ -23,7 +23,7 @@ from trainsweep.report.glossary import glossary_blocks
 from trainsweep.report.plots import bars, dots, panels, scaling
 from trainsweep.report.plots.figure import PHONE_INCHES, Plot, save, style
 from trainsweep.report.ranked import describe_machine, legend_blocks, ranking_blocks
-from trainsweep.result.files import cannot_write, write_text
+from trainsweep.result.files import cannot_write, remove_file, write_text
 from trainsweep.result.records import Result
 from trainsweep.textfile import printable
 
@@ -55,7 +55,7 @@ def write_report(machines: Sequence[Result], prices: Mapping[str, float], folder
     write_text(page, html)
     for stale in set(_PLOT_NAME.findall(earlier)) - set(_PLOT_NAME.findall(html)):
         for kind in ("png", "svg"):  # or it would pass for a plot of these results
-            (folder / f"{stale}.{kind}").unlink(missing_ok=True)
+            remove_file(folder / f"{stale}.{kind}")
     return page
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainsweep.errors import InputError
 from trainsweep.result.fields import Malformed, get
-from trainsweep.result.files import strict_json, write_text
+from trainsweep.result.files import refuse_stream, strict_json, write_text
 from trainsweep.result.header import Document, RunHeader, differences_across_machines
 
 ELSEWHERE = "It ran on another kind of machine."
@@ -38,6 +38,8 @@ def path_for(path: Path, header: RunHeader) -> Path:
 
 def write_kinds(documents: Sequence[Document], path: Path) -> list[Path]:
     """Write a single result to `path`, or several to files beside it. Returns the paths."""
+    if len(documents) > 1:
+        refuse_stream(path, "each kind of machine needs a file")
     headers = [RunHeader.from_document(document["trainsweep"]) for document in documents]
     paths = [path_for(path, header) if len(headers) > 1 else path for header in headers]
     for target, document in zip(paths, documents, strict=True):

@@ -9,7 +9,14 @@ from typing import IO
 
 from trainsweep.errors import InputError
 from trainsweep.result.build import build_result
-from trainsweep.result.files import cannot_write, require_writable, strict_json, write_text
+from trainsweep.result.files import (
+    cannot_write,
+    refuse_stream,
+    require_writable,
+    strict_json,
+    target_of,
+    write_text,
+)
 from trainsweep.result.header import Document, RunHeader, differences
 from trainsweep.result.journal import SUFFIX, Journal
 from trainsweep.textfile import read_text
@@ -39,24 +46,27 @@ def lock(path: Path, busy: str) -> IO[bytes]:
 
 def set_aside(path: Path) -> None:
     """Rename an old result, so it cannot pass for this run's. `drop_earlier` deletes it later."""
+    refuse_stream(path)
+    target = target_of(path)
     try:
-        if path.exists():
-            path.replace(path.with_name(path.name + _EARLIER))
+        if target.exists():
+            target.replace(_beside(target, _EARLIER))
     except OSError as error:
         raise cannot_write(path, error) from None
 
 
 def drop_earlier(path: Path) -> None:
-    path.with_name(path.name + _EARLIER).unlink(missing_ok=True)
+    _beside(path, _EARLIER).unlink(missing_ok=True)
 
 
 def open_journal(path: Path, header: RunHeader) -> Journal:
     """Create and lock a run's journal. Fails before any trial if the result cannot be written."""
+    refuse_stream(path)
     require_writable(path)
     busy = f"{path}: another run is writing it. Give this one its own --out."
     for other in _journals_of(path):
         lock(other, busy).close()
-    journal = Journal.create(path.with_name(f"{path.name}.{header.run_id}{SUFFIX}"), header)
+    journal = Journal.create(_beside(path, f".{header.run_id}{SUFFIX}"), header)
     journal.held = lock(journal.path, busy)
     set_aside(path)
     return journal
@@ -64,6 +74,8 @@ def open_journal(path: Path, header: RunHeader) -> Journal:
 
 def resume_journal(path: Path | None, header: RunHeader) -> tuple[Journal, Path] | None:
     """Reopen the unfinished run for `path` or, without one, the scenario's latest in results/."""
+    if path:
+        refuse_stream(path)
     files = _journals_of(path) if path else Path("results").glob(f"*{SUFFIX}")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         text = read_text(file, limit_mb=200)
@@ -105,5 +117,11 @@ def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> Doc
     return document
 
 
+def _beside(path: Path, ending: str) -> Path:
+    target = target_of(path)
+    return target.with_name(target.name + ending)
+
+
 def _journals_of(path: Path) -> list[Path]:
+    path = target_of(path)
     return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}{SUFFIX}"))
