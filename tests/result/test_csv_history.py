@@ -170,3 +170,44 @@ def test_an_order_that_cannot_be_known_is_refused(values, rows, message):
 def test_dates_that_cannot_be_read_at_all_get_a_warning(values, capsys):
     assert values("date,value\nweek one,1\nweek two,2") == {"h": [1, 2]}
     assert "taken as oldest first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "periods",
+    [
+        "2025-12,2026-01,2026-10",
+        "2025/12,2026/2,2026/10",
+        "12/2025,02/2026,10/2026",
+        "12.2025,02.2026,10.2026",
+        "202512,202601,202610",
+        "2025M12,2026M01,2026M10",
+        "2025-W52,2026-W9,2026-W12",
+        "2025Q4,2026Q1,2026-Q3",
+        "Q4 2025,Q1 2026,Q3 2026",
+        "2025H2,2026H1,2026H2",
+        "Dec 2025,Mar 2026,April 2026",
+    ],
+)
+@pytest.mark.parametrize("order", [(2, 1, 0), (1, 2, 0)])
+def test_rows_are_ordered_by_a_period(values, periods, order, capsys):
+    rows = "".join(f"{periods.split(',')[n]},{n + 1}\n" for n in order)
+    assert values(f"period,value\n{rows}") == {"h": [1, 2, 3]}
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "year,value\n2026,2\n2025,1\n",
+        "month,run,value\n2026-03,2026-03-09,2\n2026-03,2026-03-02,1\n",
+        "week,build,value\nlate,8,2\nearly,7,1\n",
+    ],
+)
+def test_the_most_exact_column_orders_the_rows(values, text):
+    assert values(text) == {"h": [1, 2]}
+
+
+@pytest.mark.parametrize("name", ["month", "week", "quarter", "period", "date"])
+def test_a_column_named_like_a_date_that_is_mostly_unreadable_gets_a_warning(values, name, capsys):
+    assert values(f"{name},value\n2026-03,1\nspring,2\nwinter,3\n") == {"h": [1, 2, 3]}
+    assert 'line 3: "spring" is not a date that can be read' in capsys.readouterr().err

@@ -8,6 +8,7 @@ from itertools import pairwise
 from dateutil import parser
 
 from trainsweep.errors import InputError
+from trainsweep.result.periods import start_of_period
 
 Column = Mapping[int, str]
 """A column's cells, by their line in the file."""
@@ -16,7 +17,8 @@ Order = list[list[int]]
 """For each case, its lines."""
 
 _DATE_NAMES = re.compile(
-    r"date(time)?\b|stamp|datum|fecha|\b(ts|day|when|created|started|finished|at)\b"
+    r"date(time)?\b|stamp|datum|fecha|month|\b(ts|day|when|created|started|finished|at)\b"
+    r"|\b(week|quarter|year|period|monat|woche)\b"
 )
 _RUN_NAMES = re.compile(r"(run|build|pipeline|index)( (id|number|no))?|#")
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})(?!\d)\.?(.*)")
@@ -34,12 +36,17 @@ def oldest_first(columns: Mapping[str, Column], cases: Order, file: str) -> tupl
     if name is None:
         return _by_run_number(columns, cases), []
     cells = _with_time_of_day(columns[name], columns)
+    if name == "year" and sum(bool(_DATE_NAMES.search(other)) for other in columns) == 1:
+        cells = {n: re.sub(r"^\d{4}$", r"\g<0>-01", text) for n, text in cells.items()}
     readings = {how: _read_column(cells, how) for how in _CONVENTIONS}
     most = max(map(len, readings.values()))
-    if not most:
-        line, text = next(item for item in cells.items() if item[1])
+    if 2 * most < sum(map(bool, cells.values())):
+        known = max(readings.values(), key=len)
+        line, text = next((n, text) for n, text in cells.items() if text and n not in known)
+        order = _by_run_number(columns, cases)
+        taken = "taken as oldest first" if order == cases else "ordered by their run numbers"
         cause = f'line {line}: "{text:.40}" is not a date that can be read'
-        return cases, [f"{file}: {cause}, so the rows are taken as oldest first. {_REMEDY}"]
+        return order, [f"{file}: {cause}, so the rows are {taken}. {_REMEDY}"]
     readings = {how: moments for how, moments in readings.items() if len(moments) == most}
     if len(readings) == len(_CONVENTIONS) and any("/" in text for text in cells.values()):
         del readings["year first"]  # rare with slashes, and it would make most dates doubtful
@@ -123,7 +130,10 @@ def _date_column(columns: Mapping[str, Column]) -> str | None:
         whole = sum(bool(re.search(r"\d{4}|\d/\d+/\d", text)) for text in dates)
         readable = 2 * (len(dates) if named or "time" in name else whole) > len(some)
         if some and (readable or named):
-            ranks[name] = readable, named, "commit" not in name
+            exact = readable and not all(
+                map(start_of_period, dates)
+            )  # a day says more than a month
+            ranks[name] = readable, exact, named, "commit" not in name
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
@@ -158,6 +168,8 @@ def _read(text: str, convention: str) -> datetime | None:
 
 
 def _parse(text: str, convention: str) -> datetime | None:
+    if start := start_of_period(text):
+        return start
     if number := _number(text):
         return _from_number(number)
     if found := _NUMERIC_DATE.fullmatch(text):
