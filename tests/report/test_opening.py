@@ -83,8 +83,8 @@ def test_every_workload_is_covered():
     for n in range(1, 7):
         assert f"w{n} on A The baseline trains {n}.00 samples/s." in alone
         assert f"w{n} At fp32, batch 64, B is the fastest, with {2 * n:#.3g} samples/s" in both
-    assert "broken on A No case was measured" in alone
-    assert "broken No machine measured a case that trains for real." in both
+    assert "broken on A No case was measured (failed)" in alone
+    assert "broken On A: No case was measured (failed)" in both
 
 
 def test_it_carries_the_warnings_and_the_terminal_gives_each_once():
@@ -133,14 +133,14 @@ def test_the_cheapest_has_its_prices_its_terms_and_who_was_left_out():
 @pytest.mark.parametrize(
     ("other", "verdict"),
     [
-        (case(around(501)), "is within the noise of A"),
-        (case([900]), "cannot be told from A"),
-        (case(around(900), disturbed=True), "cannot be told from A"),
+        (case(around(501)), "is within the noise of that on A"),
+        (case([900]), "cannot be told from that on A"),
+        (case(around(900), disturbed=True), "cannot be told from that on A"),
     ],
 )
 def test_the_cheapest_is_tested_against_the_noise(other, verdict):
     text = opening(machine("A", around(1000)), result(other, label="B"), A=2.0, B=1.0)
-    assert f"B, in its baseline, {verdict}" in text
+    assert f"The cost on B, in its baseline, {verdict}" in text
     assert "cheapest" not in text
 
 

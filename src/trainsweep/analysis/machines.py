@@ -1,7 +1,7 @@
 """Machines against each other: their best cases on equal terms, and where a gap comes from."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +22,7 @@ from trainsweep.plan.axes import checked, number
 from trainsweep.result.records import CaseResult, Result
 
 _OTHER_TRAININGS = 2
+_MOST_NAMED = 3
 _WIDE_GAP = math.log(1.15)
 _Counted = tuple[str, str | None]
 """A workload with its arguments, and the unit of its rate."""
@@ -65,26 +66,74 @@ class Cost:
 
 
 def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
-    """Compare at the baseline's precision and batch, then at the fastest others that all share."""
-    best: dict[_Counted, dict[Training, dict[int, CaseResult]]] = {}
-    usual: dict[_Counted, Training] = {}
-    for index, machine in enumerate(machines):
-        for case in machine.cases:
-            if case.seconds and case.trials and (training := training_of(case)):
-                key = title_of(case), case.unit
-                holders = best.setdefault(key, {}).setdefault(training, {})
-                if case.seconds < (holders.setdefault(index, case).seconds or 0):
-                    holders[index] = case
-                if machine.baseline_of(case) is case:
-                    usual.setdefault(key, training)
+    """Compare at the usual baseline's precision and batch, then at the fastest shared others."""
     found = []
-    for key, by_training in best.items():
+    for key, by_training in _best_cases(machines).items():
+        baselines = Counter(
+            training
+            for machine in machines
+            for case in _real_cases(machine, key)
+            if machine.baseline_of(case) is case and (training := training_of(case))
+        )
+        usual = [training for training, _ in baselines.most_common(1)]
         most = max(map(len, by_training.values()))
-        shared = [t for t in by_training if len(by_training[t]) == most and t != usual.get(key)]
-        shared.sort(key=lambda t: min(case.seconds or 0 for case in by_training[t].values()))
-        for training in [*([usual[key]] if key in usual else []), *shared[:_OTHER_TRAININGS]]:
+        shared = [t for t in by_training if len(by_training[t]) == most and t not in usual]
+        shared.sort(key=lambda t: min(map(_merit, by_training[t].values())))
+        for training in [*usual, *shared[:_OTHER_TRAININGS]]:
             found.append(_compare(training, by_training[training], machines))
     return found
+
+
+def faster_on_other_terms(
+    machines: Sequence[Result], comparisons: Sequence[MachineComparison]
+) -> list[MachineComparison]:
+    """Terms that one workload's comparisons leave out, as only some machines measured them.
+
+    For each machine, those of its fastest case that outruns the first comparison's leader.
+    """
+    found: list[MachineComparison] = []
+    for unit in dict.fromkeys(comparison.unit for comparison in comparisons):
+        told = [comparison for comparison in comparisons if comparison.unit == unit]
+        key, to_beat = (told[0].workload, unit), _merit(told[0].best_cases[0].case)
+        by_training = _best_cases(machines, key)[key]
+        most = max(map(len, by_training.values()))
+        others = [
+            _compare(training, cases, machines)
+            for training, cases in by_training.items()
+            if len(cases) < most or most == 1
+            if all(training != comparison.training for comparison in told)
+        ]
+        leaders: dict[int, MachineComparison] = {}
+        for other in sorted(others, key=lambda other: _merit(other.best_cases[0].case)):
+            best = other.best_cases[0]
+            if not best.case.disturbed and (best.case.seconds or 0) < to_beat[1]:
+                leaders.setdefault(id(best.machine), other)
+        found += leaders.values()
+    return found
+
+
+def _real_cases(machine: Result, key: _Counted | None = None) -> list[CaseResult]:
+    """The measured cases that train for real, of one workload or of all."""
+    measured = (case for case in machine.cases if case.seconds and case.trials)
+    return [c for c in measured if key in (None, (title_of(c), c.unit)) and training_of(c)]
+
+
+def _merit(case: CaseResult) -> tuple[bool, float]:
+    """Sorts the fastest first, but a disturbed case after all others, as it cannot be ranked."""
+    return bool(case.disturbed), case.seconds or 0
+
+
+def _best_cases(
+    machines: Sequence[Result], key: _Counted | None = None
+) -> dict[_Counted, dict[Training, dict[int, CaseResult]]]:
+    """For each workload and training, each machine's best case, by the machine's index."""
+    best: dict[_Counted, dict[Training, dict[int, CaseResult]]] = {}
+    for index, machine in enumerate(machines):
+        for case in _real_cases(machine, key):
+            if training := training_of(case):
+                holders = best.setdefault((title_of(case), case.unit), {}).setdefault(training, {})
+                holders[index] = min(holders.get(index, case), case, key=_merit)
+    return best
 
 
 def _compare(
@@ -99,23 +148,51 @@ def _compare(
         BestCase(
             machines[index],
             case,
-            differences(case.settings, baseline) or "baseline",
+            differences(case.known_settings, baseline) or "baseline",
             ratio_of(case, best),
             [] if case is best else _caveats(leader, best, machines[index], case),
         )
         for index, case in ordered
     ]
+    title = title_of(best)
+    own = {index: machine for index, machine in enumerate(machines) if not machine.foreign}
+    holders = sum(any(title_of(case) == title for case in m.cases) for m in own.values())
     absent = [
-        (machine, _why_absent(machine, best))
-        for index, machine in enumerate(machines)
-        if index not in cases and not machine.foreign
+        (machine, _why_absent(machine, best, training))
+        for index, machine in own.items()
+        if index not in cases and holders > 1
     ]
-    return MachineComparison(title_of(best), str(best.unit), training, best_cases, absent)
+    return MachineComparison(title, str(best.unit), training, best_cases, absent)
 
 
-def _why_absent(machine: Result, best: CaseResult) -> str:
+def _why_absent(machine: Result, best: CaseResult, training: Training) -> str:
     units = [c.unit for c in machine.cases if c.seconds and title_of(c) == title_of(best)]
-    return f"counts {units[0]}s" if units and best.unit not in units else "none measured"
+    if not units:
+        return "none measured"
+    if best.unit not in units:
+        return f"counts {units[0]}s"
+    real = _real_cases(machine, (title_of(best), best.unit))
+    others = sorted(
+        set(filter(None, map(training_of, real))),
+        key=lambda other: (other.precision, other.effective_batch or 0),
+    )
+    if not others:
+        return "no case that trains for real"
+    if len(others) > _MOST_NAMED:
+        return f"not measured at {training}"
+    terms = [str(other) for other in others]
+    if all(other.precision == training.precision for other in others):
+        terms = [term.removeprefix(f"{training.precision}, ") for term in terms]
+    return f"measured only at {' and at '.join(terms)}"
+
+
+def _passed_over(machine: Result, case: CaseResult) -> list[str]:
+    """A caveat, if the machine has a faster figure on the same terms that was disturbed."""
+    alike = _real_cases(machine, (title_of(case), case.unit))
+    faster = (other for other in alike if (other.rate or 0) > (case.rate or 0))
+    if any(training_of(other) == training_of(case) for other in faster):
+        return [f"a faster case on {machine.name} was disturbed, and is left out"]
+    return []
 
 
 def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult) -> list[str]:
@@ -125,6 +202,7 @@ def _caveats(leader: Result, best: CaseResult, machine: Result, case: CaseResult
     for side, own in ((leader, best), (machine, case)):
         if own.disturbed:
             found.append(f"{side.name} was disturbed ({own.disturbance})")
+        found += _passed_over(side, own)
     return found
 
 

@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePath
 from statistics import median
 from typing import Any
 
 from trainsweep.analysis.facts import TITLES, all_facts, differing_facts
+from trainsweep.analysis.scripts import file_names, told_apart
 from trainsweep.analysis.statistics import speedup
 from trainsweep.result.readings import are_numbers, rates, reading_for
 from trainsweep.result.records import CaseResult, Result
@@ -32,8 +32,10 @@ def columns(results: Sequence[Result]) -> list[Result]:
     """
     groups: list[_Group] = []
     by_label: dict[str, list[_Group]] = defaultdict(list)
-    for result in distinct_runs(results):
+    for result in told_apart(distinct_runs(results)):
         found = all_facts(result)
+        if found["torchvision"] is None and any(case.is_command for case in result.cases):
+            del found["torchvision"]  # a script records it only if it imports it
         for known, members in by_label[result.label]:
             if all(known.get(key, value) == value for key, value in found.items()):
                 known |= found
@@ -42,7 +44,7 @@ def columns(results: Sequence[Result]) -> list[Result]:
         else:
             groups.append((found, [result]))
             by_label[result.label].append(groups[-1])
-    return _named([pool(members) for _, members in groups])
+    return _named([members for _, members in groups])
 
 
 def pool(results: Sequence[Result]) -> Result:
@@ -94,14 +96,14 @@ def _pooled_case(cases: Sequence[CaseResult]) -> CaseResult:
     return replace(good[0], trials=trials, seconds=median(trials), readings=readings)
 
 
-def _named(results: list[Result]) -> list[Result]:
+def _named(pools: Sequence[Sequence[Result]]) -> list[Result]:
     by_label = defaultdict(list)
-    for result in results:
-        by_label[result.label].append(result)
+    for members in pools:
+        by_label[members[0].label].append(members)
     telling = {label: iter(_details(group)) for label, group in by_label.items() if len(group) > 1}
     names: Counter[str] = Counter()
     named = []
-    for result in results:
+    for result in map(pool, pools):
         name = result.label
         if name in telling:
             name += f" ({next(telling[name])})"
@@ -110,9 +112,9 @@ def _named(results: list[Result]) -> list[Result]:
     return named
 
 
-def _details(group: Sequence[Result]) -> list[str]:
+def _details(group: Sequence[Sequence[Result]]) -> list[str]:
     """Tell these results apart by the first fact that can, or else by their files' names."""
-    for key, values in differing_facts(group).items():
+    for key, values in differing_facts(list(map(pool, group))).items():
         if key in TITLES and len(set(values) - {None}) == len(group):
             return [f"{TITLES[key]} {value}" for value in values]
-    return [PurePath(result.file).stem for result in group]
+    return list(map(file_names, group))

@@ -22,6 +22,7 @@ _MISSING = numbers.MISSING, None
 class Line:
     cells: list[Cell]
     remarks: str
+    is_baseline: bool
     fields: dict[str, list[str]]
     """For each KEY that the filter takes in KEY=VALUE, the ways to write this case's value."""
 
@@ -49,15 +50,16 @@ def all_cases(
                 cells["Median time"] = numbers.duration(case.seconds), case.seconds
                 if first and (ratio := ratios.get(case.id)):
                     cells[f"Speed against {first.name}"] = f"{numbers.times(ratio)}?", ratio
-            table.append((cells, " ".join(filter(None, remarks)), _fields(machine, case)))
-    titles = dict.fromkeys(title for cells, _, _ in table for title in cells)
+            text, is_baseline = " ".join(filter(None, remarks)), machine.baseline_of(case) is case
+            table.append((cells, text, is_baseline, _fields(machine, case)))
+    titles = dict.fromkeys(title for cells, *_ in table for title in cells)
     middle = [title for title in titles if title not in (*_FIRST, *_LAST)]
     costs = [title for title in middle if title.startswith("Cost")]
     order = [*_FIRST, *(title for title in middle if title not in costs), *_LAST, *costs]
     columns = [title for title in order if title in titles]
     return columns, [
-        Line([cells.get(title, _MISSING) for title in columns], text, fields)
-        for cells, text, fields in table
+        Line([cells.get(title, _MISSING) for title in columns], text, is_baseline, fields)
+        for cells, text, is_baseline, fields in table
     ]
 
 
@@ -93,12 +95,16 @@ def _remarks(machine: Result, row: Row, ranking: Ranking) -> list[str]:
 
 def _fields(machine: Result, case: CaseResult) -> dict[str, list[str]]:
     """Every setting, since a case's id leaves out those at their defaults."""
-    fields = {key: _spellings(value) for key, value in case.settings.items()}
+    fields = {key: _spellings(value) for key, value in case.known_settings.items()}
     fields["machine"] = [machine.name, machine.label]
     fields["status"] = [case.status, *(["oom"] if case.status == "out_of_memory" else [])]
     if case.workload:
-        limit = numbers.limit(diagnose_case(case, machine.machine)).removesuffix("!")
-        fields |= {"workload": [case.workload], "limit": [limit]}
+        limit = numbers.limit(diagnose_case(case, machine.machine))
+        fields |= {"workload": [case.workload], "limit": [limit, limit.removesuffix("!")]}
+        fields["baseline"] = _spellings(machine.baseline_of(case) is case)
+        fields.setdefault("batch_size", ["unknown"])
+        if case.settings["amp"] == "off":
+            fields["amp"].append("fp32")
     return {key.lower(): [text.lower() for text in texts] for key, texts in fields.items()}
 
 

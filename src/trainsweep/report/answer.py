@@ -3,14 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from trainsweep.analysis.machines import MachineComparison, compare_machines, host_gaps
+from trainsweep.analysis.machines import (
+    MachineComparison,
+    compare_machines,
+    faster_on_other_terms,
+    host_gaps,
+)
 from trainsweep.analysis.ranking import Ranking, rank, title_of
 from trainsweep.analysis.reliability import warning_for
 from trainsweep.report.blocks import Block, Heading, Item
-from trainsweep.report.findings import advised, findings
+from trainsweep.report.findings import advised, cost_sentence, findings
 from trainsweep.report.foreign import foreign_findings
 from trainsweep.report.remarks import remarks
-from trainsweep.report.winners import leading, winners
+from trainsweep.report.winners import other_terms, winners
 from trainsweep.result.records import Result
 
 _PARTIAL = "This result is partial: it lacks some of its trials."
@@ -56,13 +61,18 @@ def _across_machines(machines: Sequence[Result], prices: Mapping[str, float]) ->
         comparisons[comparison.workload].append(comparison)
     blocks: list[Block] = []
     for workload, ranked in rankings.items():
-        found = comparisons[workload]
-        sentences = winners(found, [ranking for _, ranking in ranked], prices)
-        sentences = sentences or ["No machine measured a case that trains for real."]
-        leaders = {id(best.machine) for comparison in found for best in leading(comparison, prices)}
+        found, sentences = comparisons[workload], []
+        alone = len({id(machine) for machine, _ in ranked}) == 1
+        if not alone:
+            sentences += winners(found, [ranking for _, ranking in ranked], prices)
+            sentences += map(other_terms, faster_on_other_terms(machines, found))
+            if not found and any(ranking.rows for _, ranking in ranked):
+                sentences.append("No machine measured a case that trains for real.")
         for machine, ranking in ranked:
-            if id(machine) in leaders:
-                sentences.append(f"On {machine.name}: {' '.join(advised(machine, ranking, {}))}")
+            said = advised(machine, ranking, {})
+            if alone and (cost := cost_sentence(ranking, prices.get(machine.label), {})):
+                said.append(cost)
+            sentences.append(f"On {machine.name}: {' '.join(said)}")
         sentences += host_gaps(machines, workload)
         for machine, ranking in ranked:
             sentences += [f"On {machine.name}: {text}" for text in remarks(ranking, {}).warnings]

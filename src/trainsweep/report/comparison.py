@@ -62,7 +62,14 @@ def summary_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> l
     baselines: dict[str, Mapping[str, object]] = {}
     for machine in machines:
         for workload, own in machine.baselines.items():
-            if words := differences(DEFAULTS | dict(own), baselines.setdefault(workload, own)):
+            cases = [case for case in machine.cases if case.workload == workload]
+            settings = DEFAULTS | dict(own)
+            if (
+                cases
+                and "batch_size" not in (machine.baseline_of(cases[0]) or cases[0]).known_settings
+            ):
+                del settings["batch_size"]
+            if words := differences(settings, baselines.setdefault(workload, own)):
                 blocks.append(Item(f"{machine.name} has its own baseline for {workload}: {words}."))
         if machine.pooled > 1:
             blocks.append(Item(f"{machine.name} pools {machine.pooled} files."))
@@ -100,7 +107,9 @@ def case_blocks(machines: Sequence[Result], *, narrow: bool) -> list[Block]:
             title = "" if foreign else title_of(case)
             if case.id not in sections[title]:
                 baseline = baselines.setdefault(title, baseline_settings(machine, case))
-                words = case.id if foreign else differences(case.settings, baseline) or "baseline"
+                words = (
+                    case.id if foreign else differences(case.known_settings, baseline) or "baseline"
+                )
                 sections[title][case.id] = words
     stacked = narrow and len(machines) > 2
     units = {case.unit or "" for machine in machines for case in machine.cases if case.seconds}

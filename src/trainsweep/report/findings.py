@@ -10,7 +10,7 @@ from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.report.names import listed
 from trainsweep.report.remarks import remarks
-from trainsweep.result.records import Result
+from trainsweep.result.records import CaseResult, Result
 
 LIMITS = {
     "input": "waits for its data",
@@ -31,22 +31,26 @@ def findings(
     """The sentences that go with a numbered table. With `spelt`, they can be read without it."""
     places, best = ranking.places, best_row(ranking)
     sentences = advised(machine, ranking, places)
-    sentences += remarks(ranking, places).warnings
     if ranking.baseline:
         kinds = [k for k in (Change.PRECISION, Change.LEARNING) if not best or best.change is not k]
         sentences += filter(None, (_other_kind(ranking, kind, spelt) for kind in kinds))
-    sentences += filter(None, [_time_to_target(machine, ranking), _cost(ranking, price)])
+    sentences += filter(
+        None, [_time_to_target(machine, ranking), cost_sentence(ranking, price, places)]
+    )
+    sentences += remarks(ranking, places).warnings  # after the cases that they concern are named
     return sentences + limits(machine, ranking, places)
 
 
 def advised(machine: Result, ranking: Ranking, places: Mapping[str, str]) -> list[str]:
     """The best case and where its gain comes from, or why there is none. `places` may be empty."""
     if not ranking.rows:
-        return ["No case was measured, so there is nothing to advise."]
+        causes = dict.fromkeys(_status(row.case) for row in ranking.unmeasured)
+        return [f"No case was measured ({', '.join(causes)}), so there is nothing to advise."]
     if ranking.baseline is None:
-        row = ranking.numbered[0]
+        row = min(ranking.numbered, key=lambda row: bool(row.case.disturbed))
         own = machine.baseline_of(row.case)
         why = f"counts {own.unit}s" if own and own.seconds else "was not measured"
+        why += f" ({_status(own)})" if own and not own.seconds else ""
         figure = f"{_named(row, places)} runs at {numbers.speed(row.case)}"
         return [f"No speed-up is given: the baseline {why}. {figure}."]
     best, speed = best_row(ranking), f"The baseline trains {numbers.speed(ranking.baseline.case)}."
@@ -61,7 +65,7 @@ def advised(machine: Result, ranking: Ranking, places: Mapping[str, str]) -> lis
         f" {numbers.gain(best)} as fast as the baseline, {terms}.{_rivals(ranking, best, places)}"
     )
     steps = ladder(ranking, best)[1:]
-    credit = [f"Step by step from the baseline: {_credit(steps)}."] if len(steps) > 1 else []
+    credit = [_credit("Step by step from the baseline", steps)] if len(steps) > 1 else []
     return [lead, *credit] if same else [lead + _together(ranking, steps), *credit, no_gain]
 
 
@@ -83,6 +87,10 @@ def limits(machine: Result, ranking: Ranking, places: Mapping[str, str]) -> list
             text += f" Busy is not saturated{'' if activity is None else share}."
         sentences.append(text)
     return sentences
+
+
+def _status(case: CaseResult) -> str:
+    return case.status.replace("_", " ")
 
 
 def _named(row: Row, places: Mapping[str, str]) -> str:
@@ -138,7 +146,7 @@ def _other_kind(ranking: Ranking, kind: Change, spelt: bool) -> str | None:
         return _no_gain(ranking, kind, places)
     steps = ladder(ranking, leader)
     start = max((n for n, step in enumerate(steps) if step.row.change is not kind), default=0)
-    name = _named(leader, places) if spelt or len(steps) <= 2 else places[leader.case.id]
+    name = _named(leader, places)
     text = f"{_KINDS[kind]}, {name} is {numbers.gain(leader)} as fast as the baseline"
     if best:
         ratio, other = ratio_of(leader.case, best.case, paired=True), places[best.case.id]
@@ -153,7 +161,7 @@ def _other_kind(ranking: Ranking, kind: Change, spelt: bool) -> str | None:
         first = steps[start].row
         origin = places[first.case.id] if first is best or not spelt else _named(first, places)
         origin = "the baseline" if first.is_baseline else origin
-        text += f" From {origin}: {_credit(steps[start + 1 :])}."
+        text += " " + _credit(f"From {origin}", steps[start + 1 :])
     return text + (" Check that it learns as well." if kind is Change.LEARNING else "")
 
 
@@ -164,17 +172,24 @@ def _together(ranking: Ranking, steps: Sequence[Step]) -> str:
     return ""
 
 
-def _credit(steps: Sequence[Step]) -> str:
-    parts = []
+def _credit(opening: str, steps: Sequence[Step]) -> str:
+    """Each step's gain. A ratio whose noise is unknown may be chance, so it is not given."""
+    parts, unknown = [], []
     for step in steps:
         assert step.gain is not None
-        words, factor = step.words.removeprefix("+ "), numbers.times(step.gain.value)
+        words = step.words.removeprefix("+ ")
         if step.gain.p_value is None:
-            factor += " (noise unknown)"
-        elif not step.differs:
-            factor = "no gain beyond the noise"
-        parts.append(f"{words} {'together give' if ', ' in words else 'gives'} {factor}")
-    return "; ".join(parts)
+            unknown.append(words)
+        else:
+            factor = numbers.times(step.gain.value) if step.differs else "no gain beyond the noise"
+            parts.append(f"{words} {'together give' if ', ' in words else 'gives'} {factor}")
+    sentences = [f"{opening}: {'; '.join(parts)}."] if parts else []
+    if unknown:
+        sentences.append(
+            f"This run cannot tell the effect of {' or of '.join(unknown)}: a case on the way had"
+            " one trial, or was disturbed."
+        )
+    return " ".join(sentences)
 
 
 def _time_to_target(machine: Result, ranking: Ranking) -> str | None:
@@ -195,13 +210,13 @@ def _time_to_target(machine: Result, ranking: Ranking) -> str | None:
     return f"{text} {_listed(missed, ranking.places)} did not reach it." if missed else text
 
 
-def _cost(ranking: Ranking, price: float | None) -> str | None:
+def cost_sentence(ranking: Ranking, price: float | None, places: Mapping[str, str]) -> str | None:
     chief = [row for row in (best_row(ranking), ranking.baseline) if row]
     if not price or not chief:
         return None
     each = [
         f"{numbers.cost(cost_per_million(row.case, price))} with"
-        f" {'the baseline' if row.is_baseline else ranking.places[row.case.id]}"
+        f" {'the baseline' if row.is_baseline else places.get(row.case.id, 'the best case')}"
         for row in chief
     ]
     return f"At {numbers.price(price)}, a million {ranking.unit}s cost {', and '.join(each)}."

@@ -86,6 +86,7 @@ def _settings(machines: Sequence[Result]) -> list[Block]:
         if key in used:
             default = "off" if DEFAULTS[key] is False else DEFAULTS[key]
             help_ = axis.help if axis.help.startswith("torch.") else _capital(axis.help)
+            help_ = help_.replace("`", "")
             rows.append([key, f"{help_}. {axis.changes.value}. Default: {default}."])
     arguments = sorted(key for key in used if key.startswith(ARG_PREFIX))
     rows += [[key, "An argument of the workload. Each value is ranked apart."] for key in arguments]

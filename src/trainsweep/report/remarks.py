@@ -13,6 +13,7 @@ from trainsweep.report.names import listed
 from trainsweep.result.records import FAILURES, CaseResult
 
 _MOST_WARNINGS = 6
+_EVERY = "Every measured case"
 
 
 class Remarks(NamedTuple):
@@ -31,9 +32,13 @@ def remarks(ranking: Ranking, names: Mapping[str, str]) -> Remarks:
         case = row.case
         faults, doubts = _faults(case), _doubts(case)
         grave |= {*faults, *(doubts if case.id in relied_on else ())}
-        for message in (*faults, *doubts, *_details(case)):
+        for message in dict.fromkeys((*faults, *doubts, *_details(case))):
             concerned[message].append(names.get(case.id, f"[{row.words}]"))
-    texts = {message: f"{listed(cases)}: {message}" for message, cases in concerned.items()}
+    measured = [names.get(row.case.id, f"[{row.words}]") for row in ranking.numbered]
+    texts = {
+        message: f"{_EVERY if cases == measured and cases[1:] else listed(cases)}: {message}"
+        for message, cases in concerned.items()
+    }
     first = [message for message in texts if message in grave]
     warnings = [texts.pop(message) for message in first[:_MOST_WARNINGS]]
     if (more := len(first) - _MOST_WARNINGS) > 0:

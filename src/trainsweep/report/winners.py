@@ -29,6 +29,15 @@ def winners(
     return sentences
 
 
+def other_terms(comparison: MachineComparison) -> str:
+    """A figure that outruns the fastest machine's, on terms that not every machine measured."""
+    best, absent = comparison.best_cases[0], [machine.name for machine, _ in comparison.absent]
+    return (
+        f"At {comparison.training}, which {joined(absent)} did not measure, {best.machine.name}"
+        f" reaches {numbers.speed(best.case)} in {_case(best, set())}."
+    )
+
+
 def leading(comparison: MachineComparison, prices: Mapping[str, float]) -> list[BestCase]:
     """The case with the highest rate and, if there are prices, the one with the lowest cost."""
     return [comparison.best_cases[0], *(cost.best for cost in costs(comparison, prices)[:1])]
@@ -71,8 +80,9 @@ def _cheapest(
         for c in found
     ]
     leader = f"{first.best.machine.name}, in {_case(first.best, advised)},"
-    doubt = _doubt([(other.best.machine.name, other.ratio) for other in others])
-    verdict = f"{leader} {doubt or 'is the cheapest'}." if others else "No other cost is known."
+    doubt = _doubt([(f"that on {other.best.machine.name}", other.ratio) for other in others])
+    verdict = f"The cost on {leader} {doubt}." if doubt else f"{leader} is the cheapest."
+    verdict = verdict if others else "No other cost is known."
     unpriced = [best for best in comparison.best_cases if best.machine.label not in prices]
     return (
         f"At {comparison.training}, a million {comparison.unit}s cost {joined(each)}."

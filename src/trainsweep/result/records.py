@@ -47,6 +47,15 @@ class CaseResult:
         return tuple((k, v) for k, v in own if k.startswith(ARG_PREFIX))
 
     @property
+    def known_settings(self) -> Mapping[str, Any]:
+        """Its settings, without a script's batch size where that was neither seen nor set."""
+        unseen = self.is_command and not self.number("batch_size_used")
+        placeholder = self.seconds or self.settings.get("batch_size") == 1
+        if unseen and placeholder and "batch_size" not in self.cell:
+            return {key: value for key, value in self.settings.items() if key != "batch_size"}
+        return self.settings
+
+    @property
     def notes(self) -> list[str]:
         notes = self.readings.get("notes")
         return [str(note) for note in notes] if self.workload and isinstance(notes, list) else []
