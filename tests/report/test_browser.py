@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.needs import require
-from tests.support.results import NO_GPU, around, case, result, save_foreign, scaling_run
+from tests.support.results import NO_GPU, around, case, gpu_run, result, save_foreign, scaling_run
 from trainsweep.report.page import write_report
 from trainsweep.result.read import read_results
 
@@ -32,8 +32,8 @@ def show(browser, tmp_path_factory):
     """Opens the machines' index.html, without the files beside it."""
     trouble = []
 
-    def opened(*machines):
-        page = write_report(machines, {}, tmp_path_factory.mktemp("report"))
+    def opened(*machines, **prices):
+        page = write_report(machines, prices, tmp_path_factory.mktemp("report"))
         alone = shutil.copy(page, tmp_path_factory.mktemp("alone"))
         tab = browser.new_page(offline=True)
         for event in ("pageerror", "dialog", "console", "requestfailed"):
@@ -89,6 +89,11 @@ def rates(tab):
         ("args.rate=1e-3", "500"),
         ('name="a b"', "500"),
         ("net[batch_size=64,num_workers=1]", "901"),
+        ("name=“a b”", "500"),
+        ("baseline", "904 500"),
+        ("baseline=off num_workers=4", "10,000 n/a"),
+        ("fp32 num_workers=4", "904 500 n/a"),
+        ("amp=fp32 num_workers=4", "904 500 n/a"),
         ("nonsense=1", ""),
         ("(*", ""),
     ],
@@ -173,3 +178,29 @@ def test_other_projects_files_get_their_ratios(show, tmp_path):
     ]
     tab.fill("#filter", "n=1 machine=new")
     assert tab.locator("#cases tbody tr:visible td:last-child").all_inner_texts() == ["0.10×?"]
+
+
+@pytest.mark.parametrize("term", ["wrkers=1", "batch_size>64", "amp!=off"])
+def test_a_term_that_is_not_understood_is_named(tab, term):
+    tab.fill("#filter", f"ok {term}")
+    assert tab.inner_text("#problem").startswith(f"Not understood: {term}. ")
+    tab.fill("#filter", "num_workers=99")
+    assert tab.inner_text("#problem") == ""
+
+
+def test_a_phone_shows_the_key_columns_and_says_when_a_table_scrolls(show):
+    runs = result(*gpu_run(), label="big box"), result(*gpu_run(0.5, 0.5), label="small")
+    tab = show(*runs, small=1.0)
+    tab.set_viewport_size({"width": 375, "height": 800})
+    keys = tab.locator("thead th", has_text=re.compile("Against|Cost|Speed-up|Limit")).all()
+    assert len(keys) == 11
+    assert (
+        max(box["x"] + box["width"] for key in keys if (box := key.bounding_box())) <= 375 - 12
+    )  # the margin
+    assert tab.locator("#cases .baseline").count() == 2
+    tab.fill("#filter", "limit=input! machine=“big box” baseline")
+    assert tab.locator("#cases tbody tr:visible").count() == 1
+    assert not tab.is_visible("#all .sideways")
+    tab.click("#all .more")
+    assert tab.is_visible("#all .sideways")
+    assert tab.is_visible("#cases button:text('Memory')")

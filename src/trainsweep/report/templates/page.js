@@ -4,12 +4,16 @@ const headers = [...table.tHead.rows[0].cells];
 const filter = document.getElementById("filter");
 // Remarks quote other cases' settings, so a filter on them would find the wrong rows.
 const textOf = (cell) => cell.firstChild?.textContent ?? "";
+// A phone's keyboard curls the quotes that are typed.
+const plain = (text) => text.toLowerCase().replace(/[“”„«»]/g, '"').replace(/[‘’]/g, "'");
 const facts = new Map(
   rows.map((row) => {
     const fields = new Map(Object.entries(JSON.parse(row.dataset.fields)));
     const shown = [...row.querySelectorAll("td.text")].map(textOf);
+    if (fields.get("baseline")?.includes("on")) shown.push("baseline");
+    if (fields.get("amp")?.includes("fp32")) shown.push("fp32");
     const text = [...shown, ...fields.get("status"), ...fields.get("machine")].join(" ");
-    return [row, { fields, text: text.toLowerCase() }];
+    return [row, { fields, text: plain(text) }];
   }),
 );
 const keys = [...new Set([...facts.values()].flatMap(({ fields }) => [...fields.keys()]))];
@@ -21,24 +25,32 @@ function wordTest(word) {
   return ({ text }) => pattern.test(text);
 }
 
+// Returns null for a term that is written as a condition, but is none that the filter knows.
 function termTest(term) {
   const [, name, value] = term.match(/^([^=]+)=(.*)$/) ?? [];
   // The end of a name will do: workers for num_workers, width for args.width.
   const endsSo = (key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`);
   const named = keys.includes(name) ? [name] : keys.filter(endsSo);
-  if (!name || !named.length) return wordTest(term);
-  const equal = (own) => !value || own === value || (own !== "" && Number(own) === Number(value));
+  if (!name || !named.length) {
+    const test = wordTest(term);
+    return /[=<>:≤≥≠]/.test(term) && ![...facts.values()].some(test) ? null : test;
+  }
+  const equal = (own) => !value || plain(own) === value || (own !== "" && Number(own) === Number(value));
   return ({ fields }) => named.some((key) => fields.get(key)?.some(equal));
 }
 
 function applyFilter() {
   // Commas and brackets part terms too, so that a case's id can be pasted.
-  const typed = filter.value.toLowerCase().replace(/\s+=\s*/g, "=");
+  const typed = plain(filter.value).replace(/\s+=\s*/g, "=");
   const terms = typed.match(/(?:"[^"]*"|[^\s,[\]])+/g) ?? [];
   const tests = terms.map((term) => termTest(term.replaceAll('"', "")));
-  for (const row of rows) row.hidden = !tests.every((test) => test(facts.get(row)));
+  for (const row of rows) row.hidden = !tests.every((test) => test?.(facts.get(row)));
   const shown = rows.filter((row) => !row.hidden).length;
   document.getElementById("count").textContent = `${shown} of ${rows.length} cases`;
+  const unknown = terms.filter((_, n) => !tests[n]);
+  document.getElementById("problem").textContent = unknown.length
+    ? `Not understood: ${unknown.join(", ")}. Write a word, or KEY=VALUE with one of these keys: ${[...keys].sort().join(", ")}.`
+    : "";
 }
 
 function sortBy(header) {
@@ -63,6 +75,23 @@ filter.addEventListener("input", applyFilter);
 for (const event of ["pageshow", "popstate"]) addEventListener(event, () => setTimeout(applyFilter));
 for (const header of headers) header.addEventListener("click", () => sortBy(header));
 applyFilter();
+
+// A phone shows a table's key columns, and the others on request.
+for (const box of [...document.querySelectorAll("table")].map((each) => each.parentElement)) {
+  const hint = Object.assign(document.createElement("p"), { className: "sideways remarks", textContent: "Scroll sideways for more columns →" });
+  const update = () => (hint.hidden = box.scrollWidth <= box.clientWidth + 1);
+  if (box.querySelector(".minor")) {
+    const button = Object.assign(document.createElement("button"), { className: "more", textContent: "Show all columns" });
+    button.addEventListener("click", () => {
+      button.textContent = box.classList.toggle("whole") ? "Show fewer columns" : "Show all columns";
+      update();
+    });
+    box.before(button);
+  }
+  box.before(hint);
+  addEventListener("resize", update);
+  update();
+}
 
 // The link holds the picture itself, so that it works when the page is sent alone.
 for (const figure of document.querySelectorAll("figure")) {
