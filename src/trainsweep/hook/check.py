@@ -18,12 +18,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainsweep.errors import Unsupported
 from trainsweep.hook import facts
-from trainsweep.hook.errands import Trial
 from trainsweep.hook.feeding import FEED_SETTINGS, WORKER_SETTINGS, Opener, set_workers
 from trainsweep.hook.link import MOVED_FILE
 from trainsweep.hook.loaders import Pass, Record, first_tensor
 from trainsweep.hook.observer import Model, Observer
 from trainsweep.hook.resident import make_feed, sampler_copy
+from trainsweep.hook.trials import Trial
 from trainsweep.training.batches import digest, leaves
 from trainsweep.training.checks import reads
 from trainsweep.training.checks.dropout import without_dropout_calls, zero_dropout_rates

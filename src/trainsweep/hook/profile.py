@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from trainsweep.hook import sampler
-from trainsweep.hook.errands import Trial
 from trainsweep.hook.link import STEPS_TO_KNOW, TRACE_FILE
 from trainsweep.hook.observer import Observer, compiled_graphs
 from trainsweep.hook.operators import BUILT_AT, LineLook, OperatorLook
 from trainsweep.hook.places import Place, users_line
+from trainsweep.hook.trials import Trial
 from trainsweep.training.counts import noting_waits
 
 _MOST_STEPS, _MOST_SECONDS = 3, 0.5  # of each look

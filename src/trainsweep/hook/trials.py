@@ -1,0 +1,108 @@
+"""The errands of a run that trainsweep follows, and ends once it has seen enough."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+
+from trainsweep.hook import facts, phases
+from trainsweep.hook.applying import Applying
+from trainsweep.hook.link import COUNTED_STEP, STEPS_TO_KNOW
+from trainsweep.hook.observer import Observer, compiled_graphs
+
+
+class Trial(Applying):
+    """It reports the training's settings, and its closing readings when asked to finish."""
+
+    is_trial = True
+
+    def __init__(self, observer: Observer, wanted: dict[str, Any] | None = None) -> None:
+        super().__init__(observer, wanted)
+        self._finished = False
+
+    def settled(self) -> None:
+        seen = self.observer
+        if (device := facts.device_of(seen)).type == "cuda":
+            seen.ticks.card = device
+        self.link.send_large(
+            "settled",
+            rank=int(os.environ.get("RANK") or 0),
+            settings=self.in_use(),
+            unapplied=self.unapplied(),
+            loader=seen.feeding and facts.loader_facts(seen.feeding, self.loaders),
+            **facts.program_facts(seen),
+            **facts.machine_facts(seen),
+        )
+
+    def now_and_then(self) -> None:
+        self.link.send("alive", steps=self.observer.steps)
+        if self.observer.steps >= STEPS_TO_KNOW and self.link.is_asked_to_finish():
+            self.finish()
+
+    def at_exit(self) -> None:
+        self.link.send("alive", steps=self.observer.steps)
+        if self.observer.steps >= STEPS_TO_KNOW:
+            self.finish()
+
+    def finish(self) -> None:
+        if not self._finished:
+            self._finished, seen = True, self.observer
+            readings = facts.closing_readings(seen, self.models.amp)
+            files = facts.program_facts(seen)["files"]
+            self.link.send_large(
+                "finished",
+                readings=readings,
+                unapplied=self.unapplied(),
+                files=files,
+                **self.answer(),
+            )
+
+    def answer(self) -> dict[str, Any]:
+        return {}
+
+
+class Describing(Trial):
+    def answer(self) -> dict[str, Any]:
+        try:
+            from trainsweep.hook.resident import derived
+
+            assert self.observer.feeding is not None
+            derived(self.observer.feeding.loader, torch.device("cpu"))
+        except Exception:
+            return {"has_raw_data": False}
+        return {"has_raw_data": True}
+
+
+class Timing(Trial):
+    """It also counts what one step of the warm-up does."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._counts_of: Any = None
+        self._counting = contextlib.ExitStack()
+
+    def after_step(self) -> None:
+        super().after_step()
+        seen = self.observer
+        if seen.steps == COUNTED_STEP:
+            self._counting.close()
+        elif (
+            seen.steps == COUNTED_STEP - 1 and not compiled_graphs()
+        ):  # counting runs it uncompiled
+            with contextlib.suppress(Exception):
+                from trainsweep.training.counts import Counts
+
+                counts = Counts(on_card=seen.ticks.card is not None, is_paused=self._is_no_step)
+                self._counting.enter_context(counts.counting())
+                self._counts_of = counts
+
+    def _is_no_step(self) -> bool:
+        clock = self.observer.phases
+        return clock.validating or clock.current in (phases.UNDECIDED, phases.CHECKPOINT)
+
+    def answer(self) -> dict[str, Any]:
+        counted = self._counts_of is not None and self.observer.steps >= COUNTED_STEP
+        return {"counts": self._counts_of.readings() if counted else {}}
