@@ -26,7 +26,9 @@ def with_causes(gate: Gate, sides: Sequence[Side]) -> Gate:
     slower = [
         finding
         for finding in gate.findings
-        if (time := finding.readings.get("seconds")) and time.verdict == "regressed"
+        if finding.verdict == "regressed"
+        # Its CPU time may have settled the verdict while its time was still unclear.
+        if (time := finding.readings["seconds"]).change > time.threshold
     ]
     slower.sort(key=lambda finding: -finding.readings["seconds"].change)
     blamed = {finding.id: _blamed(finding, sides) for finding in slower[:_MOST_CASES]}

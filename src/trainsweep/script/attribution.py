@@ -102,11 +102,8 @@ def _phase(stack: Sequence[Frame]) -> str:
         return "validation"
     if phase := next(filter(None, found), None):
         return phase
-    return (
-        "update"
-        if any(f.file.endswith("/optim/optimizer.py") and f.function == "wrapper" for f in stack)
-        else "other"
-    )
+    updates = any(f.file.endswith("/optim/optimizer.py") and f.function == "wrapper" for f in stack)
+    return "update" if updates and not any("closure" in f.function for f in stack) else "other"
 
 
 def _cost(stack: tuple[Frame, ...], share: float, phase: str, libraries: tuple[str, ...]) -> Cost:

@@ -135,7 +135,11 @@ class TrialBudget:
         case = probe.case
         if case.id not in self._checks:
             seconds = probe.trial.seconds_per_sample or 1
-            self._checks[case.id] = self._runner.check(case, seconds, self._limits())
+            found = self._runner.check(case, seconds, self._limits())
+            cut_short = self._job_deadline < min(time.monotonic(), self.deadline)
+            if cut_short and found.get("checked") is None:
+                return {}  # the search's time ran out, and the answer's check gets another try
+            self._checks[case.id] = found
             if (known := self.probes.get(case.id)) and known.trial.status == "ok":
                 known.trial.readings.update(self._checks[case.id])
                 self.record(case, known.trial)
