@@ -18,6 +18,7 @@ _PRECISIONS = {
     "bf16": (2**-8, 0.25, 0.1),
 }
 _CLOSER_LOOK = 3.0  # times what rounding alone does to the baseline
+_CHAOTIC = 0.1  # how far rounding alone moves the weights of a training that amplifies it
 LAYOUT_OR_DTYPE = "Look for code that depends on the dtype or the memory layout."
 
 
@@ -65,6 +66,8 @@ def require_alike(
     # Some networks amplify rounding. How much shows if the baseline starts a rounding error away.
     amplified = control(error).apart_from(wanted)
     limits = [max(limit, _CLOSER_LOOK * own) for limit, own in zip(limits, amplified, strict=True)]
+    # One control's loss can stay close by luck, while its weights have gone their own way.
+    limits[1] = max(limits[1], amplified[0] if amplified[0] > _CHAOTIC else 0)
     if any(gap > limit for gap, limit in zip(apart, limits, strict=True)):
         losses = f" Its loss is up to {apart[1]:.0%} away." if apart[1] > limits[1] else ""
         raise Differs(
