@@ -75,6 +75,7 @@ def test_a_write_elsewhere_is_blocked_and_named(trial, tmp_path, call):
     path = tmp_path / "elsewhere" / "best.pt"
     printed, changed = trial(f"import os; path = {str(path)!r}; {call}")
     assert f"outside its working folder, to {path}." in printed
+    assert "guard.py" not in printed
     assert "--allow-write" in printed
     assert changed == set()
 

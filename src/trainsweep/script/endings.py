@@ -97,6 +97,7 @@ def _last_lines(output: str) -> str:
         r"^.*torch/distributed/elastic/.*\] (?:Sending process|failed \()", output, flags=re.M
     )[0]
     own = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\x08", "", own)
+    own = re.sub(r'(?m)^ *File ".*/trainsweep/hook/.*\n(?: {4}.*\n)*', "", own)  # our own frames
     lines = (line.rstrip("\r").rpartition("\r")[2].strip() for line in own.split("\n"))
     last = [line[-300:] for line in lines if line.strip("^~ ")][-_LAST_LINES:]
     return f" Its last lines: {' | '.join(last)}" if last else ""
