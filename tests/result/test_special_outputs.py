@@ -11,6 +11,7 @@ from trainsweep.errors import InputError
 from trainsweep.result.files import remove_file, require_writable, write_text
 from trainsweep.result.header import RunHeader
 from trainsweep.result.saving import drop_earlier, open_journal, resume_journal, set_aside
+from trainsweep.tuning.folder import keep_earlier
 
 
 @pytest.fixture
@@ -81,3 +82,14 @@ def test_a_run_refuses_a_pipe_as_it_needs_a_journal(tmp_path, pipe):
         with pytest.raises(InputError, match="it is a pipe or a device"):
             use(pipe[0], header)
     assert list(tmp_path.iterdir()) == [pipe[0]]
+
+
+def test_an_earlier_tuning_is_kept_and_its_links_and_pipes_stay(tmp_path, link):
+    (result := tmp_path / "result.json").symlink_to(link.name)
+    os.mkfifo(tmp_path / "best.toml")
+    for _ in range(2):  # the second time, the link leads nowhere and there is nothing to keep
+        keep_earlier(tmp_path)
+    (earlier,) = tmp_path.glob("earlier-*")
+    assert {file.name: file.read_text() for file in earlier.iterdir()} == {"result.json": "old"}
+    assert (result.is_symlink(), result.exists()) == (True, False)
+    assert (tmp_path / "best.toml").is_fifo()

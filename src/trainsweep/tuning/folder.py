@@ -1,10 +1,18 @@
 """Running a tuning into its output folder."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from trainsweep.result.files import require_writable, write_text
+from trainsweep.result.files import (
+    cannot_write,
+    is_stream,
+    refuse_stream,
+    require_writable,
+    target_of,
+    write_text,
+)
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable, warn
@@ -19,8 +27,9 @@ def tune_into(
     """Tune, and write `result.json` and, if there was a search, `best.toml`."""
     path = folder / "result.json"
     with Runner(request, exploring=True) as runner:
+        refuse_stream(path)
         require_writable(path)
-        _keep_earlier(folder)
+        keep_earlier(folder)
         warn(runner.claim_device())
         tuning = tune(runner, budget=budget, allow=allow, limits=limits, path=path)
     if tuning.searched:
@@ -28,11 +37,18 @@ def tune_into(
     return tuning
 
 
-def _keep_earlier(folder: Path) -> None:
+def keep_earlier(folder: Path) -> None:
     """Move an earlier tuning's files to a subfolder, so that they are neither lost nor mixed in."""
-    if any(folder.glob("result.json*")):  # a tuning that was killed has left its journal
+    if _stored(folder, "result.json*"):  # a tuning that was killed has left its journal
         earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
         for pattern in ("result.json*", "best.toml", "index.html", "[0-9][0-9]-*.[ps][nv]g"):
-            for file in list(folder.glob(pattern)):
-                file.rename(earlier / file.name)
+            for file in _stored(folder, pattern):
+                try:
+                    shutil.move(target_of(file), earlier / file.name)  # a link stays one
+                except OSError as error:
+                    raise cannot_write(file, error) from None
         print(f"The earlier tuning is now in {printable(earlier)}.", file=sys.stderr)
+
+
+def _stored(folder: Path, pattern: str) -> list[Path]:
+    return [file for file in folder.glob(pattern) if file.exists() and not is_stream(file)]
