@@ -19,7 +19,7 @@ help:
 	@echo "make baseline record BASELINE for the gate, with 8 repeats"
 	@echo "make gate     measure again, and fail on a regression (GATE=flags)"
 	@echo "make test     run the tests"
-	@echo "make test-slow  run the rest: Slurm, several nodes, real scripts, whole tunings and the wheel"
+	@echo "make test-slow  run the rest: Slurm, several nodes, real scripts, compilation, whole tunings and the wheel"
 	@echo "make test-cuda  run the tests that need a GPU: on the real one, or else on simulated ones"
 	@echo "make lint     run ruff, mypy and the import rules"
 	@echo "make plots    remake the docs' tables and plots from results/reference/"

@@ -68,6 +68,7 @@ def repository(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_each_side_runs_its_own_code_and_the_working_tree_is_untouched(repository, tmp_path):
     module = repository / "lib" / "project" / "__init__.py"
     module.write_text(module.read_text().replace("0.004", "0.02"))

@@ -58,6 +58,7 @@ def test_speed_settings_give_the_baselines_weights(settings):
     assert_same(weights(images(), device, **settings), weights(images(), device))
 
 
+@pytest.mark.slow
 def test_compile_gives_the_baselines_weights(device):
     def loss(model, batch):
         flag = torch.compiler.is_compiling()
