@@ -71,7 +71,7 @@ def test_equal_cases_rarely_get_a_winner_however_many_there_are():
 
     def has_winner():
         cases = [case(list(rng.lognormal(5, 0.03, 3)), {"num_workers": n}) for n in range(4, 24)]
-        return bool(rank(result(*cases))[0].leaders(Change.SPEED))
+        return bool(rank(result(*cases))[0].leader(Change.SPEED))
 
     assert sum(has_winner() for _ in range(100)) <= 5
 

@@ -38,7 +38,7 @@ def best_row(ranking: Ranking) -> Row | None:
 
     A case that changes what is learned is never advised, since throughput cannot judge it.
     """
-    return next(iter(ranking.leaders(Change.SPEED) or ranking.leaders(Change.PRECISION)), None)
+    return ranking.leader(Change.SPEED) or ranking.leader(Change.PRECISION)
 
 
 def parents(ranking: Ranking) -> dict[str, Row]:

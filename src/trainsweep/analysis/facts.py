@@ -65,8 +65,11 @@ def _case_facts(result: Result, name: str) -> dict[str, Any]:
     """One fact's value for each case that recorded it."""
     if name == "unit":  # a figure without this reading has a unit too
         return {case.id: case.unit for case in result.cases if case.unit and case.seconds}
-    values = ((case.id, case.readings.get(name)) for case in result.cases if case.workload)
-    return {case: value for case, value in values if isinstance(value, (int, float, str))}
+    return {
+        case.id: value
+        for case in result.cases
+        if case.workload and isinstance(value := case.readings.get(name), (int, float, str))
+    }
 
 
 def all_facts(result: Result) -> dict[Any, Any]:

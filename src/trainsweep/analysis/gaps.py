@@ -45,7 +45,7 @@ class Gap(NamedTuple):
         return 2 * float(special.stdtr(self.freedom, -abs(self.size) / self.error))
 
 
-@functools.lru_cache(maxsize=4096)  # a baseline is compared with every case
+@functools.lru_cache(maxsize=32768)  # a case is compared with its baseline and with other files
 def sample_of(values: tuple[float, ...]) -> Sample:
     logs = tuple(map(math.log, values))
     stalls = _stalls(logs)
@@ -117,7 +117,7 @@ def noise_score(first: Sample, second: Sample) -> float:
 def moments(values: Sequence[float]) -> tuple[float, float]:
     """The mean and the variance, which is 0 for one value."""
     mean = math.fsum(values) / len(values)
-    return mean, math.fsum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1)
+    return mean, math.dist(values, [mean] * len(values)) ** 2 / max(len(values) - 1, 1)
 
 
 @functools.lru_cache(maxsize=4096)

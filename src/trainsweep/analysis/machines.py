@@ -8,6 +8,7 @@ from typing import Any
 
 from trainsweep.analysis.diagnosis import bottleneck_of
 from trainsweep.analysis.facts import differing_run_facts
+from trainsweep.analysis.memo import once_for_each
 from trainsweep.analysis.ranking import (
     Training,
     baseline_settings,
@@ -72,8 +73,8 @@ def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
         baselines = Counter(
             training
             for machine in machines
-            for case in _real_cases(machine, key)
-            if machine.baseline_of(case) is case and (training := training_of(case))
+            for training, cases in _real_cases(machine).get(key, {}).items()
+            if any(machine.baseline_of(case) is case for case in cases)
         )
         usual = [training for training, _ in baselines.most_common(1)]
         most = max(map(len, by_training.values()))
@@ -95,7 +96,7 @@ def faster_on_other_terms(
     for unit in dict.fromkeys(comparison.unit for comparison in comparisons):
         told = [comparison for comparison in comparisons if comparison.unit == unit]
         key, to_beat = (told[0].workload, unit), _merit(told[0].best_cases[0].case)
-        by_training = _best_cases(machines, key)[key]
+        by_training = _best_cases(machines)[key]
         most = max(map(len, by_training.values()))
         others = [
             _compare(training, cases, machines)
@@ -112,10 +113,14 @@ def faster_on_other_terms(
     return found
 
 
-def _real_cases(machine: Result, key: _Counted | None = None) -> list[CaseResult]:
-    """The measured cases that train for real, of one workload or of all."""
-    measured = (case for case in machine.cases if case.seconds and case.trials)
-    return [c for c in measured if key in (None, (title_of(c), c.unit)) and training_of(c)]
+@once_for_each
+def _real_cases(machine: Result) -> dict[_Counted, dict[Training, list[CaseResult]]]:
+    """The measured cases that train for real, by their workload and their training."""
+    found: dict[_Counted, dict[Training, list[CaseResult]]] = {}
+    for case in machine.cases:
+        if case.seconds and case.trials and (training := training_of(case)):
+            found.setdefault((title_of(case), case.unit), {}).setdefault(training, []).append(case)
+    return found
 
 
 def _merit(case: CaseResult) -> tuple[bool, float]:
@@ -124,15 +129,14 @@ def _merit(case: CaseResult) -> tuple[bool, float]:
 
 
 def _best_cases(
-    machines: Sequence[Result], key: _Counted | None = None
+    machines: Sequence[Result],
 ) -> dict[_Counted, dict[Training, dict[int, CaseResult]]]:
     """For each workload and training, each machine's best case, by the machine's index."""
     best: dict[_Counted, dict[Training, dict[int, CaseResult]]] = {}
     for index, machine in enumerate(machines):
-        for case in _real_cases(machine, key):
-            if training := training_of(case):
-                holders = best.setdefault((title_of(case), case.unit), {}).setdefault(training, {})
-                holders[index] = min(holders.get(index, case), case, key=_merit)
+        for key, by_training in _real_cases(machine).items():
+            for training, cases in by_training.items():
+                best.setdefault(key, {}).setdefault(training, {})[index] = min(cases, key=_merit)
     return best
 
 
@@ -171,9 +175,8 @@ def _why_absent(machine: Result, best: CaseResult, training: Training) -> str:
         return "none measured"
     if best.unit not in units:
         return f"counts {units[0]}s"
-    real = _real_cases(machine, (title_of(best), best.unit))
     others = sorted(
-        set(filter(None, map(training_of, real))),
+        _real_cases(machine).get((title_of(best), best.unit), {}),
         key=lambda other: (other.precision, other.effective_batch or 0),
     )
     if not others:
@@ -188,9 +191,9 @@ def _why_absent(machine: Result, best: CaseResult, training: Training) -> str:
 
 def _passed_over(machine: Result, case: CaseResult) -> list[str]:
     """A caveat, if the machine has a faster figure on the same terms that was disturbed."""
-    alike = _real_cases(machine, (title_of(case), case.unit))
-    faster = (other for other in alike if (other.rate or 0) > (case.rate or 0))
-    if any(training_of(other) == training_of(case) for other in faster):
+    training = training_of(case)
+    alike = _real_cases(machine)[title_of(case), case.unit][training] if training else []
+    if any((other.rate or 0) > (case.rate or 0) for other in alike):
         return [f"a faster case on {machine.name} was disturbed, and is left out"]
     return []
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from trainsweep.analysis.memo import once_for_each
 from trainsweep.analysis.statistics import Ratio, significant_after_fdr, speedup
 from trainsweep.plan.axes import ARG_PREFIX, Change
 from trainsweep.plan.cases import spell
-from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, idle_axes
+from trainsweep.plan.settings import AXES, DEFAULTS, axes_that_change, is_idle
 from trainsweep.result.records import CaseResult, Result
 
 WORTHWHILE_GAIN = 1.25
+_PRECISION_AXES = axes_that_change(Change.PRECISION)
 _FAR_SLOWER = 0.5  # than the baseline: a disturbance is unlikely to hide a gain behind that
 
 
@@ -80,25 +82,19 @@ class Ranking:
     def section(self, change: Change) -> list[Row]:
         return [row for row in self.rows if row.change is change]
 
-    def leaders(self, change: Change) -> list[Row]:
-        """The section's fastest case that surely beats the baseline, then all that tie with it."""
-        return self._leaders[change]
+    def leader(self, change: Change) -> Row | None:
+        """The section's fastest case that surely beats the baseline."""
+        sound = (row for row in self.section(change) if row.case.checked is not False)
+        return next((r for r in sound if r.differs and r.speedup and r.speedup.value > 1), None)
 
-    @cached_property
-    def _leaders(self) -> dict[Change, list[Row]]:
-        return {change: self._find_leaders(change) for change in Change}
-
-    def _find_leaders(self, change: Change) -> list[Row]:
-        sound = [row for row in self.section(change) if row.case.checked is not False]
-        gains = [r for r in sound if r.differs and r.speedup and r.speedup.value > 1]
-        if not gains:
-            return []
-        best = gains[0]
-        others = (r for r in sound if r is not best and not r.is_baseline)
-        rivals = [row for row in others if len(row.case.trials) > 1 and not row.case.disturbed]
-        leads = [speedup(best.case.trials, row.case.trials, paired=True) for row in rivals]
+    def tied_with(self, leader: Row) -> list[Row]:
+        """The other cases of the leader's section that it does not surely beat."""
+        others = (r for r in self.section(leader.change) if r is not leader and not r.is_baseline)
+        sound = (row for row in others if row.case.checked is not False)
+        rivals = [row for row in sound if len(row.case.trials) > 1 and not row.case.disturbed]
+        leads = [speedup(leader.case.trials, row.case.trials, paired=True) for row in rivals]
         pairs = zip(rivals, leads, strict=True)
-        return [best, *(row for row, lead in pairs if lead.value <= 1 or not lead.differs)]
+        return [row for row, lead in pairs if lead.value <= 1 or not lead.differs]
 
     def undecided(self, change: Change) -> list[Row]:
         """The section's cases that may be much faster than the baseline, for all this run shows."""
@@ -113,6 +109,7 @@ class Ranking:
         ]
 
 
+@once_for_each
 def rank(result: Result) -> list[Ranking]:
     groups = defaultdict(list)
     for case in result.cases:
@@ -205,11 +202,10 @@ def largest_change(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
 
 def changed(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:
     """The axes that differ, without those that another setting has left without effect."""
-    idle = idle_axes(settings)
     return {
         key: value
         for key, value in settings.items()
-        if value != reference.get(key) and key not in idle
+        if value != reference.get(key) and not is_idle(key, settings)
         if key in reference or not key.startswith(ARG_PREFIX)
     }
 
@@ -222,10 +218,12 @@ def baseline_settings(result: Result, case: CaseResult) -> dict[str, Any]:
     return DEFAULTS | dict(result.baselines.get(str(case.workload), {})) | dict(case.args)
 
 
+@once_for_each
 def title_of(case: CaseResult) -> str:
     return " ".join([str(case.workload), *(spell(key, value) for key, value in case.args)])
 
 
+@once_for_each
 def training_of(case: CaseResult) -> Training | None:
     """A case's precision and effective batch. None for a case that is not real training."""
     settings = case.settings
@@ -236,10 +234,9 @@ def training_of(case: CaseResult) -> Training | None:
     size = case.number("batch_size_used") or ("" if case.is_command else settings["batch_size"])
     steps = settings["accumulation_steps"]
     known = not isinstance(size, str) and isinstance(steps, int)
-    others = [k for k in axes_that_change(Change.PRECISION) if settings[k] != DEFAULTS[k]]
+    others = [k for k in _PRECISION_AXES if settings[k] != DEFAULTS[k]]
     words = [spell(key, settings[key]).upper() for key in others if key != "amp"]
-    words += [
-        spell(k, v) for k, v in settings.items() if case.is_command and k.startswith(ARG_PREFIX)
-    ]
+    if case.is_command:
+        words += [spell(k, v) for k, v in settings.items() if k.startswith(ARG_PREFIX)]
     amp = "fp32" if settings["amp"] == "off" else str(settings["amp"])
     return Training(" with ".join([amp, *words]), int(size * steps) if known else None)

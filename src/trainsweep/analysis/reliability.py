@@ -14,7 +14,9 @@ def is_unsteady(seconds: Sequence[float]) -> bool:
     """Whether a case's trials differ by so much that their median says little."""
     if len(seconds) < 2 or max(seconds) < 1.3 * min(seconds):
         return False
-    return statistics.stdev(map(math.log, seconds)) > _UNSTEADY_SPREAD
+    logs = [math.log(time) for time in seconds]  # `statistics.stdev` is exact, and far slower
+    squares = math.dist(logs, [statistics.fmean(logs)] * len(logs)) ** 2
+    return squares / (len(logs) - 1) > _UNSTEADY_SPREAD**2
 
 
 def doubt_about(case: CaseResult) -> str | None:

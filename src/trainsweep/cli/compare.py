@@ -1,5 +1,6 @@
 """`trainsweep compare`."""
 
+import gc
 import sys
 
 from trainsweep.cli.options import Files, Form, Format, Prices
@@ -17,6 +18,7 @@ def compare(files: Files, form: Form = Format.TABLE, prices: Prices = None) -> N
     from trainsweep.result.read import read_results
 
     results = read_results(files)
+    gc.freeze()  # they live to the end, so looking for cycles among them is lost time
     per_hour = read_prices(prices or (), results)
     if form is Format.CSV:
         sys.stdout.write(to_csv(*long_table(results, per_hour)))

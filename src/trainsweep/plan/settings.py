@@ -149,7 +149,12 @@ def without_idle(values: Flat) -> dict[str, Any]:
 
 def idle_axes(values: Flat) -> list[str]:
     """The settings that the others leave without effect."""
-    return [key for key, axis in AXES.items() if axis.idle_if and axis.idle_if(values)]
+    return [key for key in AXES if is_idle(key, values)]
+
+
+def is_idle(key: str, values: Flat) -> bool:
+    axis = AXES.get(key)
+    return bool(axis and axis.idle_if and axis.idle_if(values))
 
 
 def axes_that_change(change: Change) -> list[str]:

@@ -14,7 +14,7 @@ from trainsweep.analysis.reliability import warning_for
 from trainsweep.report.blocks import Block, Heading, Item
 from trainsweep.report.findings import advised, cost_sentence, findings
 from trainsweep.report.foreign import foreign_findings
-from trainsweep.report.remarks import remarks
+from trainsweep.report.remarks import spelt_remarks
 from trainsweep.report.winners import other_terms, winners
 from trainsweep.result.records import Result
 
@@ -75,6 +75,6 @@ def _across_machines(machines: Sequence[Result], prices: Mapping[str, float]) ->
             sentences.append(f"On {machine.name}: {' '.join(said)}")
         sentences += host_gaps(machines, workload)
         for machine, ranking in ranked:
-            sentences += [f"On {machine.name}: {text}" for text in remarks(ranking, {}).warnings]
+            sentences += [f"On {machine.name}: {text}" for text in spelt_remarks(ranking).warnings]
         blocks += [Heading(workload), *map(Item, sentences)]
     return blocks

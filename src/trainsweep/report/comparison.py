@@ -14,7 +14,7 @@ from trainsweep.report.answer import answer
 from trainsweep.report.blocks import Block, Cell, Heading, Item, Row, Table
 from trainsweep.report.findings import limits
 from trainsweep.report.ranked import ranked_blocks
-from trainsweep.report.remarks import remarks
+from trainsweep.report.remarks import spelt_remarks
 from trainsweep.report.winners import caveats
 from trainsweep.result.records import CaseResult, Result
 
@@ -34,7 +34,7 @@ def comparison_blocks(
             blocks += case_blocks(kind, narrow=narrow)
     for machine in machines:
         for ranking in rank(machine):
-            if found := limits(machine, ranking, {}) + remarks(ranking, {}).details:
+            if found := limits(machine, ranking, {}) + spelt_remarks(ranking).details:
                 blocks += [Heading(f"{ranking.title} on {machine.name}"), *map(Item, found)]
     return blocks
 

@@ -106,7 +106,7 @@ def _listed(rows: Sequence[Row], places: Mapping[str, str]) -> str:
 
 def _rivals(ranking: Ranking, leader: Row, places: Mapping[str, str]) -> str:
     """The cases of its kind that the leader is not known to beat."""
-    tied = ranking.leaders(leader.change)[1:]
+    tied = ranking.tied_with(leader)
     untested = [
         row
         for row in ranking.section(leader.change)
@@ -141,7 +141,7 @@ def _is_untested_gain(row: Row) -> bool:
 def _other_kind(ranking: Ranking, kind: Change, spelt: bool) -> str | None:
     """What the leader of this kind gains over the best case, and which of its settings do that."""
     places, best = ranking.places, best_row(ranking)
-    leader = next(iter(ranking.leaders(kind)), None)
+    leader = ranking.leader(kind)
     if leader is None:
         return _no_gain(ranking, kind, places)
     steps = ladder(ranking, leader)

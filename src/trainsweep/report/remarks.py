@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from trainsweep.analysis.memo import once_for_each
 from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.reliability import check_note
 from trainsweep.analysis.scaling import imbalance
@@ -22,9 +23,15 @@ class Remarks(NamedTuple):
     details: list[str]
 
 
+@once_for_each
+def spelt_remarks(ranking: Ranking) -> Remarks:
+    """The remarks for a page that does not number the cases."""
+    return remarks(ranking, {})
+
+
 def remarks(ranking: Ranking, names: Mapping[str, str]) -> Remarks:
     """Each message once, after the cases that it concerns. One not in `names` is spelt out."""
-    leaders = [rows[0] for change in Change if (rows := ranking.leaders(change))]
+    leaders = map(ranking.leader, Change)
     relied_on = {row.case.id for row in (ranking.baseline, *leaders) if row}
     concerned: dict[str, list[str]] = defaultdict(list)
     grave = set()

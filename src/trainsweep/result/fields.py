@@ -8,6 +8,7 @@ from trainsweep.plan.axes import BadValue
 from trainsweep.plan.settings import AXES, DEFAULTS
 
 _LARGEST = 1e300
+_NUMBERS = (float, int)
 
 
 class Malformed(Exception):
@@ -46,14 +47,17 @@ def checked_readings(readings: dict[str, Any], case: str) -> dict[str, Any]:
 
 def _magnitude(value: Any) -> Any:
     """The sum of the sizes of all the numbers in a value."""
-    if type(value) in (float, int):
+    if type(value) in _NUMBERS:
         return abs(value)
     if type(value) is list:
         try:
             return sum(map(abs, filter(None, value)))  # several times faster, for long series
         except TypeError:
             return sum(map(_magnitude, value))
-    return sum(map(_magnitude, filter(None, value.values()))) if type(value) is dict else 0
+    if type(value) is not dict:
+        return 0
+    parts = filter(None, value.values())  # most are numbers, which are not worth a call each
+    return sum([abs(part) if type(part) in _NUMBERS else _magnitude(part) for part in parts])
 
 
 def checked_settings(stored: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class CaseResult:
         known = self.readings.get("checked") if self.workload else None
         return known if type(known) is bool else None
 
-    @property
+    @cached_property
     def disturbed(self) -> bool | None:
         """Whether others took enough of its cores or its card to move the figure, if known."""
         known = self.readings.get("disturbed") if self.workload else None
