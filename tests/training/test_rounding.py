@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trainsweep.training.checks.finding import Differs
+from trainsweep.training.checks.finding import CannotTell, Differs
 from trainsweep.training.checks.rounding import Trained, require_alike
 
 
@@ -19,3 +19,13 @@ def test_where_rounding_sends_the_weights_apart_it_explains_the_loss_too():
 def test_a_loss_beyond_that_differs(loss_apart, control):
     with pytest.raises(Differs, match="Its loss is up to"):
         require_alike(trained(0, loss_apart), trained(), lambda _: trained(control), "fp32", "")
+
+
+@pytest.mark.parametrize(
+    ("apart", "precision", "outcome"),
+    [(0.13, "fp32", CannotTell), (0.9, "fp32", Differs), (0.13, "fp16", Differs)],
+)
+def test_one_control_that_stays_close_by_luck_proves_no_difference(apart, precision, outcome):
+    controls = iter([trained(0.004), trained(0.11)])  # as a GAN's did, with channels-last
+    with pytest.raises(outcome):
+        require_alike(trained(apart), trained(), lambda _: next(controls), precision, "")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainsweep.training.checks.finding import Differs
+from trainsweep.training.checks.finding import CannotTell, Differs
 
 # By precision: the relative error of one operation, and how far apart the weights' movements and
 # the losses may be without a closer look. Convolutions on a card use TF32 by default.
@@ -19,6 +19,7 @@ _PRECISIONS = {
 }
 _CLOSER_LOOK = 3.0  # times what rounding alone does to the baseline
 _CHAOTIC = 0.1  # how far rounding alone moves the weights of a training that amplifies it
+_SUMMED_ERROR = 2**-17  # what a long sum in fp32 can be off by
 LAYOUT_OR_DTYPE = "Look for code that depends on the dtype or the memory layout."
 
 
@@ -57,22 +58,39 @@ def require_alike(
 ) -> bool:
     """Raise `Differs` if they are too far apart. Returns whether that took a closer look.
 
-    `control` trains the baseline from weights that are off by this relative error.
+    `control` trains the baseline from weights that are off by this relative error. Raises
+    `CannotTell` where rounding may or may not be the cause.
     """
     error, *limits = _PRECISIONS[precision]
     apart = found.apart_from(wanted)
-    if all(gap <= limit for gap, limit in zip(apart, limits, strict=True)):
+    if _within(apart, limits):
         return False
     # Some networks amplify rounding. How much shows if the baseline starts a rounding error away.
-    amplified = control(error).apart_from(wanted)
-    limits = [max(limit, _CLOSER_LOOK * own) for limit, own in zip(limits, amplified, strict=True)]
+    limits = _widened(limits, control(error).apart_from(wanted))
+    if _within(apart, limits):
+        return True
+    # So small an error grows only if it happens to flip a ReLU or an update's sign.
+    if error < _SUMMED_ERROR:
+        limits = _widened(limits, control(_SUMMED_ERROR).apart_from(wanted))
+        if _within(apart, limits):
+            raise CannotTell(
+                f"its weights move {apart[0]:.0%} differently, but this training amplifies"
+                " rounding enough to do that"
+            )
+    losses = f" Its loss is up to {apart[1]:.0%} away." if apart[1] > limits[1] else ""
+    raise Differs(
+        f"After {len(found.losses)} updates on the same samples, its weights have moved"
+        f" {apart[0]:.0%} differently from the baseline's, where rounding explains"
+        f" {limits[0]:.0%}.{losses} {remedy}"
+    )
+
+
+def _within(apart: tuple[float, float], limits: list[float]) -> bool:
+    return all(gap <= limit for gap, limit in zip(apart, limits, strict=True))
+
+
+def _widened(limits: list[float], amplified: tuple[float, float]) -> list[float]:
+    """The limits for the weights and the losses, given how far a control has strayed."""
+    weights, losses = (max(a, _CLOSER_LOOK * b) for a, b in zip(limits, amplified, strict=True))
     # One control's loss can stay close by luck, while its weights have gone their own way.
-    limits[1] = max(limits[1], amplified[0] if amplified[0] > _CHAOTIC else 0)
-    if any(gap > limit for gap, limit in zip(apart, limits, strict=True)):
-        losses = f" Its loss is up to {apart[1]:.0%} away." if apart[1] > limits[1] else ""
-        raise Differs(
-            f"After {len(found.losses)} updates on the same samples, its weights have moved"
-            f" {apart[0]:.0%} differently from the baseline's, where rounding explains"
-            f" {limits[0]:.0%}.{losses} {remedy}"
-        )
-    return True
+    return [weights, max(losses, amplified[0] if amplified[0] > _CHAOTIC else 0)]
