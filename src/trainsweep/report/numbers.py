@@ -120,3 +120,8 @@ def memory_bytes(result: Result, case: CaseResult) -> float | None:
         return case.number("peak_memory_bytes")
     older = "peak_tree_memory_bytes" not in case.readings
     return case.number("peak_host_memory_bytes" if older else "peak_tree_memory_bytes")
+
+
+def count(value: float) -> str:
+    """An average count: two digits if it is small, and never with an exponent."""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}" if value >= 0.01 else "<0.01"

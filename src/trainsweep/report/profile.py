@@ -40,7 +40,7 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
         *(line_items(profile["lines"], most_rows) or ["None of your own lines took much time."]),
     ]
     if waits := profile["waits"]:
-        rows = [[_where(w), f"{w['per_step']:.2g}", w["remedy"]] for w in waits[:most_rows]]
+        rows = [[_where(w), numbers.count(w["per_step"]), w["remedy"]] for w in waits[:most_rows]]
         blocks += [
             Heading("Lines that wait for the card"),
             Table(("Line", "Times a step", "Try"), rows, (0, 2)),

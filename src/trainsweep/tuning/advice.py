@@ -200,6 +200,6 @@ def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
         return [name, "needed by the rest", "", "", ""]
     setup = with_it.setup_seconds - without.setup_seconds
     saved = (without.cost - with_it.cost) * (with_it.trial.readings.get("epoch_samples") or 0)
-    repay = "0" if setup <= 0 else f"{setup / saved:.2g}" if saved > 0 else numbers.MISSING
+    repay = "0" if setup <= 0 else numbers.count(setup / saved) if saved > 0 else numbers.MISSING
     cores = f"{without.cores:.2f} to {with_it.cores:.2f}"
     return [name, times(without.cost / with_it.cost), cores, f"{setup:+z.1f} s", repay]
