@@ -8,7 +8,6 @@ from trainsweep.plan.axes import BadValue
 from trainsweep.plan.settings import AXES, DEFAULTS
 
 _LARGEST = 1e300
-_NUMBERS = (float, int)
 
 
 class Malformed(Exception):
@@ -47,17 +46,14 @@ def checked_readings(readings: dict[str, Any], case: str) -> dict[str, Any]:
 
 def _magnitude(value: Any) -> Any:
     """The sum of the sizes of all the numbers in a value."""
-    if type(value) in _NUMBERS:
+    if type(value) in (float, int):
         return abs(value)
     if type(value) is list:
         try:
             return sum(map(abs, filter(None, value)))  # several times faster, for long series
         except TypeError:
             return sum(map(_magnitude, value))
-    if type(value) is not dict:
-        return 0
-    parts = filter(None, value.values())  # most are numbers, which are not worth a call each
-    return sum([abs(part) if type(part) in _NUMBERS else _magnitude(part) for part in parts])
+    return sum(map(_magnitude, filter(None, value.values()))) if type(value) is dict else 0
 
 
 def checked_settings(stored: dict[str, Any], owner: str) -> dict[str, Any]:
