@@ -1,9 +1,9 @@
 """Why a case cannot be relied on: it was disturbed, its trials disagree, or its check did."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
+from trainsweep.analysis.gaps import moments
 from trainsweep.result.records import CaseResult
 
 REMEDY = "Measure again when nothing else runs on the machine."
@@ -14,9 +14,8 @@ def is_unsteady(seconds: Sequence[float]) -> bool:
     """Whether a case's trials differ by so much that their median says little."""
     if len(seconds) < 2 or max(seconds) < 1.3 * min(seconds):
         return False
-    logs = [math.log(time) for time in seconds]  # `statistics.stdev` is exact, and far slower
-    squares = math.dist(logs, [statistics.fmean(logs)] * len(logs)) ** 2
-    return squares / (len(logs) - 1) > _UNSTEADY_SPREAD**2
+    _, variance = moments([math.log(time) for time in seconds])
+    return variance > _UNSTEADY_SPREAD**2
 
 
 def doubt_about(case: CaseResult) -> str | None:
