@@ -3,8 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from trainsweep.analysis.diagnosis import bottleneck_of
 from trainsweep.analysis.facts import differing_run_facts
@@ -18,8 +17,6 @@ from trainsweep.analysis.ranking import (
     training_of,
 )
 from trainsweep.analysis.statistics import Ratio, speedup
-from trainsweep.errors import InputError, choices_hint
-from trainsweep.plan.axes import checked, number
 from trainsweep.result.records import CaseResult, Result
 
 _OTHER_TRAININGS = 2
@@ -57,19 +54,11 @@ class MachineComparison:
         return f"{self.workload}, {self.training}"
 
 
-@dataclass(frozen=True)
-class Cost:
-    best: BestCase
-    per_hour: float
-    per_million: float
-    ratio: Ratio
-    """What it trains for the money, relative to the cheapest machine."""
-
-
 def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
     """Compare at the usual baseline's precision and batch, then at the fastest shared others."""
     found = []
-    for key, by_training in _best_cases(machines).items():
+    for key in dict.fromkeys(key for machine in machines for key in _real_cases(machine)):
+        by_training = _best_cases(machines, key)
         baselines = Counter(
             training
             for machine in machines
@@ -96,7 +85,7 @@ def faster_on_other_terms(
     for unit in dict.fromkeys(comparison.unit for comparison in comparisons):
         told = [comparison for comparison in comparisons if comparison.unit == unit]
         key, to_beat = (told[0].workload, unit), _merit(told[0].best_cases[0].case)
-        by_training = _best_cases(machines)[key]
+        by_training = _best_cases(machines, key)
         most = max(map(len, by_training.values()))
         others = [
             _compare(training, cases, machines)
@@ -128,15 +117,12 @@ def _merit(case: CaseResult) -> tuple[bool, float]:
     return bool(case.disturbed), case.seconds or 0
 
 
-def _best_cases(
-    machines: Sequence[Result],
-) -> dict[_Counted, dict[Training, dict[int, CaseResult]]]:
-    """For each workload and training, each machine's best case, by the machine's index."""
-    best: dict[_Counted, dict[Training, dict[int, CaseResult]]] = {}
+def _best_cases(machines: Sequence[Result], key: _Counted) -> dict[Training, dict[int, CaseResult]]:
+    """For each training of one workload, each machine's best case, by the machine's index."""
+    best: dict[Training, dict[int, CaseResult]] = {}
     for index, machine in enumerate(machines):
-        for key, by_training in _real_cases(machine).items():
-            for training, cases in by_training.items():
-                best.setdefault(key, {}).setdefault(training, {})[index] = min(cases, key=_merit)
+        for training, cases in _real_cases(machine).get(key, {}).items():
+            best.setdefault(training, {})[index] = min(cases, key=_merit)
     return best
 
 
@@ -264,44 +250,3 @@ def _host_gap(
     if math.log(cards) / math.log(gap.value) > 0.5:  # the cards differ by about as much
         return None
     return f"{opening}, and {evidence}, so the gap comes from the host, not from the GPU."
-
-
-def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str, float]:
-    """Parse `--price LABEL=PER_HOUR` options into a price for each label."""
-    prices: dict[str, Any] = {}
-    labels = list(dict.fromkeys(machine.label for machine in machines))
-    for option in options:
-        label, equals, price = option.rpartition("=")
-        if not equals:
-            raise InputError(f"--price {option}: write LABEL=PER_HOUR, as in --price h100=2.5.")
-        if label not in labels:
-            raise InputError(
-                f'--price: no file has the label "{label}". {choices_hint(label, labels)}'
-            )
-        prices[label] = checked(number(above=0), price, f"--price {label}")
-    return prices
-
-
-def cost_per_million(case: CaseResult, per_hour: float | None) -> float | None:
-    if per_hour is None or case.seconds is None or case.workload is None:
-        return None
-    return per_hour / 3600 * case.seconds * 1e6
-
-
-def costs(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Cost]:
-    """What each priced machine's case costs, cheapest first."""
-    priced = [
-        (cost, best)
-        for best in comparison.best_cases
-        if (cost := cost_per_million(best.case, prices.get(best.machine.label)))
-    ]
-    priced.sort(key=lambda pair: pair[0])
-    # A trial's cost is its time by the price, so costs take the same test as times.
-    paid = [
-        replace(best.case, trials=tuple(t * prices[best.machine.label] for t in best.case.trials))
-        for _, best in priced
-    ]
-    return [
-        Cost(best, prices[best.machine.label], cost, ratio_of(own, paid[0]))
-        for (cost, best), own in zip(priced, paid, strict=True)
-    ]

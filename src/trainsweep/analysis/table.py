@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainsweep.analysis.diagnosis import diagnose_case
-from trainsweep.analysis.machines import cost_per_million
+from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import baseline_settings, largest_change
 from trainsweep.analysis.statistics import rate_interval, speedup
 from trainsweep.plan.axes import Change

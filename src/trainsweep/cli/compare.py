@@ -8,8 +8,8 @@ from trainsweep.cli.options import Files, Form, Format, Prices
 
 def compare(files: Files, form: Form = Format.TABLE, prices: Prices = None) -> None:
     """Compare machines and cases. CSV and JSON give a row for each file and case."""
-    from trainsweep.analysis.machines import read_prices
     from trainsweep.analysis.pooling import columns
+    from trainsweep.analysis.prices import read_prices
     from trainsweep.analysis.table import long_table
     from trainsweep.report import blocks
     from trainsweep.report.comparison import comparison_blocks

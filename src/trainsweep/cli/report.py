@@ -12,8 +12,8 @@ def report(
     prices: Prices = None,
 ) -> None:
     """Write a page that explains the results and works offline, with each plot as PNG and SVG."""
-    from trainsweep.analysis.machines import read_prices
     from trainsweep.analysis.pooling import columns
+    from trainsweep.analysis.prices import read_prices
     from trainsweep.result.read import read_results
 
     results = read_results(files)

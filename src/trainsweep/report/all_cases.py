@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trainsweep.analysis.diagnosis import advice, diagnose_case
-from trainsweep.analysis.machines import cost_per_million
+from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import Ranking, Row, rank
 from trainsweep.report import numbers
 from trainsweep.report.foreign import speeds

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.facts import TITLES, differing_facts
-from trainsweep.analysis.machines import MachineComparison, compare_machines, cost_per_million
+from trainsweep.analysis.machines import MachineComparison, compare_machines
+from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import baseline_settings, differences, rank, ratio_of, title_of
 from trainsweep.analysis.statistics import Ratio, significant_after_fdr
 from trainsweep.plan.settings import DEFAULTS

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.diagnosis import advice, diagnose_case
 from trainsweep.analysis.effects import Step, best_row, ladder
-from trainsweep.analysis.machines import cost_per_million
+from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import Ranking, Row, changed, ratio_of
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers

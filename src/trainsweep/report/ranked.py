@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose_case
-from trainsweep.analysis.machines import cost_per_million
+from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import Ranking, Row, rank
 from trainsweep.plan.axes import Change
 from trainsweep.report import blocks, numbers

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from trainsweep.analysis.effects import best_row
-from trainsweep.analysis.machines import BestCase, MachineComparison, costs
+from trainsweep.analysis.machines import BestCase, MachineComparison
+from trainsweep.analysis.prices import costs
 from trainsweep.analysis.ranking import Ranking
 from trainsweep.analysis.statistics import Ratio
 from trainsweep.report import numbers
