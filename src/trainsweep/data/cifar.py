@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ def load_cifar(path: str | Path | None) -> Splits:
             if images is not None:
                 np.save(folder / f"{name}-pixels.npy", images.pixels)
                 np.save(folder / f"{name}-labels.npy", images.labels)
+        np.save(folder / "train-planes.npy", splits.train.channels_first())
 
     folder = cached(f"cifar {path}", write)
 
@@ -39,7 +41,8 @@ def load_cifar(path: str | Path | None) -> Splits:
         pixels, labels = (np.load(folder / f"{name}-{part}.npy") for part in ("pixels", "labels"))
         return Images(pixels, labels, (folder / "kind").read_text())
 
-    return Splits(split("train"), split("test") if (folder / "test-labels.npy").exists() else None)
+    train = replace(split("train"), planes=np.load(folder / "train-planes.npy"))
+    return Splits(train, split("test") if (folder / "test-labels.npy").exists() else None)
 
 
 def read_cifar(path: Path) -> Splits:

@@ -21,6 +21,12 @@ class Images:
     labels: NDArray[np.int64]
     kind: str
     """Where they came from, as the result file names it."""
+    planes: NDArray[np.uint8] | None = None
+    """The same pixels with channels first, where a run has prepared them."""
+
+    def channels_first(self) -> NDArray[np.uint8]:
+        # Copied, or batches would keep the channels-last strides, and so would the convolutions.
+        return self.pixels.transpose(0, 3, 1, 2).copy() if self.planes is None else self.planes
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(np.ascontiguousarray(self.pixels).data)
@@ -56,6 +62,5 @@ class PilImages(Dataset[tuple[Any, int]]):
 
 def as_bytes(images: Images) -> Dataset[tuple[torch.Tensor, ...]]:
     """Return the samples before any transform: uint8, channels first."""
-    # Copied, or batches would keep the channels-last strides, and so would the convolutions.
-    pixels = torch.from_numpy(images.pixels).permute(0, 3, 1, 2).contiguous()
+    pixels = torch.from_numpy(images.channels_first())
     return torch.utils.data.TensorDataset(pixels, torch.from_numpy(images.labels))

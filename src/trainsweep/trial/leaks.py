@@ -1,4 +1,4 @@
-"""CaseVerdict memory that grows from step to step, without touching the timed loop.
+"""Find memory that grows from step to step, without touching the timed loop.
 
 Memory is read before and after the timing. Only if it grew do a few more passes follow, and only
 growth in every one of them is a leak: allocators and caches grow too, but they level off.
