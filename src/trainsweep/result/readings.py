@@ -76,6 +76,7 @@ READINGS = {
     "final_loss": Reading("loss", _median),
     "updates": Reading("updates", _median),
     "skipped_updates": Reading("updates", _largest, _largest),
+    "timed_seconds": Reading("s", _sum, _sum),
     "setup_seconds": Reading("s", _median),
     "compile_seconds": Reading("s", _first, _median),  # a run's later trials find the cache warm
     "epoch_share": Reading("share", _median),

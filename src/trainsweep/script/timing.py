@@ -182,6 +182,7 @@ def _timed(
         "epoch_share": 1.0 if whole else min(count / epoch, 1.0) if epoch else None,
         "epoch_samples": epoch and epoch * ranks,
         "epoch_start_seconds": start,
+        "timed_seconds": span.total("seconds"),
         "timed_samples": samples,
         "tokens_per_sample": _tokens_per_sample(span, unit, count),
         "updates": span.total("steps"),

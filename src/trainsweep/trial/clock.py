@@ -65,6 +65,11 @@ class Timing:
         return sum(w * float(getattr(b, name) - getattr(a, name)) for w, (a, b) in segments)
 
     @property
+    def clocked_seconds(self) -> float:
+        """How long the segments that count really took."""
+        return replace(self, weights=[float(w > 0) for w in self.weights]).total("seconds")
+
+    @property
     def seconds_per_sample(self) -> float:
         return self.total("seconds") / self.total("samples")
 

@@ -102,7 +102,8 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     losses.clear()
     seconds_per_sample = timing.seconds_per_sample
     worth_more = loop.group.gather(seconds_per_sample < task.far_slower)[0]
-    leaks = find_leaks(loop, channel, memory, readings["updates"]) if worth_more else {}
+    first = worth_more and number == 0  # a leak is the code's, so one trial shows it
+    leaks = find_leaks(loop, channel, memory, readings["updates"]) if first else {}
     readings |= {f"{kind}_leak_bytes_per_step": leaks.get(kind) for kind in ("gpu", "host")}
     readings |= cuda_memory_summary() if any(leaks.values()) else {}
     if number == 0 or loop.group.size > 1:
@@ -126,6 +127,7 @@ def _clock_readings(loop: Loop, timing: Timing) -> Readings:
         "data_wait_share": min(waited / seconds, 1.0),
         "epoch_share": timing.epoch_share,
         "epoch_start_seconds": timing.epoch_start_seconds,
+        "timed_seconds": timing.clocked_seconds,
         "timed_samples": timing.marks[-1].samples - timing.marks[0].samples,
     }
 
