@@ -15,6 +15,8 @@ from trainsweep.analysis.gaps import (
 )
 
 ALPHA = 0.05
+SAME_WITHIN = 0.1
+"""Two speeds count as the same if their ratio's interval reaches no further than this from 1."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class Ratio:
     @property
     def differs(self) -> bool:
         return self.p_value is not None and self.p_value < ALPHA
+
+    @property
+    def is_same(self) -> bool:
+        """Whether the trials rule out any difference that matters."""
+        if self.low is None or self.high is None:
+            return False
+        return max(self.high, 1 / self.low if self.low else math.inf) <= 1 + SAME_WITHIN
 
 
 def times(ratio: float) -> str:

@@ -24,6 +24,7 @@ from trainsweep.signals import exit_status
 from trainsweep.textfile import printable, warn
 
 if TYPE_CHECKING:
+    from trainsweep.run.plan import RunPlan
     from trainsweep.run.request import Request
 
 
@@ -46,6 +47,9 @@ def run(
     data: Data = None,
     device: Device = "auto",
     repeats: Repeats = None,
+    budget: Annotated[
+        float | None, option("SECONDS", "For the whole run. Cases that do not fit are left out.")
+    ] = None,
     whole_epochs: WholeEpochs = False,
     allow_write: AllowWrite = None,
     setup_timeout: SetupTimeout = None,
@@ -91,6 +95,7 @@ def run(
         data=data,
         device=device,
         repeats=repeats,
+        budget=budget,
         whole_epochs=whole_epochs,
         seed=seed,
         label=label,
@@ -101,6 +106,8 @@ def run(
     )
     if nodes > 1 and (shard or on is Place.SLURM):
         raise InputError("--nodes does not combine with --shard or --on slurm.")
+    if budget is not None and (shard or nodes > 1 or on is Place.SLURM):
+        raise InputError("--budget does not combine with --shard, --nodes or --on slurm.")
     if on is Place.LOCAL and (partition or constraint or cpus or minutes or gpus is not None):
         raise InputError("--partition, --gpus, --cpus, --time and --constraint need --on slurm.")
     if on is Place.LOCAL and resume and (folder := unfinished_folder(request, keyword)):
@@ -138,7 +145,7 @@ def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
     saved = [done.sweep.path] if done.sweep and done.sweep.document else []
     if request.nodes.node:
         return _print_failures(done.sweep and done.sweep.document, interruption)
-    return _print_results(saved, interruption, request.shard is None)
+    return _print_results(saved, interruption, request.shard is None, plan)
 
 
 def _print_failures(document: Any, interruption: KeyboardInterrupt | None) -> int:
@@ -153,9 +160,12 @@ def _print_failures(document: Any, interruption: KeyboardInterrupt | None) -> in
 
 
 def _print_results(
-    paths: Sequence[Path], interruption: KeyboardInterrupt | None, whole: bool = True
+    paths: Sequence[Path],
+    interruption: KeyboardInterrupt | None,
+    whole: bool = True,
+    plan: "RunPlan | None" = None,
 ) -> int:
-    """Print the ranking, write the report, and return the exit status.
+    """Print the ranking, write the report, say what to use, and return the exit status.
 
     A shard is not `whole`: it gets no report, and passes even if none of its cases could run.
     """
@@ -163,6 +173,7 @@ def _print_results(
     from trainsweep.report.ranked import ranked_blocks
     from trainsweep.result.read import read_results
     from trainsweep.result.records import FAILURES
+    from trainsweep.run.recommendation import recommendation
 
     statuses: set[str] = set()
     for path, result in zip(paths, read_results(paths), strict=True):
@@ -175,6 +186,9 @@ def _print_results(
 
             folder = path.with_name(f"{path.name.removesuffix('.json')}-report")
             print(f"Report: {printable(write_report([result], {}, folder))}", file=sys.stderr)
+            if plan and (advice := recommendation(result, plan)):
+                print()
+                show(advice)
     if interruption:
         hint = " Add --resume to finish the run." if paths else ""
         print(f"Interrupted.{hint}", file=sys.stderr)

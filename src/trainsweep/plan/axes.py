@@ -104,6 +104,7 @@ def argument(value: Any) -> bool | int | float | str:
 NUMBERS: dict[str, Reader] = {
     "repeats": whole_number(1),
     "budget": number(above=0),
+    "max_repeats": whole_number(1),
     "seed": whole_number(0),
     "min_time": number(above=0),
     "timeout": number(above=0),

@@ -40,7 +40,9 @@ class Scenario:
     """Where a command's trials may write for real."""
     repeats: int = 3
     budget: float | None = None
-    """Seconds for the whole run. With it, `repeats` is the most trials that a case gets."""
+    """Seconds for the whole run."""
+    max_repeats: int | None = None
+    """The most trials that a case gets within a budget. By default, `repeats`."""
     seed: int = 0
     min_time: float = 2.0
     whole_epochs: bool = False

@@ -138,8 +138,7 @@ def case_blocks(machines: Sequence[Result], *, narrow: bool) -> list[Block]:
         blocks.append(Item("A dash means that the file has no such case."))
     legend = {
         "(": "In brackets: the 95% interval of the ratio.",
-        "~": "~ means no difference beyond the noise.",
-        "?": "? means that the noise is unknown: a side ran in one process, or was disturbed.",
+        **numbers.SIGNS,
         "*": f"* means that the {' or the '.join(_USED.values())} came out differently there.",
     }
     return blocks + [Item(text) for sign, text in legend.items() if sign in signs]
@@ -160,9 +159,9 @@ def _column(machine: Result, first: Result, *, stacked: bool, mixed: bool) -> di
         if case.id in ratios:
             unlike = any(case.number(name) != references[case.id].number(name) for name in _USED)
             ratio = _ratio(ratios[case.id], differs[case.id]) + ("*" if unlike else "")
-            cells[case.id] = (value, ratio) if stacked else f"{value}  {ratio:<18}"
+            cells[case.id] = (value, ratio) if stacked else f"{value}  {ratio:<19}"
         else:
-            cells[case.id] = value if stacked or machine is first else f"{value}  {'':<18}"
+            cells[case.id] = value if stacked or machine is first else f"{value}  {'':<19}"
     return cells
 
 
@@ -174,6 +173,6 @@ def _value(case: CaseResult) -> str:
 
 def _ratio(ratio: Ratio, differs: bool) -> str:
     if ratio.low is None or ratio.high is None:
-        return f"{numbers.times(ratio.value)}?"
+        return numbers.ratio(ratio, differs=False)
     interval = "–".join(numbers.times(bound).removesuffix("×") for bound in (ratio.low, ratio.high))
-    return f"{numbers.times(ratio.value) if differs else '~'} ({interval})"
+    return f"{numbers.ratio(ratio, differs)} ({interval})"

@@ -38,6 +38,12 @@ def findings(
         None, [_time_to_target(machine, ranking), cost_sentence(ranking, price, places)]
     )
     sentences += remarks(ranking, places).warnings  # after the cases that they concern are named
+    if count := sum(row.case.status == "not_run" for row in ranking.unmeasured):
+        remedy = " A larger --budget measures more, and --repeats 5 all."
+        sentences.append(
+            f"Left out, and named below the table: {count} case{'' if count == 1 else 's'}."
+            + (remedy if machine.scenario.get("budget") and not machine.partial else "")
+        )
     return sentences + limits(machine, ranking, places)
 
 

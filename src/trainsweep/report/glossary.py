@@ -26,8 +26,7 @@ _COLUMNS = {
     "Change": 'The settings that differ from the baseline. "#2 + x" is row 2 with x added.',
     "Status": "ok, or why the case has no figure.",
     "95%": "How far the true rate may lie from the figure, with 95% confidence.",
-    "Speed-up": "The rate over the baseline's. ~ is within the noise, and ? means that the noise"
-    " is unknown.",
+    "Speed-up": " ".join(["The rate over the baseline's.", *numbers.SIGNS.values()]),
     "Against the fastest": "The rate over the fastest machine's, with its 95% interval.",
     "Trials": "How many times the case was measured.",
     "Epoch": "How much of one pass over the data was timed.",
@@ -53,7 +52,7 @@ def glossary_blocks(machines: Sequence[Result], columns: Collection[str]) -> lis
         )
     for title in columns:
         if title.startswith("Speed against"):
-            meanings[title] = "That file's time over this one's. ? means that the noise is unknown."
+            meanings[title] = f"That file's time over this one's. {numbers.SIGNS['?']}"
     rows = [[title, meanings[title]] for title in dict.fromkeys(columns) if title in meanings]
     rows.append([numbers.MISSING, "The reading is missing, or does not apply."])
     blocks: list[Block] = [Heading("Columns"), Table(("Column", "Meaning"), rows, (0, 1))]

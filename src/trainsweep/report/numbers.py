@@ -4,11 +4,15 @@ import math
 
 from trainsweep.analysis.diagnosis import Diagnosis, limit_word
 from trainsweep.analysis.ranking import Row
-from trainsweep.analysis.statistics import rate_interval
+from trainsweep.analysis.statistics import SAME_WITHIN, Ratio, rate_interval
 from trainsweep.analysis.statistics import times as times
 from trainsweep.result.records import CaseResult, Result
 
 MISSING = "n/a"
+SIGNS = {
+    "~": f"~ means the same speed, to within {SAME_WITHIN:.0%}.",
+    "?": "? means that the trials cannot tell: too few for their noise, or disturbed.",
+}
 
 
 def rate(value: float | None) -> str:
@@ -106,12 +110,12 @@ def epoch_share(case: CaseResult) -> str:
 
 
 def gain(row: Row) -> str:
-    """The speed-up, or `~` if it is within the noise. A `?` follows if the noise is unknown."""
-    if row.speedup is None:
-        return MISSING
-    if row.is_baseline or row.differs:
-        return times(row.speedup.value)
-    return "~" if row.speedup.p_value is not None else f"{times(row.speedup.value)}?"
+    return MISSING if row.speedup is None else ratio(row.speedup, row.is_baseline or row.differs)
+
+
+def ratio(found: Ratio, differs: bool) -> str:
+    """The ratio if it is sure, `~` if the speeds are the same, and else the ratio with a `?`."""
+    return times(found.value) if differs else "~" if found.is_same else f"{times(found.value)}?"
 
 
 def memory_bytes(result: Result, case: CaseResult) -> float | None:

@@ -55,12 +55,9 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
     signs |= {words[:1] for ranking in rankings for words in row_words(ranking).values()}
     legend = {
         "#": '"#2 + x" is row 2 with x added. Every speed-up is against the baseline.',
-        "~": "~ means no difference from the baseline beyond the noise.",
-        "?": "? means that one trial cannot show the noise. Use --repeats 3 or more.",
+        **numbers.SIGNS,
         "!": f"! means that the GPU is under {BUSY_PERCENT}% busy.",
     }
-    if any(row.case.disturbed for row in rows):
-        legend["?"] = "? means that the case or its baseline was disturbed, or had one trial."
     texts = [text for sign, text in legend.items() if sign in signs]
     if any(map(_is_sampled, rows)):
         texts.append(

@@ -39,6 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--data", type=Path, help="the data set")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--repeats", type=int, help="trials for each case")
+    add("--budget", type=float, help="seconds for the whole run")
     add("--whole-epochs", action="store_true", help="time whole epochs, however long")
     add("--seed", type=int, help="the seed of the weights and of the order of samples")
     add("--label", help="what to call this machine")
@@ -52,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if parallel and any(target.is_relative_to(suite.BENCHMARKS) for target in targets):
         raise pytest.UsageError(_NOT_IN_PARALLEL)  # from a worker, it would come as a crash
     names = ("scenario", "data", "device", "repeats", "whole_epochs", "seed", "label", "out")
-    given = {name: config.getoption(name) for name in names}
+    given = {name: config.getoption(name) for name in (*names, "budget")}
     request = Request(overrides=config.option.set, resume=config.option.resume, **given)
     config.pluginmanager.register(SweepPlugin(lambda: Runner(request)))
 

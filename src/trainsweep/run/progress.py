@@ -2,22 +2,16 @@
 
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    ProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from trainsweep.result.journal import Trial
+from trainsweep.run.budget import expected_seconds
 from trainsweep.textfile import printable
 
 _LONGEST_PAUSE_SECONDS = 30
@@ -61,51 +55,85 @@ class _Bar:
             self._bar.stop()
 
 
-class SweepProgress(_Bar):
-    def __init__(self, trials: Mapping[str, int]) -> None:
-        """`trials` says how many each case will have."""
-        text = TextColumn("trials, {task.description}")
-        super().__init__(BarColumn(), MofNCompleteColumn(), text)
-        self._left = Counter(trials)
-        self._durations: dict[str, float] = {}
-        self._done = 0
-        self._began = self._drawn = time.monotonic()
-        self._task = self._bar.add_task(self._time_left(), total=self._left.total())
+class _SweepProgress(_Bar):
+    """A line for each trial and, on a terminal, a bar."""
+
+    def __init__(self) -> None:
+        super().__init__(BarColumn(), TextColumn("{task.description}"))
+        self._done, self._drawn = 0, 0.0
+        self._task = self._bar.add_task("")
 
     def tick(self) -> None:
         if time.monotonic() - self._drawn >= 1:
             self._draw()
 
-    def drop(self, cases: Iterable[str]) -> None:
-        """Stop expecting trials of these cases."""
-        for case in cases:
-            self._left[case] = 0
-
     def finished(self, trial: Trial) -> None:
-        now = time.monotonic()
-        compiling = trial.readings.get("compile_seconds") or 0  # paid once
-        self._durations[trial.case] = max(now - self._began - compiling, 0)
-        self._began = now
-        self._left[trial.case] = self._left[trial.case] - 1 if trial.status == "ok" else 0
         self._done += 1
-        count = f"{self._done}/{self._done + self._left.total()}"
-        eta = f", {self._time_left()}" if self._bar.disable and self._left.total() else ""
-        self.note(trial_line(f"{count}{eta}", trial))
+        count, left, _ = self._state()
+        self.note(trial_line(f"{count}, {left}" if self._bar.disable and left else count, trial))
         self._draw()
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        total, left = self._done + self._left.total(), self._time_left()
-        self._bar.update(self._task, completed=self._done, total=total, description=left)
+        count, left, share = self._state()
+        self._bar.update(
+            self._task, completed=share, total=1, description=f"{count} trials, {left}"
+        )
         self._bar.refresh()
 
-    def _time_left(self) -> str:
-        if not self._durations:
-            return "time left not yet known"
-        usual = statistics.median(self._durations.values())
-        work = sum(count * self._durations.get(case, usual) for case, count in self._left.items())
-        minutes, seconds = divmod(round(max(work - (time.monotonic() - self._began), 0)), 60)
-        return f"{minutes}:{seconds:02} left"
+    def _state(self) -> tuple[str, str, float]:
+        """The count of trials, the time left, and the share of the run that is done."""
+        raise NotImplementedError
+
+
+class CountedProgress(_SweepProgress):
+    """For a run with a known number of trials."""
+
+    def __init__(self, trials: Mapping[str, int]) -> None:
+        """`trials` says how many each case will have."""
+        super().__init__()
+        self._left = Counter(trials)
+        self._trials: dict[str, list[Trial]] = defaultdict(list)
+        self._began = time.monotonic()
+
+    def finished(self, trial: Trial) -> None:
+        self._began, good = time.monotonic(), trial.status == "ok"
+        self._left[trial.case] = self._left[trial.case] - 1 if good else 0
+        if good:
+            self._trials[trial.case].append(trial)
+        super().finished(trial)
+
+    def _state(self) -> tuple[str, str, float]:
+        total, left = self._done + self._left.total(), "time left not yet known"
+        if known := {case: expected_seconds(trials) for case, trials in self._trials.items()}:
+            usual = statistics.median(known.values())
+            work = sum(count * known.get(case, usual) for case, count in self._left.items())
+            left = f"{_clock(work - (time.monotonic() - self._began))} left"
+        return (
+            f"{self._done}/{total}",
+            left if total > self._done else "",
+            self._done / (total or 1),
+        )
+
+
+class TimedProgress(_SweepProgress):
+    """For a run with a budget, which ends at a known time or sooner."""
+
+    def __init__(self, end: float) -> None:
+        super().__init__()
+        self._began, self._end = time.monotonic(), end
+
+    def _state(self) -> tuple[str, str, float]:
+        now = time.monotonic()
+        if now >= self._end:
+            return str(self._done), "over the budget", 1.0
+        share = (now - self._began) / (self._end - self._began)
+        return str(self._done), f"at most {_clock(self._end - now)} left", share
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(int(max(seconds, 0)), 60)
+    return f"{minutes}:{rest:02}"
 
 
 class EpochProgress(_Bar):

@@ -19,6 +19,8 @@ from trainsweep.plan.scenario_file import read_overrides, read_single_overrides
 from trainsweep.plan.workloads import find_workload
 from trainsweep.process.jobs import Ranks
 
+_USUAL_MAX_REPEATS = 10
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -31,6 +33,7 @@ class Request:
     data: Path | None = None
     device: str = "auto"
     repeats: int | None = None
+    budget: float | None = None
     whole_epochs: bool = False
     seed: int | None = None
     label: str | None = None
@@ -51,7 +54,7 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
         scenario = find_scenario(scenario or default, default)
     is_command = bool(scenario.workloads[0].command)
     scenario = with_overrides(scenario, read_overrides(request.overrides, for_command=is_command))
-    for key in ("repeats", "seed", "setup_timeout"):
+    for key in ("repeats", "budget", "seed", "setup_timeout"):
         if (value := getattr(request, key)) is not None:
             number = checked(NUMBERS[key], value, f"--{key.replace('_', '-')}")
             scenario = replace(scenario, **{key: number})
@@ -60,14 +63,23 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
     elif request.allow_write:
         raise InputError("--allow-write is for a command after --. A workload is not confined.")
     if request.whole_epochs:
-        scenario = replace(scenario, whole_epochs=True, budget=None)
-    if request.repeats or request.shard or request.nodes.nodes > 1 or not request.budgeted:
-        scenario = replace(scenario, budget=None)
+        scenario = replace(scenario, whole_epochs=True)
+    scenario = _with_budget(scenario, request)
     data = request.data or scenario.data
     if data is not None:
         data = existing_data(data, "--data" if request.data else f"{scenario.source}: data")
     check_size(scenario)
     return replace(scenario, data=data)
+
+
+def _with_budget(scenario: Scenario, request: Request) -> Scenario:
+    """Drop the scenario's budget where the options rule it out. `--budget` is never dropped."""
+    if request.budget is None:
+        spread = request.shard or request.nodes.nodes > 1 or not request.budgeted
+        fixed = spread or request.repeats or request.whole_epochs
+        return replace(scenario, budget=None) if fixed else scenario
+    most = request.repeats or scenario.max_repeats or max(scenario.repeats, _USUAL_MAX_REPEATS)
+    return replace(scenario, max_repeats=most)
 
 
 def _for_command(scenario: Scenario, request: Request) -> Scenario:

@@ -1,5 +1,6 @@
 """A whole run: interleaved passes over the cases, into a journal, then into a result."""
 
+import math
 import sys
 import time
 from collections import defaultdict
@@ -13,8 +14,8 @@ from trainsweep.plan.cases import Case
 from trainsweep.result.header import Document, Shard
 from trainsweep.result.journal import Trial
 from trainsweep.result.saving import default_path, open_journal, resume_journal, save_result
-from trainsweep.run import budget
-from trainsweep.run.progress import SweepProgress
+from trainsweep.run.budget import Schedule
+from trainsweep.run.progress import CountedProgress, TimedProgress
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import warn
 
@@ -72,49 +73,82 @@ class Sweep:
         return self._trials[case.id]
 
     def _measure(self) -> None:
-        scenario = self._plan.scenario
         warn(self._runner.claim_device())
         for case in self._cases:
             if self._plan.obstacle(case) and self._left(case):
-                self._record(case, lambda: None)
-        with SweepProgress({case.id: self._left(case) for case in self._cases}) as progress:
-            # Pass by pass, so that drift hits all cases alike.
-            for number in range(scenario.repeats):
-                due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
-                chosen = due
-                if due and scenario.budget is not None:
-                    left = self._began + scenario.budget - time.monotonic()
-                    chosen = budget.next_pass(due, self._trials, left)
-                    progress.drop(case.id for case in due if case not in chosen)
-                for case in chosen:
-                    progress.finished(self._record(case, progress.tick))
-                if chosen:  # or every trial would share one process's memory layout
-                    self._runner.launcher.close()
+                self._keep(case, self._trial(case, None))
+        if (budget := self._plan.scenario.budget) is None:
+            self._measure_all()
+        else:
+            self._measure_until(self._began + budget)
         self._journal.finished = True
+
+    def _measure_all(self) -> None:
+        with CountedProgress({case.id: self._left(case) for case in self._cases}) as progress:
+            # Pass by pass, so that drift hits all cases alike.
+            for number in range(self._plan.scenario.repeats):
+                due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
+                for case in due:
+                    progress.finished(self._keep(case, self._trial(case, progress.tick)))
+                # Forked trials share a memory layout and a hash seed. A gate holds these figures
+                # against another run's, so it must see that noise too.
+                if due:
+                    self._runner.launcher.close()
+
+    def _measure_until(self, end: float) -> None:
+        scenario = self._plan.scenario
+        baselines = {workload: self._plan.baseline(workload) for workload in scenario.workloads}
+        most = scenario.max_repeats or scenario.repeats
+        schedule = Schedule(self._cases, baselines, self._trials, most)
+        with TimedProgress(end) as progress:
+            while True:
+                step = schedule.next_step(end - (began := time.monotonic()))
+                for case, reason in step.left_out.items():
+                    self._leave_out(case, reason, progress)
+                if step.case is None:
+                    return
+                case, deadline = step.case, began + step.seconds
+                trial = self._trial(case, progress.tick, deadline, schedule.far_slower_from(case))
+                # Past the deadline, its timing, its check or its retry was cut short.
+                if time.monotonic() < deadline or trial.status not in ("ok", "timeout"):
+                    progress.finished(self._keep(case, trial))
+                elif why := schedule.out_of_time(case):
+                    self._leave_out(case, why, progress, time.monotonic() - began)
+
+    def _leave_out(
+        self, case: Case, reason: str, progress: TimedProgress, seconds: float = 0.0
+    ) -> None:
+        number = len(self.trials_of(case))
+        entry = Trial(
+            case=case.id, number=number, status="not_run", reason=reason, wall_seconds=seconds
+        )
+        self._keep(case, entry)
+        progress.note(f"Left out: {case.id}. {reason}")
 
     def _left(self, case: Case) -> int:
         trials = self.trials_of(case)
         ended = any(trial.status != "ok" for trial in trials)
         return 0 if ended else self._plan.scenario.repeats - len(trials)
 
-    def _record(self, case: Case, tick: Callable[[], None]) -> Trial:
-        earlier, baseline = self.trials_of(case), self._plan.baseline(case.workload)
-        reference = self.trials_of(baseline) if self._plan.scenario.budget else []
-        far_slower = budget.far_slower_from(case, reference, len(earlier) + 1)
-        run = partial(
-            self._runner.trial, case, len(earlier), far_slower=far_slower, check=not earlier
-        )
+    def _trial(
+        self,
+        case: Case,
+        tick: Callable[[], None] | None,
+        deadline: float = math.inf,
+        far_slower: float = math.inf,
+    ) -> Trial:
+        number = len(self.trials_of(case))
+        run = partial(self._runner.trial, case, number, check=not number)
         if self._peers and case.settings.parallel == "ddp":
             self._peers.gather(None)  # or a node that is ahead would use up its time limit waiting
-            trial = self._peers.settle(run(on_tick=self._peers.require_present))
-        else:
-            trial = run(on_tick=tick)
-        if budget.is_far_slower(case, [*earlier, trial], reference):
-            trial.notes.append(budget.FAR_SLOWER)
+            return self._peers.settle(run(on_tick=self._peers.require_present))
+        return run(on_tick=tick, deadline=deadline, far_slower=far_slower)
+
+    def _keep(self, case: Case, trial: Trial) -> Trial:
         nothing_to_lose = all(other.status == "skipped" for other in self._journal.trials)
         if trial.status == "invalid" and nothing_to_lose and not case.cell:
             self._journal.trials.clear()
             raise InputError(f"{case.workload.name}: {trial.reason}")
         self._journal.append(trial)
-        earlier.append(self._journal.trials[-1])
-        return earlier[-1]
+        self.trials_of(case).append(self._journal.trials[-1])
+        return self._journal.trials[-1]

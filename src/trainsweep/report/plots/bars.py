@@ -52,7 +52,7 @@ def ranking_plot(ranking: Ranking, title: str) -> Plot:
     ]
     cut = f" Shown: the {_MOST} fastest of each kind." if len(rows) < len(ranking.rows) else ""
     lines = _intervals([row.case for row in rows])
-    caption = f"Throughput and speed-up; ~ is within the baseline's noise. {lines}{cut}"
+    caption = f"Throughput and speed-up; ~ is the same speed, and ? is unsure. {lines}{cut}"
     return Plot("ranking", bar_chart(f"Throughput: {title}", bars, _axis(ranking.unit)), caption)
 
 
@@ -63,17 +63,13 @@ def ladder_plot(ranking: Ranking, title: str) -> Plot | None:
         return None
     bars = []
     for step in steps:
-        remark = ""
-        if step.gain and step.gain.p_value is None:
-            remark = f"{numbers.times(step.gain.value)}?"
-        elif step.gain:
-            remark = numbers.times(step.gain.value) if step.differs else "~"
+        remark = numbers.ratio(step.gain, step.differs) if step.gain else ""
         label = f"{ranking.places[step.row.case.id]}: {step.words}"
         bars.append(_bar(label, step.row.case, remark, colour_of(step.row)))
     figure = bar_chart(f"From the baseline to the best case: {title}", bars, _axis(ranking.unit))
     caption = (
-        "Each bar adds to the one above, and is compared with it; ~ is within the noise. Changes"
-        " share a bar where none between was measured."
+        "Each bar adds to the one above, and is compared with it; ~ is the same speed, and ? is"
+        " unsure. Changes share a bar where none between was measured."
     )
     return Plot("ladder", figure, caption)
 
