@@ -111,6 +111,8 @@ class TimeTrial(Task[Timed]):
     far_slower: float = math.inf
     """Seconds for a sample, from which on it does the least that gives a figure."""
     whole_epochs: bool = False
+    counts: bool = True
+    """Whether to count a step's operators too, which takes one more update."""
 
 
 @dataclass(frozen=True)

@@ -97,4 +97,5 @@ def _details(case: CaseResult) -> list[str]:
 
 
 def _outcome(case: CaseResult) -> str:
-    return f"{case.status.replace('_', ' ')}. {case.reason or ''}".rstrip()
+    status = "left out" if case.status == "not_run" else case.status.replace("_", " ")
+    return f"{status}. {case.reason or ''}".rstrip()

@@ -8,7 +8,7 @@ is left after that goes to the cases whose answer is still open.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 from trainsweep.analysis.gaps import sample_of
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed
@@ -40,11 +40,10 @@ class Step:
 
 def expected_seconds(trials: Sequence[Trial]) -> float:
     """How long a case's next trial will take. Its first also compiled, probed and checked."""
-    if later := trials[1:]:
-        return median(trial.wall_seconds for trial in later)
     parts = [trials[0].readings.get(name) for name in ("setup_seconds", "timed_seconds")]
     known = sum(filter(None, parts)) + _BESIDE_TRAINING_SECONDS if all(parts) else math.inf
-    return float(min(known, trials[0].wall_seconds))
+    first = min(known, trials[0].wall_seconds)
+    return float(median_low([first, *(trial.wall_seconds for trial in trials[1:])]))
 
 
 class Schedule:

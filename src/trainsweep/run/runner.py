@@ -119,7 +119,8 @@ class Runner:
         if not facts.shuffled:  # then every epoch has one order
             turn = turn * self.plan.scenario.repeats + number
         scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
-        task = TimeTrial(number, start, scenario.min_time, far_slower, scenario.whole_epochs)
+        counts = not number or scenario.budget is None  # a gate reads whether they vary
+        task = TimeTrial(number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts)
         reason = self.plan.obstacle(case)
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
         if edited := edited_files(facts.files):

@@ -8,7 +8,7 @@ stand in for the updates that were left out.
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,18 @@ from trainsweep.training.workload import is_stream
 LONGEST_WHOLE_EPOCH_SECONDS = 5.0
 _LONGEST_WHOLE_STREAM_SECONDS = 20.0  # a stream cannot be sampled beyond its start
 _WINDOW_DEPTHS = 2  # the least length of all windows together, in prefetch queues
+WINDOWS = 4
+CLOSER_LOOK = 4  # times as many windows, and as much time, where the first ones disagree
+_UNLIKE_WINDOWS = 1.5  # the slowest against the fastest
+TREND = 1.2  # the last against the first
+
+
+def disagree(paces: Sequence[float]) -> bool:
+    """Whether windows differ by too much to stand for their epoch."""
+    if len(paces) < 2:
+        return False
+    steady_trend = len(paces) > 2 and list(paces) in (sorted(paces), sorted(paces, reverse=True))
+    return max(paces) > (TREND if steady_trend else _UNLIKE_WINDOWS) * min(paces)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class Timing:
     """Seconds for a sample in each window, in the epoch's order. Empty if it was run whole."""
     spread_out: bool = False
     """Whether the windows lie all along the epoch, and not one after the other."""
+    extended: bool = False
+    """Whether more windows were timed, since the first ones disagreed."""
 
     def without_events(self) -> "Timing":
         """A copy that can be sent to another rank, with the card's times in place of the host's."""
@@ -102,6 +116,7 @@ class Clock:
         loop = self._loop
         self._marks: list[Mark] = []
         self._weights: list[float] = []
+        self._extended = False
         self._begin(Pass(epoch, start, skip_multiple=self._stride))
         self._wait_for_all()
         first = self._mark()
@@ -115,8 +130,8 @@ class Clock:
         self._wait_for_all()
         if (last := self._mark()).event is not None:
             last.event.synchronize()
-        timing = Timing(self._marks, self._weights[1:])
-        return self._extended(timing, sampled, loop.source.epoch_samples) if sampled else timing
+        timing = Timing(self._marks, self._weights[1:], extended=self._extended)
+        return self._weighted(timing, sampled, loop.source.epoch_samples) if sampled else timing
 
     def _sample(self, min_time: float, windows: int) -> list[int]:
         """Time windows and cut the pass, if the epoch is long. Returns their segments' numbers."""
@@ -130,21 +145,32 @@ class Clock:
         else:
             return []
         self._mark()
-        segments = [1]
         if pace < self._far_slower and not stream and not source.is_shuffled:
             if not (segments := self._sample_places(min_time, 2 * windows, pace)):
                 return []
         else:  # any part of a shuffled epoch holds samples like any other
-            least = self._settling + _WINDOW_DEPTHS * self._loop.feed.depth
-            while (
-                self._since(settled.seconds) < min_time or self._batches < least
-            ) and self._train_for(min_time / windows):
-                self._mark()
-                segments.append(len(self._marks) - 2)
+            paces = [pace, *self._windows_until(settled.seconds, min_time, min_time / windows)]
+            is_long = left * pace > 2 * CLOSER_LOOK * min_time
+            if is_long and windows <= WINDOWS and pace < self._far_slower and disagree(paces):
+                self._extended = True
+                paces += self._windows_until(
+                    settled.seconds, CLOSER_LOOK * min_time, min_time / windows
+                )
+            segments = list(range(1, len(paces) + 1))
         if stream:  # whose workers are gone before its end is known
             self._read_memory()
         self._plan.cut()
         return segments
+
+    def _windows_until(self, began: float, seconds: float, each: float) -> list[float]:
+        """Time windows one after the other, until that long after `began`. Returns their paces."""
+        least, paces = self._settling + _WINDOW_DEPTHS * self._loop.feed.depth, []
+        while (self._since(began) < seconds or self._batches < least) and (
+            pace := self._train_for(each)
+        ):
+            self._mark()
+            paces.append(pace)
+        return paces
 
     def _sample_places(self, min_time: float, count: int, pace: float) -> list[int]:
         """Time a window in the middle of each of `count` equal parts of the epoch's rest.
@@ -167,7 +193,7 @@ class Clock:
             segments.append(len(self._marks) - 2)
         return segments
 
-    def _extended(self, timing: Timing, segments: list[int], epoch_samples: int | None) -> Timing:
+    def _weighted(self, timing: Timing, segments: list[int], epoch_samples: int | None) -> Timing:
         """The timing, with each window weighted to stand for its share of what was left out."""
         marks, weights = timing.marks, timing.weights
         sizes = [marks[n + 1].samples - marks[n].samples for n in segments]
@@ -175,14 +201,15 @@ class Clock:
         paces = tuple(seconds / size for seconds, size in zip(times, sizes, strict=True))
         if epoch_samples is None:
             steady = [float(number in segments) for number in range(len(weights))]
-            return Timing(marks, steady, epoch_share=None, paces=paces)
+            return replace(timing, weights=steady, epoch_share=None, paces=paces)
         ran = marks[-1].samples - marks[0].samples
         left_out = max(epoch_samples - ran, 0)
         start_seconds = timing.total("seconds") - ran * sum(times) / sum(sizes)
         spread_out = segments[0] > 1
         for number, size in zip(segments, sizes, strict=True):
             weights[number] += left_out / (len(sizes) * size if spread_out else sum(sizes))
-        return Timing(marks, weights, ran / (ran + left_out), start_seconds, paces, spread_out)
+        share = ran / (ran + left_out)
+        return Timing(marks, weights, share, start_seconds, paces, spread_out, timing.extended)
 
     def _begin(self, plan: Pass) -> None:
         self._plan, self._batches = plan, 0

@@ -3,17 +3,13 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainsweep.process.tasks import TimeTrial
 from trainsweep.training.group import Group
-from trainsweep.trial.clock import Timing
+from trainsweep.trial.clock import CLOSER_LOOK, TREND, WINDOWS, Timing, disagree
 
-_WINDOWS = 4
-_CLOSER_LOOK = 4  # times as many windows, and as much time
-_UNLIKE_WINDOWS = 1.5  # the slowest against the fastest
-_TREND = 1.2  # the last against the first
 _MOST_ERROR = 0.04
 _UNLIKE_EPOCHS = 1.1
 _MOST_EPOCHS = 5
@@ -59,7 +55,7 @@ def time_epochs(time: Time, task: TimeTrial, group: Group, saving: float) -> Sam
     if task.whole_epochs:
         return later_epochs(timed(0, repeat=False)[1].seconds_per_sample)
     saving = group.gather(saving)[0]
-    timing, agreed = timed(_WINDOWS, repeat=not saving)
+    timing, agreed = timed(WINDOWS, repeat=not saving)
     caches = saving > _LEAST_SAVING_SHARE * agreed.seconds_per_sample
     if caches and agreed.total("seconds") < _LONGEST_CACHING_SECONDS:
         if agreed.paces:  # so some samples have not been read yet
@@ -68,9 +64,11 @@ def time_epochs(time: Time, task: TimeTrial, group: Group, saving: float) -> Sam
     if saving and not agreed.paces and agreed.total("seconds") < task.min_time:
         timing, agreed = timed(0)
     notes = []
-    if agreed.seconds_per_sample < task.far_slower and _disagree(agreed.paces):
-        if agreed.total("seconds") > 2 * _CLOSER_LOOK * task.min_time or not agreed.epoch_share:
-            timing, agreed = timed(_WINDOWS, _CLOSER_LOOK)
+    if agreed.extended or (agreed.seconds_per_sample < task.far_slower and disagree(agreed.paces)):
+        if agreed.extended:
+            doubtful = _is_doubtful(agreed)
+        elif agreed.total("seconds") > 2 * CLOSER_LOOK * task.min_time or not agreed.epoch_share:
+            timing, agreed = timed(WINDOWS, CLOSER_LOOK)
             doubtful = _is_doubtful(agreed)
         else:
             doubtful = True
@@ -86,13 +84,6 @@ def time_epochs(time: Time, task: TimeTrial, group: Group, saving: float) -> Sam
     return Sampled(timing, notes=notes)
 
 
-def _disagree(paces: Sequence[float]) -> bool:
-    if len(paces) < 2:
-        return False
-    steady_trend = len(paces) > 2 and list(paces) in (sorted(paces), sorted(paces, reverse=True))
-    return max(paces) > (_TREND if steady_trend else _UNLIKE_WINDOWS) * min(paces)
-
-
 def _is_doubtful(timing: Timing) -> bool:
     """Whether the windows leave the epoch's mean pace in doubt."""
     if (count := len(paces := timing.paces)) < 2:
@@ -100,5 +91,5 @@ def _is_doubtful(timing: Timing) -> bool:
     # From the steps between neighbours, since windows spread over the epoch do follow a trend.
     variance = statistics.fmean((b - a) ** 2 / 2 for a, b in itertools.pairwise(paces))
     early, late = statistics.fmean(paces[: count // 2]), statistics.fmean(paces[count // 2 :])
-    goes_on = not timing.spread_out and max(early, late) > _TREND * min(early, late)
+    goes_on = not timing.spread_out and max(early, late) > TREND * min(early, late)
     return goes_on or math.sqrt(variance / count) > _MOST_ERROR * statistics.fmean(paces)

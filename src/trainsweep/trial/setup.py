@@ -60,12 +60,17 @@ def loop_for(job: Job) -> Loop:
     return Loop(workload, settings, device, job.seed)
 
 
-def warm_up(loop: Loop, channel: Channel, start: float = 0.0) -> None:
-    """Run short passes, each with the epoch's last batch, until set-up work is over."""
+def warm_up(loop: Loop, channel: Channel, start: float = 0.0, *, brief: bool = False) -> None:
+    """Run short passes, each with the epoch's last batch, until set-up work is over.
+
+    With `brief`, one full update will do where nothing is compiled, searched for or captured. It
+    does not show that the case fits, as the optimizer's state comes only at its end.
+    """
     settings = loop.settings
     slow = settings.compile or settings.cudnn_benchmark
+    first = 1 if brief and not slow and loop.graph is None else 2
     for number in range(_MOST_WARM_UP_PASSES):
-        updates = 2 if number == 0 else WARM_UP_UPDATES
+        updates = WARM_UP_UPDATES if number else first
         channel.progress()
         for batch in loop.batches(Pass(WARM_UP_EPOCH + number, (start + 0.5) % 1, updates)):
             channel.progress(setup=slow)

@@ -46,7 +46,8 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     initial = _checksums(loop.source.workload.model)
     channel.progress(setup=True)
     saving = rereading_saves(loop.source, seed=int(start * 2**32) + number)
-    warm_up(loop, channel, start)
+    # On a CPU an update takes long. On a GPU it does not, and the second one still allocates.
+    warm_up(loop, channel, start, brief=not loop.replicas and loop.group.size == 1)
     compile_seconds = calculate_time_spent()["total_wall_time"] if loop.settings.compile else None
     setup_seconds = time.perf_counter() - began - (compile_seconds or 0)
 
@@ -109,7 +110,7 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     if number == 0 or loop.group.size > 1:
         channel.progress(setup=True)
         readings |= _flops_and_solo_step(loop)
-    if worth_more:
+    if worth_more and task.counts:
         readings |= _counts(loop)
     notes += [*sampled.notes, *loop.notes(), *leak_notes(leaks)]
     return Timed(seconds_per_sample, timing.weights, timing.total("samples"), readings, notes)
