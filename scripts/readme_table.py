@@ -42,7 +42,9 @@ def markdown(table: pd.DataFrame) -> str:
     ]
     for row in table.to_dict("records"):
         rate, low, high = (row[f"samples_per_second{end}"] for end in ("", "_low", "_high"))
-        gain = "~" if row["speedup_low"] <= 1 <= row["speedup_high"] else f"{row['speedup']:.2f}×"
+        gain = f"{row['speedup']:.2f}×"
+        if row["speedup_low"] <= 1 <= row["speedup_high"]:
+            gain = "~" if max(row["speedup_high"], 1 / row["speedup_low"]) <= 1.1 else f"{gain}?"
         kind = "" if row["words"].startswith("baseline") else KINDS[row["changes"]]
         lines.append(f"| {row['words']} | {rate:,.0f} ({low:,.0f}–{high:,.0f}) | {gain} | {kind} |")
     return "\n".join(lines)

@@ -48,7 +48,17 @@ def test_gains_are_kept_apart_by_what_they_change():
 def test_a_gap_within_the_noise_names_no_winner():
     text = text_of(case(around(100, 0.05)), case(around(104, -0.05), {"pin_memory": True}))
     assert "nothing beats the baseline" in text
-    assert "1.04" not in text
+    assert "best case" not in text
+
+
+@pytest.mark.parametrize(
+    ("rate", "spread", "sign"), [(101, 0.01, "~"), (104, 0.05, "1.04×?"), (160, 0.2, "1.60×?")]
+)
+def test_the_same_speed_is_not_written_like_too_few_trials(rate, spread, sign):
+    other = case(around(rate, -spread), {"pin_memory": True})
+    text = text_of(case(around(100, spread)), other)
+    assert f" {sign} " in next(line for line in text.splitlines() if "1  pin_memory" in line)
+    assert ("~" in text) == (sign == "~")
 
 
 def test_two_leaders_within_the_noise_share_the_lead():

@@ -197,3 +197,11 @@ def test_whole_epochs_see_a_pause_that_no_window_does(monkeypatch):
     assert sampled(monkeypatch, loop()).timing.epoch_share < 0.3
     timing = sampled(monkeypatch, loop(), whole_epochs=True).timing
     assert (timing.total("seconds"), timing.epoch_share) == (pytest.approx(39), 1)
+
+
+def test_windows_that_disagree_are_added_to_and_not_thrown_away(monkeypatch):
+    loop = SimulatedLoop(200_000, 0, load=0, step=lambda n: 0.01 + (n == 70), start=0)
+    timing = sampled(monkeypatch, loop).timing
+    assert loop.epochs == [0]
+    assert timing.clocked_seconds == pytest.approx(loop.now)
+    assert 8 < loop.now < 9

@@ -120,7 +120,9 @@ class Runner:
             turn = turn * self.plan.scenario.repeats + number
         scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
         counts = not number or scenario.budget is None  # a gate reads whether they vary
-        task = TimeTrial(number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts)
+        task = TimeTrial(
+            number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts
+        )
         reason = self.plan.obstacle(case)
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
         if edited := edited_files(facts.files):

@@ -113,7 +113,9 @@ class Sweep:
                 if time.monotonic() < deadline or trial.status not in ("ok", "timeout"):
                     progress.finished(self._keep(case, trial))
                 elif why := schedule.out_of_time(case):
-                    self._leave_out(case, why, progress, time.monotonic() - began)
+                    spent = time.monotonic() - began
+                    why += f" A trial was stopped after {spent:.0f} s."
+                    self._leave_out(case, why, progress, spent)
 
     def _leave_out(
         self, case: Case, reason: str, progress: TimedProgress, seconds: float = 0.0
