@@ -48,19 +48,42 @@ def network() -> nn.Module:
     )  # fmt: skip
 
 
-def through_loader(images: Images, batch_size: int, workers: int, pin: bool) -> Epoch:
+def through_loader(
+    images: Images, batch_size: int, workers: int, pin: bool, parts: int = 1
+) -> Epoch:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = network().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     loader = DataLoader(images, batch_size, shuffle=True, num_workers=workers, pin_memory=pin)
 
     def epoch() -> int:
-        for x, y in loader:
-            optimizer.zero_grad()
+        for number, (x, y) in enumerate(loader, start=1):
             x, y = x.to(device, non_blocking=pin), y.to(device, non_blocking=pin)
-            cross_entropy(model(x), y).backward()
-            optimizer.step()
+            loss = cross_entropy(model(x), y)
+            (loss / parts if parts > 1 else loss).backward()
+            if number % parts == 0 or number == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
         return len(images)
+
+    return epoch
+
+
+def in_memory(images: Images, fused: bool, channels_last: bool, bf16: bool = False) -> Epoch:
+    """The tuned path on a CPU: bytes in one tensor, normalised a batch at a time."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    pixels = torch.from_numpy(images.pixels).permute(0, 3, 1, 2).contiguous(memory_format=layout)
+    labels, model = torch.tensor(images.labels), network().to(memory_format=layout)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=fused)
+
+    def epoch() -> int:
+        for index in torch.randperm(len(labels)).split(64):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                loss = cross_entropy(model(pixels[index].div(127.5).sub_(1)), labels[index])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return len(labels)
 
     return epoch
 
@@ -115,6 +138,13 @@ CASES: dict[str, Callable[[Images], Epoch]] = {
     "tutorial": lambda images: through_loader(images, 64, workers=4, pin=False),
     "no-workers": lambda images: through_loader(images, 64, workers=0, pin=False),
     "many-workers": lambda images: through_loader(images, 512, workers=14, pin=True),
+    "two-workers": lambda images: through_loader(images, 64, workers=2, pin=False),
+    "large-batch": lambda images: through_loader(images, 256, workers=0, pin=False),
+    "accumulation": lambda images: through_loader(images, 64, workers=0, pin=False, parts=4),
+    "in-memory": lambda images: in_memory(images, fused=False, channels_last=False),
+    "in-memory-fused": lambda images: in_memory(images, fused=True, channels_last=False),
+    "in-memory-tuned": lambda images: in_memory(images, fused=True, channels_last=True),
+    "in-memory-bf16": lambda images: in_memory(images, fused=True, channels_last=True, bf16=True),
     "tuned": lambda images: tuned(images, 64, bf16=False, compiled=False),
     "tuned-bf16": lambda images: tuned(images, 64, bf16=True, compiled=False),
     "tuned-compiled": lambda images: tuned(images, 64, bf16=True, compiled=True),
