@@ -77,6 +77,14 @@ def time_unfinished() -> None:
     first.record(), second.record(), first.elapsed_time(second)
 
 
+def rnn_after_setting_the_generator() -> None:
+    rnn, x = nn.GRU(2, 2, 2, dropout=0.5).cuda(), ones().view(2, 2)
+    rnn(x)
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state())
+    forbid_waits()
+    rnn(x)
+
+
 def forbid_waits() -> None:
     torch.cuda.set_sync_debug_mode("error")
 
@@ -100,6 +108,7 @@ fails("forked subprocess", fork_after_init=lambda: fork_after(ones))
 fails("forked subprocess", fork_after_asking=lambda: fork_after(torch.cuda.is_available))
 fails("OutOfMemoryError", out_of_memory=lambda: ones(2**28))
 fails("synchronizing", sync_debug_mode=lambda: (forbid_waits(), ones().nonzero()))
+fails("synchronizing", rnn_after_setting_the_generator=rnn_after_setting_the_generator)
 fails("must be completed", unfinished_events=time_unfinished)
 fails("not implemented", no_such_kernel=lambda: ones().long()[None] @ ones().long()[:, None])
 fails("not supported", unsimulated_kernel=lambda: torch.batch_norm_stats(ones().view(2, 2), 0.1))

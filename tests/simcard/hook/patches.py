@@ -13,6 +13,8 @@ from torch import Tensor
 
 _operators = ctypes.CDLL(str(Path(os.environ["SIMCARD_BUILD"], "operators.so")))
 _aten = torch.library.Library("aten", "IMPL")
+_own = torch.library.Library("simcard", "DEF")
+_dropout_states: dict[int, Tensor] = {}
 
 
 def patch_torch() -> None:
@@ -26,8 +28,11 @@ def patch_torch() -> None:
         _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
         _aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
     torch._use_cudnn_rnn_flatten_weight = lambda: False
+    # As in cuDNN's operator, the schema does not say that the state is written.
+    _own.define("rnn_mask(Tensor values, float p, Tensor dropout_state) -> Tensor")
+    _own.impl("rnn_mask", _rnn_mask, "CUDA")
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        setattr(torch._VF, name, functools.partial(_without_cudnn, getattr(torch._VF, name)))
+        setattr(torch._VF, name, functools.partial(_rnn, getattr(torch._VF, name)))
     torch._C._broadcast_coalesced = _broadcast
     torch.cuda.nccl.is_available = lambda tensors: False
     _use_gloo_for_nccl()
@@ -54,6 +59,34 @@ def _batch_norm_backward(values: Tensor, gradient: Tensor, *rest: Any) -> Any:
     *statistics, epsilon, _ = rest
     backward = torch.ops.aten.native_batch_norm_backward
     return backward(gradient, values, *statistics, True, epsilon, [True] * 3)
+
+
+def _rnn(function: Callable[..., Any], values: Tensor, *rest: Any) -> Any:
+    """Dropout between layers draws from a state of its own, as cuDNN's does."""
+    packed = isinstance(rest[3], bool)
+    sizes, (hidden, weights, biases, layers, p, train, *layout) = rest[:packed], rest[packed:]
+    if not (values.is_cuda and train and p and torch.backends.cudnn.enabled):
+        return _without_cudnn(function, values, *rest)
+    card = values.get_device()
+    if _operators.simcard_rnn_needs_seed(card) or card not in _dropout_states:
+        seed = torch.empty((), dtype=torch.long, device=card).random_().item()
+        _dropout_states[card] = torch.full((), float(seed % 1000), device=card)
+    parts = [hidden] if isinstance(hidden, Tensor) else hidden
+    ends, count = [], len(weights) // layers
+    for layer in range(layers):
+        if layer:
+            values = values * torch.ops.simcard.rnn_mask(values.detach(), p, _dropout_states[card])
+        start = [part.chunk(layers)[layer] for part in parts]
+        own = start if parts is hidden else start[0], weights[layer * count :][:count]
+        values, *end = _without_cudnn(function, values, *sizes, *own, biases, 1, 0, train, *layout)
+        ends.append(end)
+    return values, *map(torch.cat, zip(*ends, strict=True))
+
+
+def _rnn_mask(values: Tensor, p: float, dropout_state: Tensor) -> Tensor:
+    places = torch.arange(values.numel(), device=values.device).view(values.shape)
+    noise = ((places + dropout_state.add_(0.37)).sin() * 10_000).frac().abs()
+    return (noise >= p).to(values.dtype) / (1 - p)
 
 
 def _without_cudnn(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -83,6 +83,7 @@ inline thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlo
 
 inline cudaError_t start() {
   if (state.forked) return cudaErrorInitializationError;
+  if (!state.started && !load_uvm()) return cudaErrorUnknown;
   if (!std::exchange(state.started, true)) {
     pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); },
                    [] {
