@@ -29,7 +29,12 @@ from trainsweep.training.columns import (
     stack_columns,
 )
 from trainsweep.training.derived.copies import with_transforms
-from trainsweep.training.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.training.randomness import (
+    default_generator,
+    drawn_from,
+    generator_states,
+    generators_kept,
+)
 from trainsweep.training.reading import fetch
 from trainsweep.training.sampling import epoch_followers
 
@@ -56,11 +61,6 @@ class Feed:
         self._state: Any = None
         self._transform: Callable[[Any], Any] | None = None
         self._clone: Any = None
-        self._generator = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
         self._draws: torch.Tensor | None = None
         if transforms:
             self.dataset, self._transform = derived(loader, device)
@@ -95,11 +95,12 @@ class Feed:
         if self._transform is None:
             return batch
         assert self._draws is not None
-        programs = self._generator.get_state()
-        self._generator.set_state(self._draws)
+        generator = default_generator(self.device)
+        programs = generator.get_state()
+        generator.set_state(self._draws)
         batch = self._transform(batch if self.read else to_device(batch, self.device))
-        self._draws = self._generator.get_state()
-        self._generator.set_state(programs)
+        self._draws = generator.get_state()
+        generator.set_state(programs)
         return batch
 
     def hold(self, collate: Any, keys: Sequence[int], free_bytes: int, cache: Path | None) -> None:

@@ -23,6 +23,7 @@ from trainsweep.training.graph_checks import (
 from trainsweep.training.learner import Learner
 from trainsweep.training.packing import Packing
 from trainsweep.training.preparation import captures_update
+from trainsweep.training.randomness import seed_rnn_dropout
 from trainsweep.training.snapshot import Snapshot
 
 # One to build the optimizer's state, one to compile and tune, and one to look for waits.
@@ -42,6 +43,8 @@ class GraphedLearner:
         self._row: Tensor | None = None
         """The memory of all the inputs, where the feed packs its batches."""
         self._host_inputs: list[tuple[Tensor, int]] = []
+        self._dropout_states: set[torch.UntypedStorage] = set()
+        """Kept alive, since the graphs write to them."""
         self._cuda = capture.CudaCapture(learner.device)
         self._whole = captures_update(learner.settings)
         self._inputs: Any = None
@@ -140,6 +143,7 @@ class GraphedLearner:
                     if _Text.__name__ in str(error):
                         _Text().refuse()
                     raise
+            seed_rnn_dropout(self._learner.workload.model, self._learner.device)
             with host_side_unchanged(self._learner), _explained(), self._cuda.waits_forbidden():
                 return self._eager(update)
 
@@ -161,6 +165,7 @@ class GraphedLearner:
             return loss
 
         with self._cuda.aside():
+            seed_rnn_dropout(learner.workload.model, learner.device)
             check = ReplayCheck(learner, one_update, self._eager)
         endings = {self._whole, self._whole and steps == 1}
         with _explained():
@@ -173,6 +178,7 @@ class GraphedLearner:
 
         check.require_same(replayed)
         self._graphs, self._options = graphs, options_of(learner.optimizer)
+        self._dropout_states = check.dropout_states
         self._host_inputs = [(tensor, tensor._version) for tensor in check.host_inputs]
         self._take_snapshot()
         reload()

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from trainsweep.errors import Unsupported
 from trainsweep.training.batches import tensors
 from trainsweep.training.learner import Learner
-from trainsweep.training.randomness import drawn_from, generator_states
+from trainsweep.training.randomness import default_generator, drawn_from, generator_states
 from trainsweep.training.step_trace import StepTrace
 
 _ON_DEVICE = "Keep it in a tensor on the device and change it in place"
@@ -77,7 +77,7 @@ class ReplayCheck:
         model, optimizer = learner.workload.model, learner.optimizer
         self._weights = [p for group in optimizer.param_groups for p in group["params"]]
         self._state = {key: dict(state) for key, state in optimizer.state.items()}
-        self._generator = torch.cuda.get_rng_state()
+        self._draws = default_generator(learner.device).get_state()
         self._trace = StepTrace()
         buffers = list(model.buffers())
         # Kernels from outside PyTorch change these unseen by the trace.
@@ -88,6 +88,7 @@ class ReplayCheck:
         _require_fixed_work(self._trace)
         self.host_inputs = list(self._trace.host_inputs.values())
         """Tensors on the host whose values a graph turns into constants."""
+        self.dropout_states = self._trace.dropout_states
         self._losses = [one_update(eager).item() for _ in range(_UPDATES)]
         self._expected = [_host_copy(weight) for weight in self._weights]
         self._restore()
@@ -131,7 +132,7 @@ class ReplayCheck:
         # Where loss scaling skipped every update so far, the optimizer had no state yet.
         self._learner.optimizer.state.clear()
         self._learner.optimizer.state.update({k: dict(v) for k, v in self._state.items()})
-        torch.cuda.set_rng_state(self._generator)
+        default_generator(self._learner.device).set_state(self._draws)
 
 
 def require_unchanged(host_inputs: list[tuple[Tensor, int]]) -> None:

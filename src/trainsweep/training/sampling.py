@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from trainsweep.errors import InputError
 from trainsweep.training.order import WARM_UP_EPOCH
+from trainsweep.training.randomness import default_generator
 from trainsweep.training.workload import Workload, length
 
 _ENDLESS_FROM = 100  # times the data set's size, for a sampler that has no length
@@ -99,7 +100,7 @@ class Sampling:
         """Seed the global generators and the sampler's own for the block, then restore them."""
         generators = [torch.default_generator, np.random, random, *_own_generators(self._sampler)]
         if self._device.type == "cuda":
-            generators.append(torch.cuda.default_generators[self._device.index])
+            generators.append(default_generator(self._device))
         seeds = np.random.SeedSequence([self._seed, epoch]).generate_state(len(generators))
         with contextlib.ExitStack() as restore:
             for generator, seed in zip(generators, seeds.tolist(), strict=True):

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-_WRITTEN_WITHOUT_NOTICE = ("running_mean", "running_var")  # batch norm's schemas do not say so
+# The schemas of batch norm and of cuDNN's RNNs do not say so.
+_WRITTEN_WITHOUT_NOTICE = ("running_mean", "running_var", "dropout_state")
 
 
 class StepTrace(TorchDispatchMode):
@@ -27,6 +28,8 @@ class StepTrace(TorchDispatchMode):
         self.changes_host_tensor = self.reads_replaced_tensor = False
         self.host_inputs: dict[int, Tensor] = {}
         """Older tensors on the host that the step reads."""
+        self.dropout_states: set[torch.UntypedStorage] = set()
+        """What cuDNN's RNNs draw from. PyTorch frees it when the generator is next seeded."""
         self._made_in = WeakIdKeyDictionary()
         self._from_the_card = WeakIdKeyDictionary()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
@@ -51,6 +54,7 @@ class StepTrace(TorchDispatchMode):
             if (a.alias_info and a.alias_info.is_write) or a.name in _WRITTEN_WITHOUT_NOTICE
         )
         self.save(written)
+        self.dropout_states |= {t.untyped_storage() for t in _dense([given.get("dropout_state")])}
         inputs = _dense(given.values())
         if func is torch.ops.aten.lift_fresh.default:  # torch.tensor() makes its result unseen
             self._made_in[inputs[0].untyped_storage()] = len(self.updates)
