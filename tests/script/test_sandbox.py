@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import leftovers, spawn, words
+from tests.support.commands import COMMAND, leftovers, on_own_cards, spawn, words
 from trainsweep.process.confinement import NO_OVERLAY_VARIABLE, landlock_version
 
 needs_landlock = pytest.mark.skipif(landlock_version() < 3, reason="needs Landlock 3 or later")
@@ -124,3 +124,30 @@ os.system("echo x > repo/best.pt; touch repo/new beside/new")
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
     assert [(p.name, p.read_text()) for p in (tmp_path / "repo").iterdir()] == [("best.pt", "mine")]
     assert (tmp_path / "beside" / "new").exists()
+
+
+STARTS_CUDA = "import ctypes; print('cuInit gave', ctypes.CDLL('libcuda.so.1').cuInit(0))"
+
+
+@needs_landlock
+@pytest.mark.simulated
+def test_a_script_can_be_the_first_to_use_the_gpu_since_boot(tmp_path):
+    (tmp_path / "train.py").write_text(f"{STARTS_CUDA}; exit(1)")
+    arguments = "run", "--", sys.executable, "train.py"
+    done = spawn(*arguments, cwd=tmp_path, command=on_own_cards(*COMMAND))
+    assert "cuInit gave 0" in words(done.stderr)
+
+
+@needs_landlock
+@pytest.mark.simulated
+def test_a_workload_under_against_can_be_the_first_too(tmp_path):
+    for name in ("repo", "scratch"):
+        (tmp_path / name).mkdir()
+    code = f"""
+import pathlib; from trainsweep.process.confinement import protect_only
+protect_only(pathlib.Path("repo").resolve(), pathlib.Path("scratch").resolve())
+{STARTS_CUDA}
+"""
+    command = on_own_cards(sys.executable)
+    done = spawn("-c", code, cwd=tmp_path, command=command, **{NO_OVERLAY_VARIABLE: "1"})
+    assert done.stdout == "cuInit gave 0\n", done.stderr

@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import os
 import stat
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,6 +17,8 @@ NO_OVERLAY_VARIABLE = "TRAINSWEEP_NO_OVERLAY"
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _WITH_TRUNCATION = 3  # the version of Landlock from which it covers that too
+_START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+_START_CUDA_SECONDS = 120
 
 
 def usual_caches() -> list[Path]:
@@ -54,6 +58,19 @@ def unenforced() -> str | None:
         " folder: that needs Landlock, in Linux 6.2 or later. Python's own writes and torch.save"
         " are still stopped. Back up what the script writes to."
     )
+
+
+def load_gpu_driver(scratch: Path) -> None:
+    """Start CUDA in a throwaway process, once for the run that has this scratch folder.
+
+    Its first start after a boot loads nvidia-uvm and makes the device files, through the setuid
+    nvidia-modprobe. That program gets no rights under Landlock or in a user namespace.
+    """
+    if not (done := scratch / "gpu-driver-loaded").exists():
+        command = [sys.executable, "-I", "-S", "-c", _START_CUDA]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(command, capture_output=True, timeout=_START_CUDA_SECONDS, check=False)
+        done.touch()
 
 
 def allow_only(places: Iterable[Path]) -> None:
@@ -125,6 +142,7 @@ def can_divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()
 
 def protect_only(folder: Path, scratch: Path) -> None:
     """From now on, keep this process from changing one folder. It may write anywhere else."""
+    load_gpu_driver(scratch)
     if can_divert([folder], scratch):
         with contextlib.suppress(OSError):  # with threads, it is refused before it has begun
             divert([folder], scratch)

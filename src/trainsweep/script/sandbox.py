@@ -36,6 +36,7 @@ class Sandbox:
         self._diverted: list[Path] = []
         self._kept: list[Path] = []
         if launch.confined:
+            confinement.load_gpu_driver(scratch)
             self._kept = [Path(place).resolve() for place in launch.allowed]
             # A cache that holds the working folder stays protected.
             self._kept += [
