@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 
-import trainsweep
 from tests.support.commands import CARD_WORKLOAD, COMMAND, on_own_cards, spawn, words
 
 pytestmark = pytest.mark.cuda
@@ -23,12 +22,38 @@ model(torch.ones(4, 8, device=sys.argv[1])).sum().backward()
 for batch in torch.utils.data.DataLoader(Slow(), batch_size=4):
     model(batch.to(sys.argv[1])).sum().backward()
 """
-# Holds a context on the first card while its arguments run.
+# Holds a context on the first GPU, "idle" or "busy", while its other arguments run.
 NEIGHBOUR = """
-import subprocess, sys, torch
-held = torch.ones(1, device="cuda")
-sys.exit(subprocess.call(sys.argv[1:]))
+import subprocess, sys, time, torch
+torch.set_num_threads(1)
+held = torch.ones(400, 400, device="cuda")
+def work(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        held @ held if sys.argv[1] == "busy" else time.sleep(seconds)
+work(0.6)
+child = subprocess.Popen(sys.argv[2:])
+while child.poll() is None:
+    work(0.1)
+sys.exit(child.returncode)
 """
+HAS_A_HELPER = """
+import subprocess, sys, time, torch
+code = "import torch; held = torch.ones(1, device='cuda'); print(flush=True); input()"
+helper = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
+helper.stdout.readline()
+model = torch.nn.Linear(8, 8).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+while True:
+    model(torch.ones(4, 8, device="cuda")).sum().backward()
+    optimizer.step()
+    time.sleep(0.005)
+"""
+
+
+def readings_in(file):
+    (case,) = json.loads(file.read_text())["benchmarks"]
+    return case["extra_info"]
 
 
 def watch(folder, device, command=COMMAND):
@@ -54,18 +79,32 @@ def test_doctor_names_the_variable_that_hides_the_card(tmp_path):
 
 @pytest.mark.simulated
 def test_doctor_tells_a_card_in_use_from_a_free_one(tmp_path):
-    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, *COMMAND, cards=2)
+    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, "busy", *COMMAND, cards=2)
     found = words(spawn("doctor", cwd=tmp_path, command=command).stdout)
     assert found.count("1 other process(es) use") == found.count("None seen on") == 1
 
 
 @pytest.mark.simulated
-def test_a_run_beside_another_process_says_so(tmp_path):
+@pytest.mark.parametrize("kind", ["idle", "busy"])
+def test_another_process_is_named_and_disturbs_only_if_it_works(tmp_path, kind):
     (tmp_path / "s.toml").write_text(f'workload = "{CARD_WORKLOAD}"\nmin_time = 0.05')
-    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, *COMMAND)
+    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, kind, *COMMAND)
     done = spawn("run", "s.toml", "--repeats=1", "--out=r.json", cwd=tmp_path, command=command)
-    assert trainsweep.load(tmp_path / "r.json").other_gpu_processes.tolist() == [1]
-    assert "another process used its GPU" in words(done.stdout)
+    readings = readings_in(tmp_path / "r.json")
+    (name,) = readings["other_gpu_process_names"]
+    assert (readings["other_gpu_processes"], name.startswith("python")) == (1, True)
+    assert (f"another process used its GPU: {name}" in words(done.stdout)) == (kind == "busy")
+    assert ("Other users" in done.stderr) == (kind == "busy")
+
+
+@pytest.mark.simulated
+def test_a_scripts_second_process_is_its_own(tmp_path):
+    (tmp_path / "train.py").write_text(HAS_A_HELPER)
+    (tmp_path / "s.toml").write_text("min_time = 0.05\nrepeats = 1")
+    arguments = "run", "s.toml", "--out=r.json", "--", sys.executable, "train.py"
+    done = spawn(*arguments, cwd=tmp_path, command=on_own_cards(*COMMAND))
+    assert done.returncode == 0, done.stderr
+    assert readings_in(tmp_path / "r.json")["other_gpu_processes"] == 0
 
 
 def test_watch_sees_the_loader_of_a_program_on_the_card(tmp_path):

@@ -19,18 +19,21 @@ class ScriptedGpu:
     """Gives the readings that a test sets, at the time that it sets."""
 
     def __init__(self):
-        self.now = self.joules = self.utilization = self.users = 0
+        self.now = self.joules = self.load = self.users = 0
         self.energy_lost_after = float("inf")
         self.throttling, self.missing = (), {}
 
+    def utilization(self):
+        return self.load
+
     def sample(self):
-        return GpuSample(self.utilization, 5, 70.0, 61, self.throttling)
+        return GpuSample(self.load, 5, 70.0, 61, self.throttling)
 
     def energy_joules(self):
         return None if self.now > self.energy_lost_after else self.joules
 
     def processes(self):
-        return [(1, None)] * self.users
+        return [(pid, None) for pid in range(self.users)]
 
     def sm_activity(self):
         return None
@@ -50,13 +53,13 @@ def record(card, segments, weights, gpu=None):
     """Each segment is a second long, with its utilisation and watts."""
     watching = recorder.Recorder([gpu or card])
     card.users += 1
-    tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now, size=1)
+    tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now, size=1, pids=lambda: {card.users - 1})
     watching.mark(0, tree)
     for number, (utilization, watts) in enumerate(segments, start=1):
         for tick in range(5):
             card.now = number - 1 + 0.1 + 0.2 * tick
             watching.poll(tree)  # NVML lags: this still shows the period before
-            card.utilization = utilization
+            card.load = utilization
         card.now, card.joules = number, card.joules + watts
         watching.mark(number, tree)
     return watching.readings(weights, samples=1000)
@@ -76,6 +79,7 @@ def test_throttling_and_other_users_are_named(card):
     card.throttling, card.users = ("power cap",), 2
     readings = record(card, [(50, 100)], [1])
     assert (readings["throttling"], readings["other_gpu_processes"]) == (["power cap"], 2)
+    assert "GPU" not in str(readings["disturbance"])  # they were idle
 
 
 def test_an_energy_counter_that_fails_midway_leaves_the_other_readings(card):

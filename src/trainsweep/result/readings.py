@@ -99,6 +99,7 @@ READINGS = {
     "check": Reading("text", _first, _first, column=False),
     "disturbed": Reading("yes or no", _largest, _largest, column=False),
     "disturbance": Reading("text", _first, _first, column=False),
+    "other_gpu_process_names": Reading("names", _union, _union, column=False),
     "throttling": Reading("reasons", _union, _union, column=False),
     # The least of each device's times, since a slow device is slow in every trial.
     "solo_step_seconds_each": Reading("s", _least_of_each, _least_of_each, column=False),

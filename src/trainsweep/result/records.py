@@ -69,10 +69,10 @@ class CaseResult:
     @cached_property
     def disturbed(self) -> bool | None:
         """Whether others took enough of its cores or its card to move the figure, if known."""
-        known = self.readings.get("disturbed") if self.workload else None
-        return (
-            True if self.number("other_gpu_processes") else known if type(known) is bool else None
-        )
+        if "disturbed" not in self.readings:  # such a file does not say whether they were idle
+            return True if self.number("other_gpu_processes") else None
+        known = self.readings["disturbed"] if self.workload else None
+        return known if type(known) is bool else None
 
     @property
     def disturbance(self) -> str:

@@ -91,7 +91,7 @@ class Log:
         """What others took between two polls, if that could mislead a verdict."""
         own = self.polls[last].cpu_seconds - self.polls[first].cpu_seconds
         causes = list(disturbance.between(self._loads[first], self._loads[last], own).causes)
-        if any(self.cards[card].processes for card in self._used):
+        if any(self.cards[card].in_use for card in self._used):
             causes.append("another process used its GPU")
         return " and ".join(causes) or None
 

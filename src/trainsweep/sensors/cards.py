@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 UNNAMED = "an NVIDIA card whose name cannot be read"
+BUSY_PERCENT = 10  # of utilisation. A desktop at rest shows a few percent
 _SEVERAL_INSTANCES_FROM = 570  # the first driver under which a process sees more than one
 
 
@@ -19,6 +20,14 @@ class Card:
     instances: tuple["Card", ...] = ()
     mig_ids: tuple[int, int] | None = None
     """Of an instance: the ids of its GPU instance and of its compute instance."""
+    utilization: float | None = None
+    process_names: tuple[str, ...] = ()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether it has processes, and they are not known to be idle."""
+        idle = self.utilization is not None and self.utilization < BUSY_PERCENT
+        return bool(self.processes) and not idle
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,13 @@ def gpu_findings(
     else:
         yield CheckResult("NVML", "Absent, and not needed without a GPU.")
     for card in driver.visible_cards(visible):
-        if card.processes:
-            text = f"{card.processes} other process(es) use {card.name}."
+        names = f": {', '.join(card.process_names)}" if card.process_names else ""
+        if card.in_use:
+            text = f"{card.processes} other process(es) use {card.name}{names}."
             remedy = "Stop them, or pick a card with CUDA_VISIBLE_DEVICES."
             yield CheckResult("Other users", text, remedy)
+        elif card.processes:
+            yield CheckResult("Other users", f"Only idle ones on {card.name}{names}.")
         elif card.processes == 0:
             yield CheckResult("Other users", f"None seen on {card.name}.")
         if card.throttling:

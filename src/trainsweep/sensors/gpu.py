@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from trainsweep.sensors.cards import UNNAMED, Card, Driver
+from trainsweep.sensors.processes import in_host_namespace, label
 
 __all__ = ["Card", "Driver", "Gpu", "GpuSample", "read_driver"]
 
@@ -57,7 +58,10 @@ def _describe(handle: Any) -> Card:
         name = _text(pynvml.nvmlDeviceGetName, handle) or name
     processes = gpu.processes()
     users = None if processes is None else len(processes)
-    return Card(uuid, name, gpu.capability(), users, gpu.sample().throttling)
+    names = tuple(label(pid) if in_host_namespace() else f"pid {pid}" for pid, _ in processes or ())
+    now = gpu.sample()
+    card = Card(uuid, name, gpu.capability(), users, now.throttling)
+    return replace(card, utilization=now.utilization, process_names=names)
 
 
 def _instances(handle: Any, parent: Card) -> Iterator[Card]:
@@ -90,6 +94,7 @@ class Gpu:
     """One GPU, found by UUID: NVML's index is not CUDA's, and ignores CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, uuid: str) -> None:
+        self.uuid = uuid
         self.missing: dict[str, str] = {}
         """For each query that failed, NVML's reason."""
         self._handle: Any = None
@@ -107,11 +112,16 @@ class Gpu:
 
     def sample(self) -> GpuSample:
         return GpuSample(
-            self._ask("utilization", lambda h: float(pynvml.nvmlDeviceGetUtilizationRates(h).gpu)),
+            self.utilization(),
             self._ask("memory", lambda h: int(pynvml.nvmlDeviceGetMemoryInfo(h).used)),
             self._ask("power", lambda h: float(pynvml.nvmlDeviceGetPowerUsage(h) / 1000)),
             self._ask("temperature", _temperature),
             self._ask("throttling", _throttling),
+        )
+
+    def utilization(self) -> float | None:
+        return self._ask(
+            "utilization", lambda h: float(pynvml.nvmlDeviceGetUtilizationRates(h).gpu)
         )
 
     def capability(self) -> tuple[int, int] | None:

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import resource
+from pathlib import Path
 
 import psutil
+
+_HOST_NAMESPACE = 0xEFFFFFFC  # the kernel's fixed inode number for the first PID namespace
 
 
 class ProcessTree:
@@ -21,6 +24,10 @@ class ProcessTree:
     @property
     def size(self) -> int:
         return len(self._members)
+
+    def pids(self) -> set[int]:
+        self._refresh()
+        return set(self._members)
 
     def cpu_seconds(self) -> float:
         """Return the tree's total CPU time. A process that has ended counts through its parent."""
@@ -68,6 +75,22 @@ class ProcessTree:
                 if process.ppid() in self._members:
                     self._members[pid] = process
         self._seen = alive
+
+
+def in_host_namespace() -> bool:
+    """Whether process ids here are the host's, which in a container they seldom are."""
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino == _HOST_NAMESPACE
+    except OSError:
+        return False
+
+
+def label(pid: int) -> str:
+    """A process's id and, where that can be read, its name."""
+    try:
+        return f"{psutil.Process(pid).name()} (pid {pid})"
+    except psutil.Error:
+        return f"pid {pid}"
 
 
 def _own_seconds() -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.sensors import disturbance
+from trainsweep.sensors.neighbours import NeighbourWatch
 from trainsweep.sensors.poller import POLL_SECONDS, Poller, largest
 from trainsweep.sensors.processes import ProcessTree
 
@@ -26,21 +27,30 @@ class _Mark:
 
 
 class Recorder:
-    """Records sensors over a window, which calls to `mark` divide into segments."""
+    """Records sensors over a window, which calls to `mark` divide into segments.
+
+    Make it before the trial starts CUDA, and take its `readings` once the trial has ended.
+    """
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self.poller = Poller(uuids)
-        self._gpus, self.close = self.poller.gpus, self.poller.close
+        self._gpus = self.poller.gpus
         self._marks: list[_Mark] = []
         self._meter = disturbance.HostMeter()
         self._loads: list[tuple[disturbance.Counters, float]] = []
         """The machine's counters, each with the CPU seconds that were ours by then."""
-        # Counted before the trial starts, as a container's process ids cannot tell us from others.
-        self._others = [self._process_count(ours=0)]
+        self._watches = [NeighbourWatch(gpu) for gpu in self._gpus]
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+        self.poller.close()
 
     def poll(self, tree: ProcessTree) -> None:
         self.poller.poll(tree)
         self._note_load(tree)
+        for watch in self._watches:
+            watch.look(tree, timed=False)
 
     def mark(self, number: int, tree: ProcessTree) -> None:
         if number == 0:  # a window that is timed again starts afresh
@@ -50,7 +60,8 @@ class Recorder:
         energy = _total(gpu.energy_joules() for gpu in self._gpus)
         activity = _mean(gpu.sm_activity() for gpu in self._gpus)
         self._marks.append(_Mark(now, own, energy, activity))
-        self._others.append(self._process_count(ours=1))
+        for watch in self._watches:
+            watch.look(tree, timed=True)
 
     def readings(self, weights: Sequence[float], samples: float) -> dict[str, Any]:
         """Return the readings, with each segment weighted by how often an epoch has one like it.
@@ -81,7 +92,6 @@ class Recorder:
             "energy_joules_per_sample": energy / samples if energy else None,
             "gpu_temperature_celsius": largest(gpu.temperature_celsius for gpu in states),
             "throttling": sorted(set().union(*throttling)) if throttling else None,
-            "other_gpu_processes": largest(self._others),
             **self._disturbance(),
             "missing_sensors": {k: v for gpu in self._gpus for k, v in gpu.missing.items()},
             "sensor_cores": (marks[-1].own_cpu_seconds - marks[0].own_cpu_seconds)
@@ -99,11 +109,12 @@ class Recorder:
         found = disturbance.Disturbance()
         if len(loads) > 1:
             found = disturbance.between(loads[0][0], loads[-1][0], loads[-1][1] - loads[0][1])
-        causes = [
-            *found.causes,
-            *(["another process used its GPU"] if largest(self._others) else []),
-        ]
+        others = [each for watch in self._watches if (each := watch.found())]
+        causes = [*found.causes, *dict.fromkeys(each.cause for each in others if each.cause)]
+        names = sorted({name for each in others for name in each.names})
         return {
+            "other_gpu_processes": largest(len(each.names) for each in others),
+            "other_gpu_process_names": names if others else None,
             "other_cpu_cores": found.other_cpu_cores,
             "stolen_cpu_share": found.stolen_cpu_share,
             "throttled_share": found.throttled_share,
@@ -122,10 +133,6 @@ class Recorder:
             ],
             "gpu_utilization": [_mean(gpu.utilization for gpu in poll.gpus) for poll in polls[1:]],
         }
-
-    def _process_count(self, ours: int) -> float | None:
-        found = (gpu.processes() for gpu in self._gpus)
-        return largest(None if each is None else max(len(each) - ours, 0) for each in found)
 
 
 def _energy(weight: float, start: _Mark, end: _Mark) -> float | None:
