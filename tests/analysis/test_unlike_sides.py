@@ -1,6 +1,7 @@
 """Tests and intervals where the sides differ in count or noise, drift together, or stall."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from trainsweep.analysis.gate import Rules, gate
 from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.sequential import next_pair
 from trainsweep.analysis.statistics import speedup
-from trainsweep.report.gate import explanation, gate_document, last_line
+from trainsweep.report.gate import explanation, gate_document, junit, last_line
 
 STEADY = [100, 101, 99, 100.5, 99.5, 100, 100.2, 99.8]
 DRIFT = [1, 1.2, 0.85, 1.1, 0.9, 1.25, 0.8, 1.05]
@@ -92,6 +93,43 @@ def test_a_disturbed_file_makes_the_verdict_unclear(factor, side, files):
     assert (entry["verdict"], entry["disturbed"]) == ("unclear", True)
     assert f"{('baseline', 'candidate')[side]} was disturbed: {CAUSE}" in entry["explanation"]
     assert "disturbed 1 of them" in last_line(found, strict=False)
+    assert found.exit_status(strict=False) == 3
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.parametrize(
+    "new",
+    [
+        case(STEADY, disturbed=True, peak_memory_bytes=9),
+        case(STEADY, timed="steps"),
+        case([100]),
+        case("failed"),
+    ],
+    ids=["disturbed", "timed otherwise", "one trial", "allowed missing"],
+)
+def test_a_gate_that_could_judge_nothing_does_not_pass(new, sequential):
+    old = case(STEADY, peak_memory_bytes=9)
+    rules = Rules(sequential=sequential, allow_missing=["*"])
+    found = gate([result(old)], [result(new)], rules)
+    assert found.exit_status(strict=False) == 3
+    assert last_line(found, strict=False).endswith("No case could be judged.")
+    assert 'failures="1"' in junit(found, strict=False)
+    sound = case(STEADY, {"pin_memory": True})
+    mixed = replace(result(new, sound), partial=False)
+    assert gate([result(old, sound)], [mixed], rules).exit_status(strict=False) == 0
+
+
+@pytest.mark.parametrize(("table", "status"), [({}, 3), ({"operators_threshold": "1%"}, 0)])
+def test_a_count_with_a_threshold_is_judged_on_a_busy_machine(table, status):
+    sides = (result(case(STEADY, disturbed=True, operators_per_step=9)) for _ in range(2))
+    old, new = (replace(side, scenario={"gate": table}) for side in sides)
+    assert gate([old], [new], Rules()).exit_status(strict=False) == status
+
+
+@pytest.mark.parametrize("known", [False, None])
+def test_an_idle_process_on_the_gpu_leaves_the_verdict(known):
+    new = case(scaled(0.5), other_gpu_processes=1, disturbed=known)
+    assert judged(case(STEADY), new).verdict == "regressed"
 
 
 def test_a_shared_card_makes_the_verdict_unclear():

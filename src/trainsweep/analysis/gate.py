@@ -36,7 +36,7 @@ from trainsweep.analysis.verdict import (
     judge,
 )
 from trainsweep.errors import InputError
-from trainsweep.plan.thresholds import matches, read_gate, thresholds_for
+from trainsweep.plan.thresholds import COUNT_THRESHOLDS, matches, read_gate, thresholds_for
 from trainsweep.result.records import CaseResult, Result
 
 FAILING = ("regressed", "missing")
@@ -66,6 +66,8 @@ class CaseVerdict:
     counts: Mapping[str, CountChange] = field(default_factory=dict)
     """Those that changed."""
     causes: Sequence[Cause] = ()
+    tested: bool = False
+    """Whether its time, or a count with a threshold, was put to a test that could have failed."""
 
     @property
     def id(self) -> str:
@@ -88,8 +90,14 @@ class Gate:
     def count(self, *verdicts: str) -> int:
         return sum(finding.verdict in verdicts for finding in self.findings)
 
+    @property
+    def judged_nothing(self) -> bool:
+        return not self.count(*FAILING) and not any(finding.tested for finding in self.findings)
+
     def exit_status(self, *, strict: bool) -> int:
-        return 1 if self.count(*FAILING) else 3 if strict and self.count("unclear") else 0
+        if self.count(*FAILING):
+            return 1
+        return 3 if self.judged_nothing or (strict and self.count("unclear")) else 0
 
 
 def gate(baselines: Sequence[Result], candidates: Sequence[Result], rules: Rules) -> Gate:
@@ -186,7 +194,15 @@ class _Method:
             remarks += self._stalls(evidence.readings["seconds"])
         counts = count_changes(before, after, limits)
         verdict = "regressed" if any(c.fails for c in counts.values()) else _overall(readings)
-        return CaseVerdict(*pair, verdict, readings, evidence.disturbed, remarks, counts)
+        time = readings.get("seconds")
+        tested = time is not None and (time.verdict != "unclear" or time.detectable is not None)
+        tested |= any(
+            key in limits and None not in (before.number(name), after.number(name))
+            for key, name in COUNT_THRESHOLDS.items()
+        )
+        return CaseVerdict(
+            *pair, verdict, readings, evidence.disturbed, remarks, counts, tested=tested
+        )
 
     def _judge(self, name: str, sides: Sides, threshold: float) -> Judgement:
         fewest, most = sorted(map(len, sides))

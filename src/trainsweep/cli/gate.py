@@ -58,7 +58,7 @@ def gate(
     allow_write: AllowWrite = None,
     setup_timeout: SetupTimeout = None,
 ) -> None:
-    """Fail on a regression, and not on noise."""
+    """Fail on a regression, and not on noise. Exit 3 if no case could be judged."""
     from trainsweep.analysis import gate as analysis
     from trainsweep.plan.axes import checked
     from trainsweep.plan.thresholds import percentage

@@ -73,7 +73,8 @@ def last_line(gate: Gate, *, strict: bool) -> str:
     parts = [f"{n} {v}" for v in _ORDER if (n := gate.count(v)) or v in ("regressed", "unclear")]
     disturbed = sum(judged.disturbed for judged in gate.findings)
     cause = f" Other work on the machine disturbed {disturbed} of them." if disturbed else ""
-    return f"{outcome}: {', '.join(parts)}.{cause}"
+    nothing = " No case could be judged." if gate.judged_nothing else ""
+    return f"{outcome}: {', '.join(parts)}.{cause}{nothing}"
 
 
 def explanation(judged: CaseVerdict, unit: str) -> str:
@@ -184,7 +185,9 @@ def _case_entry(judged: CaseVerdict, unit: str) -> dict[str, Any]:
 
 
 def junit(gate: Gate, *, strict: bool) -> str:
-    failing = (*FAILING, *(["unclear"] if strict else []))
+    failing = [*FAILING, *(["unclear"] if strict else [])]
+    if gate.judged_nothing:
+        failing += ["unclear", "allowed missing"]
     passing = ("improved", "unchanged")
     counts = {"tests": len(gate.findings), "failures": gate.count(*failing), "errors": 0}
     counts["skipped"] = len(gate.findings) - gate.count(*failing, *passing)
