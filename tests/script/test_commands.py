@@ -221,6 +221,49 @@ def test_profile_counts_each_line_that_waits_for_the_card(folder):
     assert (found["gpu"], found["phases"]["copy"] > 0) == (torch.cuda.get_device_name(0), True)
 
 
+@pytest.mark.cuda
+def test_profile_runs_the_profiler_last_and_knows_the_scalers_wait(folder):
+    (folder / "train.py").write_text("""
+import time, torch
+model, scaler, attached = torch.nn.Linear(8, 2).cuda(), torch.amp.GradScaler(init_scale=1.0), False
+first, second = torch.optim.AdamW([model.weight]), torch.optim.RMSprop([model.bias])
+while True:
+    scaler.scale(model(torch.ones(4, 8, device="cuda")).mean()).backward()
+    scaler.step(first)
+    scaler.step(second)
+    scaler.update()
+    if attached := attached or torch.autograd._profiler_enabled():
+        model.bias[0].item()
+""")
+    done = spawn("profile", "--format=json", "--", PYTHON, "train.py", cwd=folder)
+    found = json.loads(done.stdout)
+    remedies = {wait["code"]: wait["remedy"][:28] for wait in found["waits"]}
+    assert remedies == {
+        "scaler.step(first)": "build the optimizer with fus",
+        "scaler.step(second)": "use bf16 without a GradScale",
+    }
+    assert [wait["per_step"] for wait in found["waits"]] == [1, 1]
+    assert "aten::addmm" in [row["name"] for row in found["operators"]]
+
+
+@pytest.mark.slow
+def test_profile_has_the_operators_of_a_script_that_ends_while_it_is_timed(folder):
+    ends = "import sys; t = globals().setdefault('t', time.time()); time.time() > t + 3 and exit()"
+    command = PYTHON, "train.py", "--each-epoch", ends
+    done = spawn("profile", "--format=json", "--out=p", "--", *command, cwd=folder, **CPU)
+    assert "0 (Conv2d)" in [row["name"] for row in json.loads(done.stdout)["modules"]]
+    assert json.loads((folder / "p" / "trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.slow
+def test_batches_without_steps_do_not_put_off_the_timeout(folder):
+    (folder / "s.toml").write_text("timeout = 1")
+    idles = "while True: [model(images) for images, _ in train]"
+    command = PYTHON, "train.py", "--each-epoch", idles
+    done = spawn("run", "s.toml", "--", *command, cwd=folder, **CPU)
+    assert "No progress for 1 s after 8 steps" in words(done.stderr)
+
+
 @pytest.mark.slow
 def test_profile_takes_a_workload(folder):
     (folder / "mine.py").write_text("""

@@ -8,6 +8,10 @@ _LARGEST_GAIN = 100.0
 _READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
 WAIT_REMEDY = "keep the value on the card, and read it only every so many steps"
 COPY_REMEDY = "pin_memory with non_blocking=True, or data_on=device"
+_BY_CAUSE = {  # the setting fused_optimizer comes after the optimizer is built, and keeps this wait
+    "scaler": "build the optimizer with fused=True, or use bf16 without a GradScaler",
+    "scaler_cannot_fuse": "use bf16 without a GradScaler, or an optimizer that has fused=True",
+}
 
 
 def most_gain(share: float) -> float:
@@ -15,7 +19,10 @@ def most_gain(share: float) -> float:
     return min(1 / max(1 - share, 1e-9), _LARGEST_GAIN)
 
 
-def remedy_for_wait(code: str) -> str:
+def remedy_for_wait(wait: Mapping[str, Any]) -> str:
+    if wait["cause"]:
+        return _BY_CAUSE[wait["cause"]]
+    code = wait["code"]
     is_copy = re.search(r"\.(to|cuda)\(|device=", code) and not re.search(_READS_BACK, code)
     return COPY_REMEDY if is_copy else WAIT_REMEDY
 
@@ -23,11 +30,11 @@ def remedy_for_wait(code: str) -> str:
 def remedy_for_line(line: Mapping[str, Any], profile: Mapping[str, Any]) -> str:
     """The setting or edit to try, by the line's phase and what runs beneath it."""
     settings, on_card, code = profile["settings"], bool(profile["gpu"]), line["code"]
-    places = {(wait["file"], wait["line"]) for wait in profile["waits"] or ()}
     if re.search(r"\bsleep\(", code):
         return "remove the sleep"
-    if (line["file"], line["line"]) in places:
-        return f"it waits for the card's earlier work: {remedy_for_wait(code)}"
+    for wait in profile["waits"] or ():
+        if (wait["file"], wait["line"]) == (line["file"], line["line"]):
+            return f"it waits for the card's earlier work: {remedy_for_wait(wait)}"
     match line["phase"]:
         case "data":
             return _for_data(line, settings)

@@ -20,6 +20,7 @@ from trainsweep.hook.models import ModelSettings, has_convolutions
 from trainsweep.hook.observer import Model, Observer
 
 _OF_LOADERS = ("batch_size", *WORKER_SETTINGS, *FEED_SETTINGS)
+_MOST_WARM_UPS = 16  # DDP needs 11 before a capture
 _CHANGES = "The script changes its data set between epochs, which kept workers would not see."
 _OWN_FLAG = "If the script has a flag for it, sweep that through {NAME}."
 
@@ -36,6 +37,7 @@ class Applying(Errand):
         )
         self._passes = 1
         self._counts = 0, 0
+        self._warm_ups = 0
         observer.nested = self.models.note_precision
 
     def before_length(self, loader: Any) -> None:
@@ -49,6 +51,17 @@ class Applying(Errand):
 
     def before_update(self, optimizer: Any) -> None:
         self.models.prepare_optimizer(optimizer)
+
+    def is_warm_up(self) -> bool:
+        """A CUDA graph is warmed up on a side stream, often before there is a loader to see."""
+        if self.observer.replays or not torch.cuda.is_initialized():
+            return False
+        self._warm_ups += 1
+        on_side = torch.cuda.current_stream() != torch.cuda.default_stream()
+        return on_side and self._warm_ups <= _MOST_WARM_UPS
+
+    def restart_step(self) -> None:
+        self._counts = self.observer.backwards, self.observer.batches
 
     def after_step(self) -> None:
         seen = self.observer

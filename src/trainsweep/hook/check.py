@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainsweep.errors import Unsupported
 from trainsweep.hook import facts
 from trainsweep.hook.feeding import FEED_SETTINGS, WORKER_SETTINGS, Opener, set_workers
-from trainsweep.hook.link import MOVED_FILE
+from trainsweep.hook.link import MOST_SKIPS, MOVED_FILE
 from trainsweep.hook.loaders import Pass, Record, first_tensor
 from trainsweep.hook.observer import Model, Observer
 from trainsweep.hook.resident import make_feed, sampler_copy
@@ -37,6 +37,8 @@ _CPU = torch.device("cpu")
 
 
 class Check(Trial):
+    compares_steps = True
+
     def __init__(self, observer: Observer) -> None:
         of_data = (*WORKER_SETTINGS, *FEED_SETTINGS)
         settings, self._options = observer.orders.settings, observer.orders.options
@@ -47,6 +49,8 @@ class Check(Trial):
         self._started: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._inputs: list[str] = []
         self._draws = False
+        self._skipped: list[int] = []
+        """The backward passes whose update a GradScaler skipped."""
         without_dropout_calls().__enter__()
 
     def before_pass(self, current: Pass) -> Opener | None:
@@ -72,6 +76,8 @@ class Check(Trial):
         run = model.call or type(module)._wrapped_call_impl
 
         def call(own: Any, /, *arguments: Any, **options: Any) -> Any:
+            if self.observer.captured is not None:  # nothing can be read from the GPU
+                return run(own, *arguments, **options)
             if not self._inputs and torch.is_grad_enabled():
                 self._inputs.append(digest(first_tensor((arguments, options))))
             before = _generators()
@@ -81,9 +87,14 @@ class Check(Trial):
 
         model.call = call
 
+    def after_skip(self) -> None:
+        super().after_skip()
+        self._skipped.append(self.observer.backwards)
+
     def after_step(self) -> None:
         super().after_step()
-        if self.observer.steps == UPDATES:
+        seen = self.observer  # a second optimizer may still be skipped, with its weights unmoved
+        if seen.steps >= UPDATES + (MOST_SKIPS if seen.skips else 0):
             self.finish()
 
     def answer(self) -> dict[str, Any]:
@@ -91,7 +102,12 @@ class Check(Trial):
         if facts.world_size() == 1 or torch.distributed.get_rank() == 0:
             np.save(self.link.folder / MOVED_FILE, torch.cat([torch.zeros(0), *moved]).numpy())
         start = digest([*self._inputs, *(start for _, start in self._started)])
-        found = {"losses": facts.step_losses(self.observer), "start": start, "draws": self._draws}
+        found = {
+            "losses": facts.step_losses(self.observer),
+            "start": start,
+            "draws": self._draws,
+            "skipped": self._skipped,
+        }
         feeding, inside = self.observer.feeding, self.observer.inside
         if not self._sides:
             return found

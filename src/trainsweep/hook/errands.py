@@ -26,6 +26,8 @@ class Errand:
     """Does nothing. The observer calls each method at the moment that its name gives."""
 
     is_trial = False
+    compares_steps = False
+    """Whether it needs each step's loss and outcome, even if that means waiting for the GPU."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer, self.link = observer, observer.link
@@ -44,6 +46,16 @@ class Errand:
 
     def in_validation(self) -> None:
         pass
+
+    def is_warm_up(self) -> bool:
+        """Whether to leave out what would be the first step."""
+        return False
+
+    def after_skip(self) -> None:
+        pass
+
+    def restart_step(self) -> None:
+        """What has run since the last step is no part of the next."""
 
     def after_step(self) -> None:
         pass

@@ -15,6 +15,8 @@ PHASES = ("data", "copy", "forward", "backward", "update", "validation", "checkp
 STEPS_TO_KNOW = 2
 """After this many steps, the hook reports the training's settings."""
 COUNTED_STEP = 3
+MOST_SKIPS = 200
+"""A training has diverged if its GradScaler skips this many updates in a row."""
 MOVED_FILE = "moved.npy"
 """Where a check leaves how far the weights moved."""
 TRACE_FILE = "trace.json"
@@ -57,7 +59,7 @@ class Tick(NamedTuple):
     steps_unfed: int
     """Since the training loader last gave a batch, if it is spent."""
     graphs: int
-    """That torch.compile has made."""
+    """That torch.compile has made, or the program has captured."""
     phases: list[float]
     """Seconds, in the order of `PHASES`."""
 

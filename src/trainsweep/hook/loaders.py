@@ -41,6 +41,8 @@ class Record:
     last: float = 0.0
     workers: set[int] = field(default_factory=set)
     """Their process ids."""
+    begun_at: int | None = None
+    """The step at which its latest pass began."""
 
 
 @dataclass(eq=False)
@@ -56,6 +58,8 @@ class Pass:
     """The tick of its start, until it proves to be training's."""
     delivered: int = 0
     spent: bool = False
+    repeats: bool = False
+    """Whether there has been no step since the loader's last pass began."""
     first_samples: int = 0
     start_seconds: float = 0.0
     """Until its first batch."""

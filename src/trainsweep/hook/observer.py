@@ -1,6 +1,7 @@
 """Finding the training in a program, from its calls into torch.
 
-A step is an update by the first optimizer or, in a program that has none, a backward pass.
+A step is an update by the first optimizer or, in a program that has none, a backward pass. What a
+CUDA graph captures is kept, and counts each time that the graph is replayed.
 """
 
 from __future__ import annotations
@@ -24,10 +25,15 @@ if TYPE_CHECKING:
     from trainsweep.hook.errands import Errand
 
 _LAST_LOSSES = 10
+_SECONDS_BETWEEN_LOSSES = 0.002  # copying one takes a GPU's host some microseconds
+_MOST_CAPTURES = 8  # that count as start-up, since a program may capture anew for each epoch
 _UPDATES_TO_TAKE_OVER = 8  # by another optimizer, with none by the first
 _PASSES_TO_IGNORE_OPTIMIZERS = 256  # backward ones, with no update
 _PAUSE_SECONDS, _PAUSE_STEPS = 0.02, 3
 _TOKEN_TYPES = (torch.int32, torch.int64)
+
+Captured = list[tuple[Callable[..., Any], tuple[Any, ...]]]
+"""The observer's methods that a graph's capture put off, each with its arguments."""
 
 
 @dataclass(eq=False)
@@ -55,6 +61,15 @@ class Observer:
         self.driven = False
         """Whether the program reports its steps itself."""
         self.steps = self.samples = self.rows = self.tokens = self.batches = self.backwards = 0
+        self.updates = self.replays = self.uncounted_steps = 0
+        self.progress = 0
+        """Rises with the steps, and with the finite work between two of them."""
+        self.captured: Captured | None = None
+        """Set while the program captures a CUDA graph."""
+        self.scaled: Any = None
+        """The optimizer, during a GradScaler's `step`."""
+        self.skips: dict[int, int] = {}
+        """For each optimizer whose latest update a GradScaler skipped, how many in a row."""
         self.models: dict[int, Model] = {}
         self.optimizers: list[tuple[weakref.ref[Any], Place | None]] = []
         self.lead: Model | None = None
@@ -62,7 +77,9 @@ class Observer:
         self.feeding: Pass | None = None
         """The latest pass of the first training loader."""
         self.losses: deque[list[torch.Tensor]] = deque([[]], maxlen=_LAST_LOSSES + 1)
-        """Those of each of the last steps, and then of the one that is under way."""
+        """Those of each of the last steps that kept any, and then of the one that is under way."""
+        self._keeps_losses, self._next_losses = True, 0.0
+        self._captures = self._backwards_at_step = self._backwards_at_skip = 0
         self.stepping = 0
         self._pending: list[Pass] = []
         self._pending_rows = self._pending_tokens = 0
@@ -77,6 +94,7 @@ class Observer:
     def begin_pass(self, current: Pass, seconds: float) -> None:
         """A loader has been started, which took these seconds of undecided time."""
         current.pending_seconds = current.start_seconds = seconds
+        current.repeats, current.record.begun_at = current.record.begun_at == self.steps, self.steps
         current.record.wait_seconds += seconds
         current.record.first = current.record.first or self.phases.now - seconds
 
@@ -126,14 +144,24 @@ class Observer:
 
     def begin_forward(self, model: Model, module: Any, inputs: tuple[Any, Any]) -> bool:
         """Note a call of a model. Returns whether it is part of a validation."""
+        has_gradients = torch.is_grad_enabled() and (
+            model.trains or any(p.requires_grad for p in module.parameters())
+        )
+        if self.captured is None:
+            return self._forward(model, has_gradients, module.training, inputs)
+        tensor = first_tensor(inputs)
+        shape = None if tensor is None else torch.empty_like(tensor, device="meta")
+        self.captured.append((Observer._forward, (model, has_gradients, module.training, shape)))
+        return False
+
+    def _forward(self, model: Model, has_gradients: bool, training: bool, inputs: Any) -> bool:
         latest = self._pending[-1] if self._pending else None
         other_data = latest is not None and self.feeding is not None and not latest.record.trains
-        learns = torch.is_grad_enabled() and (module.training or not other_data)
-        if learns and (model.trains or any(p.requires_grad for p in module.parameters())):
+        if has_gradients and (training or not other_data):
             self._note_training(model, inputs)
             return False
         self._evaluated = latest
-        if not (other_data or self.phases.validating or (model.trains and not module.training)):
+        if not (other_data or self.phases.validating or (model.trains and not training)):
             return False  # a teacher, for one
         self.phases.switch(self.phases.current)
         if not self.phases.validating and self.steps:
@@ -142,11 +170,12 @@ class Observer:
             else:
                 self._tick("validation")
         self.phases.go_on_validating()
+        self.progress += latest is not None and not latest.repeats
         self.errand.in_validation()
         self.beat()
         return True
 
-    def _note_training(self, model: Model, inputs: tuple[Any, Any]) -> None:
+    def _note_training(self, model: Model, inputs: Any) -> None:
         model.trains, self._evaluated = True, None
         if self.lead is None or self.lead.module() is None:
             self.lead = model
@@ -166,6 +195,12 @@ class Observer:
 
     def begin_backward(self, loss: Any) -> None:
         """Count what has arrived since the last backward pass as trained on."""
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            loss = None
+        if self.captured is not None:  # each replay writes the loss to this same memory
+            alias = None if loss is None else loss.detach()
+            self.captured.append((Observer.begin_backward, (alias,)))
+            return
         self.thread = threading.get_ident()
         self.phases.validating = False
         pending, began, self._evaluated = self._pending, self._resumed, None
@@ -192,22 +227,80 @@ class Observer:
         self.tokens += self._pending_tokens
         self._pending_rows = self._pending_tokens = 0
         self.backwards += 1
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and len(self.losses[-1]) < 1024:
-            self.losses[-1].append(loss.detach())
+        self.progress += self.backwards - self._backwards_at_step <= _PASSES_TO_IGNORE_OPTIMIZERS
+        if loss is not None and self._keeps_losses and len(self.losses[-1]) < 1024:
+            with torch.no_grad():  # a copy, since a CUDA graph may overwrite or free the loss
+                self.losses[-1].append(loss.clone())
 
     def end_backward(self) -> None:
-        by_hand = not self.optimizers or self.backwards > _PASSES_TO_IGNORE_OPTIMIZERS
-        if self._leader is None and by_hand and not self.driven and not self.stepping:
-            self.end_step()
+        if self.captured is not None:
+            if not self.stepping:
+                self.captured.append((Observer.end_backward, ()))
+            return
+        passes = self.backwards - self._backwards_at_skip
+        by_hand = not self.optimizers or passes > _PASSES_TO_IGNORE_OPTIMIZERS
+        if not self.updates and by_hand and not self.driven and not self.stepping:
+            self._end_step_unless_warm_up()
         else:
             self.beat()
 
-    def end_update(self, optimizer: Any) -> None:
+    def end_update(self, optimizer: int, found_inf: torch.Tensor | None) -> None:
+        """`optimizer` is its id. A fused one is called even to skip, which `found_inf` tells it."""
+        if self.captured is not None:
+            self.captured.append((Observer.end_update, (optimizer, found_inf)))
+            return
+        self.updates += 1
+        if found_inf is not None and self.errand.compares_steps and found_inf.item():
+            self.skip_update(optimizer)
+            return
+        self.skips.pop(optimizer, None)
+        if self._leads(optimizer):
+            self._end_step_unless_warm_up()
+
+    def skip_update(self, optimizer: int) -> None:
+        self.skips[optimizer] = self.skips.get(optimizer, 0) + 1
+        self._backwards_at_skip = self.backwards
+        self.errand.after_skip()
+        if self._leads(optimizer):
+            self._leave_step_out()
+
+    def _leads(self, optimizer: int) -> bool:
+        """Whether its updates are the steps."""
         self._by_others += 1
-        if self._leader in (None, id(optimizer)) or self._by_others > _UPDATES_TO_TAKE_OVER:
-            self._leader, self._by_others = id(optimizer), 0
-            if not self.driven:
-                self.end_step()
+        if self._leader in (None, optimizer) or self._by_others > _UPDATES_TO_TAKE_OVER:
+            self._leader, self._by_others = optimizer, 0
+        return self._leader == optimizer and not self.driven
+
+    def end_capture(self) -> None:
+        calls, self.captured = self.captured, None
+        if calls:
+            self._captures = min(self._captures + 1, _MOST_CAPTURES)
+            if not self.steps:  # the passes so far were its warm-up
+                self._restart_step()
+
+    def replay(self, calls: Captured) -> None:
+        if self.captured is not None:
+            self.captured += calls
+            return
+        self.replays += 1
+        self.phases.switch(self.phases.current)
+        for method, arguments in () if self.driven else calls:
+            method(self, *arguments)
+
+    def _end_step_unless_warm_up(self) -> None:
+        if not self.steps and self.errand.is_warm_up():
+            self._leave_step_out()
+        else:
+            self.end_step()
+
+    def _leave_step_out(self) -> None:
+        self.uncounted_steps += 1
+        self._restart_step()
+        self.beat()
+
+    def _restart_step(self) -> None:
+        self.losses[-1].clear()
+        self.errand.restart_step()
 
     def optimizer_built(self, optimizer: Any) -> None:
         self.optimizers = [known for known in self.optimizers if known[0]() is not None]
@@ -218,8 +311,18 @@ class Observer:
     def end_step(self) -> None:
         self.steps += 1
         self._pass_steps += 1
-        self.losses.append([])
+        self.progress += 1
+        self._backwards_at_step = self.backwards
         now, waited, feeding = self.phases.now, self.phases.seconds[phases.DATA], self.feeding
+        if self._keeps_losses:
+            self.losses.append([])
+            self._next_losses = now + _SECONDS_BETWEEN_LOSSES
+        # The next step is taken to be as long as this one.
+        self._keeps_losses = (
+            2 * now - self._step_end >= self._next_losses
+            or self.steps < _LAST_LOSSES
+            or self.errand.compares_steps
+        )
         own = now - self._step_end - (waited - self._step_wait)
         self._step_end, self._step_wait = now, waited
         usual = self._usual_step or own
@@ -256,7 +359,8 @@ class Observer:
     def stamp(self, kind: str) -> Stamped:
         totals = self.phases.totals()
         counts = self.steps, self.samples, self.rows, self.tokens, self.steps_unfed
-        return self.ticks.stamp(Tick(kind, self.phases.now, *counts, compiled_graphs(), totals))
+        graphs = compiled_graphs() + self._captures
+        return self.ticks.stamp(Tick(kind, self.phases.now, *counts, graphs, totals))
 
     def _tick(self, kind: str) -> None:
         self.ticks.add(self.stamp(kind))
@@ -268,7 +372,7 @@ class Observer:
         now = self.phases.now
         if self.ticks.waiting:
             self.ticks.send(now)
-        if now >= self._next_beat:
+        if now >= self._next_beat and self.captured is None:
             self._next_beat = now + TICK_SECONDS
             self.errand.now_and_then()
 

@@ -29,6 +29,7 @@ class OperatorLook:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_card else [])]
         self._profiler = torch.profiler.profile(activities=activities)
         self._names: dict[int, str] = {}
+        self._replays = observer.replays
 
     def start(self) -> None:
         self._profiler.start()
@@ -45,6 +46,8 @@ class OperatorLook:
         self._profiler.stop()
         if self._trace:
             self._profiler.export_chrome_trace(self._trace)
+        if self._observer.replays > self._replays:  # a graph's kernels belong to no operator
+            return {"operators": [], "modules": []}
         events = [event for event in self._profiler.events() if event.device_type.name == "CPU"]
         operators = [event for event in events if "::" in event.name and _NODE not in event.name]
         by_node = {}

@@ -28,6 +28,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainsweep.hook import phases
 from trainsweep.hook.errands import errand_for
+from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
 from trainsweep.hook.link import Link, Orders
 from trainsweep.hook.loaders import Pass, length, samples_in
@@ -46,6 +47,7 @@ def install(link: Link, orders: Orders) -> Observer:
     def begin() -> None:
         global observer
         observer = Observer(link, orders)
+        never_free(observer)  # a forked child replaces it
         observer.errand = errand_for(observer)
 
     begin()
@@ -55,6 +57,8 @@ def install(link: Link, orders: Orders) -> Observer:
     _patch_modules()
     _patch_backward()
     _patch_optimizers()
+    _patch_scaler()
+    _patch_graphs()
     time_as(phases.CHECKPOINT, torch, "save")
     for name, function in (
         ("safetensors.torch", "save_file"),
@@ -200,11 +204,68 @@ def _patch_optimizers() -> None:
             observer.stepping -= 1
             if not observer.stepping:
                 observer.phases.switch(phases.OTHER)
-                _safely(observer.end_update, optimizer)
+                _safely(observer.end_update, id(optimizer), vars(optimizer).get("found_inf"))
 
     torch.optim.Optimizer.__init__ = built  # type: ignore[assignment,method-assign]
     register_optimizer_step_pre_hook(before_update)
     register_optimizer_step_post_hook(after_update)
+
+
+def _patch_scaler() -> None:
+    kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # before torch 2.3
+    original = kind.step
+
+    @wraps(original)
+    def step(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_outermost() or not scaler.is_enabled():
+            return original(scaler, optimizer, *arguments, **options)
+        seen = observer
+        updates, seen.scaled = seen.updates, optimizer
+        try:
+            result = original(scaler, optimizer, *arguments, **options)
+            # Where steps are backward passes, the optimizer's calls cannot be seen.
+            if seen.updates == updates and (updates or not seen.steps) and seen.captured is None:
+                _safely(note_skip, scaler, optimizer)
+        finally:
+            seen.scaled = None
+        return result
+
+    def note_skip(scaler: Any, optimizer: Any) -> None:
+        if any(scaler._found_inf_per_device(optimizer).values()):
+            # A wrapper's update is seen as that of the optimizer in it, which has the same groups.
+            built = (reference() for reference, _ in observer.optimizers)
+            own = [o for o in built if o is not None and o.param_groups is optimizer.param_groups]
+            observer.skip_update(id(optimizer if optimizer in own or not own else own[0]))
+
+    kind.step = step  # type: ignore[method-assign]
+
+
+def _patch_graphs() -> None:
+    kind: Any = torch.cuda.CUDAGraph
+    begin, end, run = kind.capture_begin, kind.capture_end, kind.replay
+
+    @wraps(begin)
+    def capture_begin(graph: Any, /, *arguments: Any, **options: Any) -> None:
+        begin(graph, *arguments, **options)
+        graph._trainsweep = []
+        if _is_outermost():
+            observer.captured = graph._trainsweep
+
+    @wraps(end)
+    def capture_end(graph: Any) -> None:
+        try:
+            end(graph)
+        finally:
+            if observer.captured is vars(graph).get("_trainsweep", ()):
+                _safely(observer.end_capture)
+
+    @wraps(run)
+    def replay(graph: Any) -> None:
+        run(graph)
+        if (calls := vars(graph).get("_trainsweep")) and _is_outermost():
+            _safely(observer.replay, calls)
+
+    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay
 
 
 def _patch_loaders() -> None:

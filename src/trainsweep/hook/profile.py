@@ -1,4 +1,7 @@
-"""The hook's part in a profile: close looks at a few steps, and then the waits for the card."""
+"""The hook's part in a profile: a look at the lines, the timed steps, and then the operators.
+
+torch.profiler comes last, since it leaves CUPTI attached, which slows every later CUDA call.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,9 @@ class Profile(Trial):
         self._look: OperatorLook | LineLook | None = None
         self._found: dict[str, Any] = {}
         self._since = 0, 0.0
-        self._waits: Counter[Place | None] = Counter()
+        self._is_asked = False
+        self._free_steps: int | None = None
+        self._waits: Counter[tuple[Place | None, str | None]] = Counter()
         self._validating: set[Place | None] = set()
         self._noting = contextlib.ExitStack()
         _note_where_modules_are_built()
@@ -47,15 +52,24 @@ class Profile(Trial):
         seen, look = self.observer, self._look
         steps = seen.steps - self._since[0]
         if seen.steps == STEPS_TO_KNOW:
-            traces = seen.orders.options["trace"] and not int(os.environ.get("RANK") or 0)
-            self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))
+            if compiled_graphs():
+                self._go_on_freely()
+            else:
+                self._begin(LineLook(seen))
         elif look and (steps >= _MOST_STEPS or seen.phases.now - self._since[1] > _MOST_SECONDS):
             self._look = seen.nested = None
             self._found.update(look.stop(steps))
-            if isinstance(look, OperatorLook) and not compiled_graphs():
-                self._begin(LineLook(seen))
+            if isinstance(look, OperatorLook):
+                self.finish()
             else:
                 self._go_on_freely()
+        elif self._is_asked and not look and self._free_steps is None:
+            self._end_free_steps()
+            traces = seen.orders.options["trace"] and not int(os.environ.get("RANK") or 0)
+            self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))
+
+    def asked_to_finish(self) -> None:
+        self._is_asked = True
 
     def _begin(self, look: OperatorLook | LineLook) -> None:
         seen = self.observer
@@ -68,16 +82,29 @@ class Profile(Trial):
         seen = self.observer
         self._since = seen.steps, 0.0
         if seen.ticks.card is not None:
-            self._noting.enter_context(noting_waits(lambda: self._waits.update([users_line()])))
+            self._noting.enter_context(noting_waits(self._note_wait))
         self.link.send("free", steps=seen.steps)
+        self._is_asked = self.link.is_asked_to_finish()
+
+    def _note_wait(self) -> None:
+        seen, cause = self.observer, None
+        if seen.scaled is not None and not seen.stepping:
+            fuses = "fused" in getattr(seen.scaled, "defaults", ())
+            cause = "scaler" if fuses else "scaler_cannot_fuse"
+        self._waits[users_line(), cause] += 1
+
+    def _end_free_steps(self) -> None:
+        self._noting.close()
+        if self._free_steps is None:
+            self._free_steps = self.observer.steps - self._since[0]
 
     def answer(self) -> dict[str, Any]:
         seen = self.observer
-        waits, steps = list(self._waits.items()), max(seen.steps - self._since[0], 1)
+        waits, steps = list(self._waits.items()), self._free_steps or 1
         threads = {thread.ident: thread.name for thread in threading.enumerate()}
         return {
             **self._found,
-            "waits": [[place, count / steps] for place, count in waits],
+            "waits": [[place, count / steps, cause] for (place, cause), count in waits],
             "validating": list(filter(None, self._validating)),
             "thread": threads.get(seen.thread),
             "workers": [
@@ -89,7 +116,7 @@ class Profile(Trial):
         }
 
     def finish(self) -> None:
-        self._noting.close()  # reading the losses waits for the card too
+        self._end_free_steps()  # reading the losses waits for the card too
         super().finish()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainsweep.hook.forks import Event
 from trainsweep.hook.link import Link, Tick
 
 TICK_SECONDS = 0.2
@@ -31,7 +32,7 @@ class Ticks:
     def stamp(self, tick: Tick) -> Stamped:
         if self.card is None or torch.cuda.is_current_stream_capturing():
             return tick, None
-        event = torch.cuda.Event(enable_timing=True)
+        event = Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.card))
         return tick, event
 

@@ -10,7 +10,7 @@ import torch
 
 from trainsweep.hook import facts, phases
 from trainsweep.hook.applying import Applying
-from trainsweep.hook.link import COUNTED_STEP, STEPS_TO_KNOW
+from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW
 from trainsweep.hook.observer import Observer, compiled_graphs
 
 
@@ -21,10 +21,12 @@ class Trial(Applying):
 
     def __init__(self, observer: Observer, wanted: dict[str, Any] | None = None) -> None:
         super().__init__(observer, wanted)
-        self._finished = False
+        self._finished = self._lacks_loader = False
+        self._progress = 0
 
     def settled(self) -> None:
         seen = self.observer
+        self._lacks_loader = seen.feeding is None
         if (device := facts.device_of(seen)).type == "cuda":
             seen.ticks.card = device
         self.link.send_large(
@@ -38,14 +40,30 @@ class Trial(Applying):
         )
 
     def now_and_then(self) -> None:
-        self.link.send("alive", steps=self.observer.steps)
-        if self.observer.steps >= STEPS_TO_KNOW and self.link.is_asked_to_finish():
-            self.finish()
+        seen = self.observer
+        self._send_progress()
+        if self._lacks_loader and seen.feeding:  # its first steps were on a batch of its own
+            self.settled()
+        if seen.steps >= STEPS_TO_KNOW and self.link.is_asked_to_finish():
+            self.asked_to_finish()
+
+    def after_skip(self) -> None:
+        if MOST_SKIPS in self.observer.skips.values():
+            self.link.send("overflow")
 
     def at_exit(self) -> None:
-        self.link.send("alive", steps=self.observer.steps)
+        self._send_progress()
         if self.observer.steps >= STEPS_TO_KNOW:
             self.finish()
+
+    def _send_progress(self) -> None:
+        seen = self.observer
+        if seen.progress != self._progress:
+            self._progress = seen.progress
+            self.link.send("progress", steps=seen.steps + seen.uncounted_steps)
+
+    def asked_to_finish(self) -> None:
+        self.finish()
 
     def finish(self) -> None:
         if not self._finished:
@@ -86,12 +104,17 @@ class Timing(Trial):
 
     def after_step(self) -> None:
         super().after_step()
+        if self.observer.steps <= COUNTED_STEP:
+            self._count_if_due()
+
+    def restart_step(self) -> None:
+        super().restart_step()
+        self._count_if_due()
+
+    def _count_if_due(self) -> None:
         seen = self.observer
-        if seen.steps == COUNTED_STEP:
-            self._counting.close()
-        elif (
-            seen.steps == COUNTED_STEP - 1 and not compiled_graphs()
-        ):  # counting runs it uncompiled
+        self._counting.close()
+        if seen.steps == COUNTED_STEP - 1 and not compiled_graphs():  # counting runs it uncompiled
             with contextlib.suppress(Exception):
                 from trainsweep.training.counts import Counts
 
@@ -104,5 +127,6 @@ class Timing(Trial):
         return clock.validating or clock.current in (phases.UNDECIDED, phases.CHECKPOINT)
 
     def answer(self) -> dict[str, Any]:
-        counted = self._counts_of is not None and self.observer.steps >= COUNTED_STEP
+        seen = self.observer  # what a replay runs cannot be counted
+        counted = self._counts_of is not None and seen.steps >= COUNTED_STEP and not seen.replays
         return {"counts": self._counts_of.readings() if counted else {}}

@@ -57,7 +57,7 @@ def _completed(found: Profiled, root: Path) -> Profiled:
     for line in document["lines"]:
         line |= {"most_gain": most_gain(line["share"]), "remedy": remedy_for_line(line, document)}
     for wait in document["waits"] or ():
-        wait["remedy"] = remedy_for_wait(wait["code"])
+        wait["remedy"] = remedy_for_wait(wait)
     for entry in (*document["lines"], *(document["waits"] or ())):
         if (file := Path(os.path.normpath(entry["file"]))).is_relative_to(root):
             entry["file"] = str(file.relative_to(root))

@@ -53,16 +53,19 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
             (ours, found), (theirs, wanted) = run(steps[0]), run(steps[1])
             if ours["start"] != theirs["start"] or not 0 < len(found.losses) == len(wanted.losses):
                 raise CannotTell("the script starts from other weights or data in each run")
+            if not (found.moved.any() or wanted.moved.any()):
+                raise CannotTell("its first updates move no weight")
+            _require_same_skips(ours, theirs)
+
+            def control(error: float) -> Trained:
+                answer, trained = run(steps[1], error=error)
+                _require_same_skips(answer, theirs)
+                return trained
+
             modes = {str(job.settings["amp"]), str(task.baseline["amp"])}
             precision = precision_of(modes, on_card=ours["on_card"])
             try:
-                require_alike(
-                    found,
-                    wanted,
-                    lambda error: run(steps[1], error=error)[1],
-                    precision,
-                    LAYOUT_OR_DTYPE,
-                )
+                require_alike(found, wanted, control, precision, LAYOUT_OR_DTYPE)
             except Differs:
                 if wanted.is_random:
                     raise CannotTell(
@@ -74,6 +77,12 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
     except CannotTell as doubt:
         doubts.append(str(doubt))
     return Checked(None, " and ".join(doubts)) if doubts else Checked(True)
+
+
+def _require_same_skips(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """Rounding can tip a gradient into overflow, and then the runs learn from other batches."""
+    if ours["skipped"] != theirs["skipped"]:
+        raise CannotTell("its GradScaler skips other steps than in the baseline's run")
 
 
 def _run(

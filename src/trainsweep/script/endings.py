@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Collection, Sequence
 
+from trainsweep.hook.link import MOST_SKIPS
 from trainsweep.process.causes import OUT_OF_MEMORY, known_cause
 
 _LAST_LINES = 4
@@ -69,6 +70,13 @@ def stuck(steps: int, seconds: float, output: str) -> Stopped:
         "timeout",
         f"No progress for {seconds:g} s after {steps} steps. If it is slow and not stuck, raise"
         f" `timeout` in the scenario.{_last_lines(output)}",
+    )
+
+
+def overflowed() -> Stopped:
+    return Stopped(
+        "diverged",
+        f"Its GradScaler skipped {MOST_SKIPS} updates in a row: the gradients are NaN or infinite.",
     )
 
 

@@ -25,18 +25,34 @@ _MOST_LINES, _LEAST_SHARE, _MOST_STACKS = 200, 0.002, 2000
 
 def take_profile(job: Job, launch: Launch, task: TakeProfile, channel: Channel) -> Profiled:
     try:
-        return _profile(job, launch, task, channel, PySpy)
+        found = _profile(job, launch, task, channel, PySpy)
     except CannotSample:
-        return _profile(job, launch, task, channel, OwnSampler)
+        found = _profile(job, launch, task, channel, OwnSampler)
+    if found.document["operators"] is None:  # the script ended before the profiler's turn
+        with _session(job, launch, task, channel, own_sampler=False) as session:
+            tables = _operators(session, session.finish(), task)
+        found.document.update({name: rows or [] for name, rows in tables.items()})
+    return found
+
+
+def _session(
+    job: Job, launch: Launch, task: TakeProfile, channel: Channel, *, own_sampler: bool
+) -> Session:
+    options = {"own_sampler": own_sampler, "trace": bool(task.trace)}
+    return Session(job, launch, Orders("profile", dict(launch.changes), job.seed, options), channel)
+
+
+def _operators(session: Session, answer: dict[str, Any], task: TakeProfile) -> dict[str, Any]:
+    """Save torch.profiler's trace, and return its tables. They are None if it did not run."""
+    if task.trace and (trace := session.link.folder / TRACE_FILE).exists():
+        shutil.copyfile(trace, task.trace)
+    return {name: answer.get(name) for name in ("operators", "modules")}
 
 
 def _profile(
     job: Job, launch: Launch, task: TakeProfile, channel: Channel, kind: type[PySpy | OwnSampler]
 ) -> Profiled:
-    options = {"own_sampler": kind is OwnSampler, "trace": bool(task.trace)}
-    with Session(
-        job, launch, Orders("profile", dict(launch.changes), job.seed, options), channel
-    ) as session:
+    with _session(job, launch, task, channel, own_sampler=kind is OwnSampler) as session:
         sampler, span, began = None, None, 0.0
 
         def chosen(*, ended: bool) -> Span | None:
@@ -86,7 +102,11 @@ def _profile(
             return {"file": session.sandbox.outward(file), "line": place[1], "code": code}
 
         phases, (unit, count) = span.phases(), counted(span, has_loader=bool(facts["loader"]))
-        waits = sorted((wait for wait in answer["waits"] if wait[0]), key=lambda wait: -wait[1])
+        waits = [
+            shown(place) | {"per_step": count, "cause": cause}
+            for place, count, cause in sorted(answer["waits"], key=lambda wait: -wait[1])
+            if place
+        ]
         document = {
             "step_seconds": span.total("seconds") / span.total("steps"),
             "per_second": count * facts["world_size"] / span.total("seconds"),
@@ -97,12 +117,9 @@ def _profile(
             "settings": facts["settings"],
             "phases": {name: seconds / sum(phases.values()) for name, seconds in phases.items()},
             "lines": _lines(costs, shown),
-            "operators": answer.get("operators", []),
-            "modules": answer.get("modules", []),
-            "waits": [shown(at) | {"per_step": n} for at, n in waits] if facts["uuids"] else None,
+            **_operators(session, answer, task),
+            "waits": waits if facts["uuids"] else None,
         }
-        if task.trace and (trace := session.link.folder / TRACE_FILE).exists():
-            shutil.copyfile(trace, task.trace)
         return Profiled(document, _stacks(costs, libraries))
 
 

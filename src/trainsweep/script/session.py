@@ -68,7 +68,7 @@ class Session:
         self.trainers: set[int] = set()
         self.steps = 0
         self.free_from: int | None = None
-        """The step after which a profile's close looks no longer slow it."""
+        """The step after which a profile's look at the lines no longer slows it."""
         self._seen: set[str] = set()
         self.began = self._heard = self._busy = time.monotonic()
         self._activity = 0.0, 0, self.began
@@ -150,7 +150,7 @@ class Session:
 
     def _note(self, event: dict[str, Any]) -> None:
         name, pid = event["event"], event["pid"]
-        if name in ("ticks", "alive") or (name == "training" and name not in self._seen):
+        if name == "progress" or (name == "training" and name not in self._seen):
             self._heard = time.monotonic()
         self._seen.add(name)
         if name in ("ticks", "settled") and event["rank"] == _first_rank():
@@ -166,7 +166,9 @@ class Session:
             self.blocked.append(path)
         elif name == "fault":
             raise Stopped("failed", f"trainsweep's hook failed in this script: {event['reason']}")
-        elif name == "alive":
+        elif name == "overflow":
+            raise endings.overflowed()
+        elif name == "progress":
             self.steps = max(self.steps, event["steps"])
         elif name == "ticks":
             self.trainers.add(pid)

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from trainsweep.against import redirect
 from trainsweep.hook import patches, phases
 from trainsweep.process.failures import explain
@@ -34,11 +32,10 @@ def _train(loop: Loop) -> None:
     for epoch in itertools.count():
         batches = loop.batches(Pass(epoch))
         while (batch := next_batch(batches)) is not _END:
-            loss: torch.Tensor = loop.step(batch)
+            loop.step(batch)
             seen.phases.switch(phases.OTHER)
             if loop.updates > updates:
                 updates, seen.samples = loop.updates, loop.samples
-                seen.losses[-1][:] = [loss.detach()]
                 seen.end_step()
 
 
