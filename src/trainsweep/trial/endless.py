@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch  # noqa: F401 - this starts the hook, which must come before its modules
+
 from trainsweep.against import redirect
 from trainsweep.hook import patches, phases
 from trainsweep.process.failures import explain
