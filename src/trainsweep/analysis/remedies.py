@@ -23,7 +23,7 @@ def remedy_for_wait(wait: Mapping[str, Any]) -> str:
     if wait["cause"]:
         return _BY_CAUSE[wait["cause"]]
     code = wait["code"]
-    is_copy = re.search(r"\.(to|cuda)\(|device=", code) and not re.search(_READS_BACK, code)
+    is_copy = re.search(r"\.(to|cuda|copy_)\(|device=", code) and not re.search(_READS_BACK, code)
     return COPY_REMEDY if is_copy else WAIT_REMEDY
 
 
@@ -61,6 +61,8 @@ def remedy_for_line(line: Mapping[str, Any], profile: Mapping[str, Any]) -> str:
             return "validate less often, or with larger batches"
         case "checkpoint":
             return "save less often, or from a background thread"
+    if ".replay(" in code:
+        return "a cheaper model, or larger batches"
     if re.search(r"\b(print|log\w*|write\w*|add_\w+)\(", code):
         return "log less often"
     return f"do it less often, or on whole tensors{' on the card' if on_card else ''}"
