@@ -31,7 +31,8 @@ def play(
 ) -> list[Trial]:
     """A run's journal, where `measure` gives a trial's seconds for a sample and its duration."""
     trials: dict[str, list[Trial]] = defaultdict(list)
-    schedule, journal = Schedule(cases, {cases[0].workload: cases[0]}, trials, most_trials), []
+    baselines = {case.workload: case for case in reversed(cases)}
+    schedule, journal = Schedule(cases, baselines, trials, most_trials), []
 
     def record(case: Case, **fields: object) -> None:
         journal.append(Trial(case=case.id, number=len(trials[case.id]), **fields))  # type: ignore[arg-type]

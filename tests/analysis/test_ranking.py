@@ -108,3 +108,13 @@ def test_speedup_never_crosses_workloads_or_arguments(tmp_path):
     )
     speedups = trainsweep.load(path).speedup.fillna(-1).tolist()
     assert speedups == pytest.approx([1, 1, 3, -1, 1, -1])
+
+
+def test_every_case_that_a_budget_left_out_is_named_and_so_are_too_few_trials():
+    others = [case("not_run", {"num_workers": n}) for n in range(5, 10)]
+    found = result(
+        case(around(100)), *others, scenario={"repeats": 3, "max_repeats": 9, "budget": 5}
+    )
+    text = " ".join(plain_text(ranked_blocks(found)).split())
+    assert all(f"[num_workers={n}]" in text for n in range(5, 10))
+    assert "left out 5 of 6 cases, and had time for only 3 trials" in text

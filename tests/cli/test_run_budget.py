@@ -71,7 +71,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_case_that_would_overrun_the_budget_is_left_out_by_name(run):
     assert run.table.status.tolist() == ["ok", "not_run", "ok"]
-    assert "[accumulation_steps=2]: left out. The budget had no time" in words(run.done.stdout)
+    assert "[accumulation_steps=2]: left out. A trial was stopped" in words(run.done.stdout)
     assert "partial" not in run.done.stdout
 
 

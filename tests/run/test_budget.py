@@ -104,6 +104,26 @@ def test_fewer_repeats_than_five_are_enough_where_the_scenario_says_so():
     assert (Counter(order), left_out) == ({"baseline": 2, "workers": 2, "tuned": 2}, {})
 
 
+def test_more_workers_are_tried_first_and_data_on_the_device_before_those():
+    own = [Settings(num_workers=n) for n in (0, 1, 4)] + [Settings(data_on="device")]
+    cases = [Case(WorkloadRef("net.py"), settings) for settings in own]
+    journal = play(cases, lambda *_: (1, 1), 100)
+    assert [trial.case for trial in journal[:4]] == [cases[n].id for n in (0, 3, 2, 1)]
+
+
+def test_every_workload_keeps_its_baseline_and_its_best():
+    refs = WorkloadRef("a.py"), WorkloadRef("b.py")
+    cases = [Case(ref, Settings(num_workers=n)) for ref in refs for n in (0, 1, 4)]
+    journal = play(cases, lambda *_: (1, 1), 1)
+    assert [t.case for t in journal if t.status != "ok"] == ["a[num_workers=1]", "b[num_workers=1]"]
+
+
+def test_the_likely_best_cannot_hang_through_the_whole_budget():
+    cases = [CASES[name] for name in ("baseline", "tuned")]
+    trials = {cases[0].id: [ok(2)], cases[1].id: []}
+    assert Schedule(cases, {cases[0].workload: cases[0]}, trials, 10).next_step(200).seconds == 100
+
+
 def ok(wall, **readings):
     return Trial(
         case="", number=0, status="ok", seconds_per_sample=1, wall_seconds=wall, readings=readings

@@ -15,6 +15,7 @@ from trainsweep.analysis.gaps import (
 )
 
 ALPHA = 0.05
+LEAST_TRIALS = 5  # within a budget. At 5% of noise, two show a gain of 1.6 in one run of four
 SAME_WITHIN = 0.1
 """Two speeds count as the same if their ratio's interval reaches no further than this from 1."""
 

@@ -6,6 +6,7 @@ from trainsweep.analysis.diagnosis import advice, diagnose_case
 from trainsweep.analysis.effects import Step, best_row, ladder
 from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import Ranking, Row, changed, ratio_of
+from trainsweep.analysis.statistics import LEAST_TRIALS
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
 from trainsweep.report.names import listed
@@ -38,13 +39,21 @@ def findings(
         None, [_time_to_target(machine, ranking), cost_sentence(ranking, price, places)]
     )
     sentences += remarks(ranking, places).warnings  # after the cases that they concern are named
+    return sentences + shortfall(machine, ranking) + limits(machine, ranking, places)
+
+
+def shortfall(machine: Result, ranking: Ranking) -> list[str]:
+    """What the run's budget did not cover."""
+    scenario = machine.scenario
+    if not scenario.get("budget") or machine.partial:
+        return []
+    parts, fewest = [], min((len(row.case.trials) for row in ranking.rows), default=LEAST_TRIALS)
     if count := sum(row.case.status == "not_run" for row in ranking.unmeasured):
-        remedy = " A larger --budget measures more, and --repeats 5 all."
-        sentences.append(
-            f"Left out, and named below the table: {count} case{'' if count == 1 else 's'}."
-            + (remedy if machine.scenario.get("budget") and not machine.partial else "")
-        )
-    return sentences + limits(machine, ranking, places)
+        parts.append(f"left out {count} of {len(ranking.rows) + len(ranking.unmeasured)} cases")
+    if fewest < LEAST_TRIALS and fewest != (scenario.get("max_repeats") or scenario.get("repeats")):
+        parts.append(f"had time for only {fewest} trials of a case that is shown")
+    remedy = "To give every case five trials, however long that takes, use --repeats 5."
+    return [f"To keep its budget, the run {', and '.join(parts)}. {remedy}"] if parts else []
 
 
 def advised(machine: Result, ranking: Ranking, places: Mapping[str, str]) -> list[str]:

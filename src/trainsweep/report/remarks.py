@@ -15,6 +15,8 @@ from trainsweep.result.records import FAILURES, CaseResult
 
 _MOST_WARNINGS = 6
 _EVERY = "Every measured case"
+_LEFT_OUT = "left out"
+_MOST_LEFT_OUT = 40  # that are named one by one
 
 
 class Remarks(NamedTuple):
@@ -42,10 +44,13 @@ def remarks(ranking: Ranking, names: Mapping[str, str]) -> Remarks:
         for message in dict.fromkeys((*faults, *doubts, *_details(case))):
             concerned[message].append(names.get(case.id, f"[{row.words}]"))
     measured = [names.get(row.case.id, f"[{row.words}]") for row in ranking.numbered]
-    texts = {
-        message: f"{_EVERY if cases == measured and cases[1:] else listed(cases)}: {message}"
-        for message, cases in concerned.items()
-    }
+
+    def named(message: str, cases: list[str]) -> str:
+        if message.startswith(_LEFT_OUT) and len(cases) <= _MOST_LEFT_OUT:
+            return ", ".join(cases)
+        return _EVERY if cases == measured and cases[1:] else listed(cases)
+
+    texts = {message: f"{named(message, cases)}: {message}" for message, cases in concerned.items()}
     first = [message for message in texts if message in grave]
     warnings = [texts.pop(message) for message in first[:_MOST_WARNINGS]]
     if (more := len(first) - _MOST_WARNINGS) > 0:
@@ -97,5 +102,5 @@ def _details(case: CaseResult) -> list[str]:
 
 
 def _outcome(case: CaseResult) -> str:
-    status = "left out" if case.status == "not_run" else case.status.replace("_", " ")
+    status = _LEFT_OUT if case.status == "not_run" else case.status.replace("_", " ")
     return f"{status}. {case.reason or ''}".rstrip()

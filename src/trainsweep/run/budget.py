@@ -12,16 +12,16 @@ from statistics import fmean, median, median_low
 
 from trainsweep.analysis.gaps import sample_of
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed
-from trainsweep.analysis.statistics import times
+from trainsweep.analysis.statistics import LEAST_TRIALS, times
 from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import AXES, to_flat
 from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.result.journal import Trial
 
-LEAST_TRIALS = 5  # at 5% of noise, two trials show a gain of 1.6 times in one run of four
 _FEWEST_FOR_AN_INTERVAL = 2
 _FAR_SLOWER = 8.0  # times the baseline's slowest trial
+_LEAST_PATIENCE = 10  # for the likely best's first trial, in the times of other trials
 _MARGIN = 1.1  # on the time that trials are expected to take
 _BESIDE_TRAINING_SECONDS = 0.4  # of a trial, to fork it and take its readings
 _CLEAR_ERRORS = 4.0  # a gap of this many standard errors is settled
@@ -59,6 +59,7 @@ class Schedule:
         """`trials` has each case's trials by its id, and the caller keeps it up to date."""
         self._cases, self._trials, self._most = cases, trials, most_trials
         self._least = min(LEAST_TRIALS, most_trials)
+        self._workloads = list(baselines)
         by_id = {case.id: case for case in cases}
         self._baseline: dict[str, Case | None] = {}
         self._changes: dict[str, list[str]] = {}
@@ -90,33 +91,46 @@ class Schedule:
         known = self._times(baseline) if baseline and self._changes[case.id] else []
         return _FAR_SLOWER * max(known, default=math.inf)
 
-    def out_of_time(self, case: Case) -> str | None:
-        """Why the case is left out once time has run out for it. None if it has trials enough."""
+    def after_stop(self, case: Case, seconds: float) -> str | None:
+        """Why the case is left out, now that a trial overran. None if it has trials enough."""
         if len(self._times(case)) >= self._least:
             return None
-        return f"The budget had no time for {self._least} trials of it.{self._rough_figure(case)}"
+        cause = (
+            f"A trial was stopped after {seconds:.0f} s to keep the budget: it is slow, or hangs."
+        )
+        return cause + self._rough_figure(case)
 
     def _towards_least(self, order: Sequence[Case], seconds_left: float) -> Step:
         """The next trial of a case that has too few.
 
-        The first two cases are the run's answer. They get two trials whatever the time, and are
-        never left out.
+        Each workload's first two cases are its answer. They get two trials whatever the time.
         """
+        each = ([case for case in order if case.workload == own] for own in self._workloads)
+        chief = {case.id for cases in each for case in cases[:2]}
+        order = sorted(order, key=lambda case: case.id not in chief)
         costs, left_out = self._costs(order), dict[Case, str]()
         for number in range(self._least):
             reserved = 0.0
-            for place, case in enumerate(order):
+            for case in order:
                 count, cost = len(self._trials[case.id]), costs[case.id]
                 needed = 0 if case in left_out else max(self._least - count, 0) * cost
-                if count == number and needed:
-                    if place < 2 and (count < _FEWEST_FOR_AN_INTERVAL or cost <= seconds_left):
+                due = count == number and needed
+                if due and case.id in chief and (count or not self._changes[case.id]):
+                    if count < _FEWEST_FOR_AN_INTERVAL or cost <= seconds_left:
                         return Step(left_out, case)
-                    if place >= 2 and reserved + needed <= seconds_left:
-                        return Step(left_out, case, seconds_left - reserved - (needed - cost))
-                    if place >= 2:
-                        left_out[case], needed = str(self.out_of_time(case)), 0
+                elif due and case.id in chief and (seconds_left > 0 or not self._has_stopped_one()):
+                    return Step(left_out, case, max(seconds_left / 2, _LEAST_PATIENCE * cost))
+                elif due and reserved + needed <= seconds_left:
+                    return Step(left_out, case, seconds_left - reserved - (needed - cost))
+                elif due:
+                    reason = f"The budget had no time for {self._least} trials of it."
+                    left_out[case], needed = reason + self._rough_figure(case), 0
                 reserved += needed
         return Step(left_out)
+
+    def _has_stopped_one(self) -> bool:
+        trials = (trial for case in self._cases for trial in self._trials[case.id])
+        return any(trial.status == "not_run" and trial.wall_seconds for trial in trials)
 
     def _beyond_least(self, order: Sequence[Case], seconds_left: float) -> Step:
         """The next trial of an open case, or of its baseline, which has one in each such pass."""
@@ -159,8 +173,9 @@ class Schedule:
         def promise(case: Case) -> tuple[float, ...]:
             if gain := gains[case.id]:
                 return (0 if gain >= WORTHWHILE_GAIN else 2), -gain
-            # Settings add up, so the case with most is the likely best. Compiling takes long.
-            return 1, case.settings.compile, -len(self._changes[case.id])
+            # Most is gained where no loader runs, and settings add up. Compiling takes long.
+            own, count = case.settings, len(self._changes[case.id])
+            return 1, own.compile, own.data_on != "device", -count, -own.num_workers
 
         def lead(case: Case) -> tuple[float, ...]:
             gain = gains[case.id] or 0

@@ -119,9 +119,9 @@ class CountedProgress(_SweepProgress):
 class TimedProgress(_SweepProgress):
     """For a run with a budget, which ends at a known time or sooner."""
 
-    def __init__(self, end: float) -> None:
+    def __init__(self, end: float, done: int = 0) -> None:
         super().__init__()
-        self._began, self._end = time.monotonic(), end
+        self._began, self._end, self._done = time.monotonic(), end, done
 
     def _state(self) -> tuple[str, str, float]:
         now = time.monotonic()

@@ -10,6 +10,7 @@ from pathlib import Path
 from trainsweep import suite
 from trainsweep.analysis.effects import best_row
 from trainsweep.analysis.ranking import Ranking, changed, rank
+from trainsweep.analysis.reliability import REMEDY
 from trainsweep.plan.axes import ARG_PREFIX, Change
 from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.settings import to_flat
@@ -28,7 +29,10 @@ def recommendation(result: Result, plan: RunPlan) -> list[Block]:
             continue
         row = best_row(ranking) or ranking.baseline
         command = train_command(cases[row.case.id], plan)
-        blocks += [Heading(f"What to use for {ranking.title}"), _verdict(ranking), Code([command])]
+        text = _verdict(ranking)
+        if count := sum(row.case.status == "not_run" for row in ranking.unmeasured):
+            text += f" The run left out {count} other case{'' if count == 1 else 's'}."
+        blocks += [Heading(f"What to use for {ranking.title}"), text, Code([command])]
     return blocks
 
 
@@ -36,11 +40,14 @@ def _verdict(ranking: Ranking) -> str:
     best = best_row(ranking)
     if best is None:
         unclear = ranking.undecided(Change.SPEED) or ranking.undecided(Change.PRECISION)
-        if unclear:
-            return (
-                "The baseline, for now: this run could not tell. Measure again with --repeats 10."
-            )
-        return "The baseline: no case that trains the same was shown to be faster."
+        if not unclear:
+            return "The baseline: no case that trains the same was shown to be faster."
+        row, more = unclear[0], "Measure again with more trials, such as --repeats 10."
+        disturbed = any(other and other.case.disturbed for other in (row, ranking.baseline))
+        return (
+            f"The baseline, for now. {ranking.places[row.case.id]} ({row.words}) may be faster"
+            f" ({numbers.gain(row)}), but this run could not tell. {REMEDY if disturbed else more}"
+        )
     gain = best.speedup
     assert gain is not None
     low, high = (numbers.times(bound or gain.value) for bound in (gain.low, gain.high))

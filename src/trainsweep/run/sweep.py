@@ -100,7 +100,8 @@ class Sweep:
         baselines = {workload: self._plan.baseline(workload) for workload in scenario.workloads}
         most = scenario.max_repeats or scenario.repeats
         schedule = Schedule(self._cases, baselines, self._trials, most)
-        with TimedProgress(end) as progress:
+        done = sum(trial.status == "ok" for trial in self._journal.trials)
+        with TimedProgress(end, done) as progress:
             while True:
                 step = schedule.next_step(end - (began := time.monotonic()))
                 for case, reason in step.left_out.items():
@@ -112,9 +113,7 @@ class Sweep:
                 # Past the deadline, its timing, its check or its retry was cut short.
                 if time.monotonic() < deadline or trial.status not in ("ok", "timeout"):
                     progress.finished(self._keep(case, trial))
-                elif why := schedule.out_of_time(case):
-                    spent = time.monotonic() - began
-                    why += f" A trial was stopped after {spent:.0f} s."
+                elif why := schedule.after_stop(case, spent := time.monotonic() - began):
                     self._leave_out(case, why, progress, spent)
 
     def _leave_out(
