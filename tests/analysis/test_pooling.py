@@ -65,3 +65,10 @@ def test_a_changed_baseline_is_paired_although_a_setting_is_unknown():
 def test_a_case_with_an_unknown_setting_is_not_called_speed_only():
     later = from_another_release(lambda s: s.update(novel=s["num_workers"] == 8))
     assert [row.change for row in rank(later)[0].rows] == [Change.UNRANKED, Change.SPEED]
+
+
+def test_a_copy_of_a_run_from_before_it_was_resumed_is_not_pooled_with_it():
+    whole = result(case([100, 101, 102]), run_id="one")
+    part = result(case([100, 101]), run_id="one", scenario={"repeats": 3})
+    assert part.partial
+    assert [len(column.cases[0].trials) for column in columns([part, whole])] == [3]

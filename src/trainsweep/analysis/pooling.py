@@ -19,7 +19,10 @@ _Group = tuple[dict[Any, Any], list[Result]]
 def distinct_runs(results: Sequence[Result]) -> list[Result]:
     """Drop repeats of a run, so that a file given twice, or copied, counts once."""
     seen: dict[Any, Result] = {}
+    finished = {(r.run_id, r.datetime, r.label) for r in results if r.run_id and not r.partial}
     for result in results:
+        if result.partial and (result.run_id, result.datetime, result.label) in finished:
+            continue  # a copy from before the run was resumed
         trials = tuple((case.id, case.trials) for case in result.cases)
         seen.setdefault((result.datetime, result.label, trials), result)
     return list(seen.values())
