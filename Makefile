@@ -12,7 +12,7 @@ environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
 measure = "$$python" -m trainsweep run $(selection) --repeats 8 $(ARGS)
 
-.PHONY: help install bench test test-slow test-cuda lint plots baseline gate
+.PHONY: help install bench test test-slow test-cuda gpu-check lint plots baseline gate
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
@@ -21,6 +21,7 @@ help:
 	@echo "make test     run the tests"
 	@echo "make test-slow  run the rest: Slurm, several nodes, real scripts, compilation, whole tunings and the wheel"
 	@echo "make test-cuda  run the tests that need a GPU: on the real one, or else on simulated ones"
+	@echo "make gpu-check  check trainsweep on this GPU in ten minutes, into results/gpu-check/ (DATA=path ARGS=parts)"
 	@echo "make lint     run ruff, mypy and the import rules"
 	@echo "make plots    remake the docs' tables and plots from results/reference/"
 	@echo "make install  only set up the environment, and print its Python"
@@ -44,6 +45,12 @@ test-cuda:
 	    echo "There is no GPU, so two are simulated." >&2; \
 	    set -- tests/simcard/simcard --cards 2 "$$@"; \
 	fi && exec "$$@" $(ARGS)
+
+# The time that the set-up takes counts towards the ten minutes.
+gpu-check:
+	@began=$$(date +%s) && $(call environment,--essential) && \
+	PYTHONPATH="$(CURDIR)/scripts:$$PYTHONPATH" \
+	exec "$$python" -m gpu_check --began "$$began" $${DATA:+--data "$$DATA"} $(ARGS)
 
 lint:
 	@$(call environment,dev) && \

@@ -1,17 +1,24 @@
 """Print the path of a Python that has trainsweep's dependencies, and the extras named as arguments.
 
 That is this Python if it has them, so a container or an offline node installs nothing. Otherwise
-it is .venv, built or completed first. Uses the standard library alone.
+it is .venv, built or completed first. With --essential, this Python may lack the `INESSENTIAL`
+packages, unless PIP_FIND_LINKS offers wheels. Uses the standard library alone.
 """
 
+import os
 import re
+import shlex
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+INESSENTIAL = {"py-spy", "landlock", "torchinfo"}
+"""Only `show` needs the last, and trainsweep has a stand-in for each of the others."""
 INSTALLED_EXTRAS = ["tensorboard"]
 """Installed whenever .venv is built, but no reason to build it."""
 
@@ -27,51 +34,86 @@ def installed(name: str) -> tuple[int, ...] | None:
         return None
 
 
-def missing(extras: list[str]) -> list[str]:
+def requirements(extras: list[str]) -> list[str]:
     import tomllib
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    wanted = project["dependencies"]
-    wanted += [line for extra in extras for line in project["optional-dependencies"][extra]]
-    lacking = []
-    for requirement in wanted:
+    wanted: list[str] = project["dependencies"]
+    return wanted + [line for extra in extras for line in project["optional-dependencies"][extra]]
+
+
+def missing(extras: list[str]) -> dict[str, str]:
+    """By name, the requirements that this Python does not meet."""
+    lacking = {}
+    for requirement in requirements(extras):
         name, _, least = requirement.partition(">=")
-        if name == "pytest-benchmark" and (installed("pytest") or ()) < (9, 2):
+        if name == "pytest-benchmark" and (8, 4) <= (installed("pytest") or ()) < (9, 2):
             least = "5.2.3"  # only pytest 9.2 needs the later one
         found = installed(name)
         if found is None or found < version(least):
-            lacking.append(name)
+            lacking[name] = requirement
     return lacking
 
 
-def build_venv(extras: list[str], lacking: list[str]) -> Path:
-    python = VENV / "bin" / "python"
-    check = [str(python), __file__, "--check", *extras]
-    if python.exists() and subprocess.run(check, check=False).returncode == 0:
-        return python
+def missing_in_venv(extras: list[str]) -> list[str]:
+    return subprocess.check_output([PYTHON, __file__, "--list", *extras], text=True).split()
+
+
+def create_venv(lend_packages: bool) -> None:
+    """Make .venv see this checkout, which needs no build backend, and perhaps our packages."""
+    if subprocess.run([sys.executable, "-m", "venv", VENV], stdout=sys.stderr).returncode:
+        sys.exit("error: could not create .venv.")
+    lines = [str(ROOT / "src")]
+    if lend_packages:  # which --system-site-packages does not, if this Python is a venv itself
+        folders = [path for path in sys.path if path.endswith("-packages")]
+        lines += [f"import site; site.addsitedir({folder!a})" for folder in folders]
+    packages = sysconfig.get_path("purelib", "venv", {"base": str(VENV)})
+    Path(packages, "trainsweep.pth").write_text("\n".join(lines) + "\n")
+    command = PYTHON.with_name("trainsweep")
+    command.write_text(f'#!/bin/sh\nexec {shlex.quote(str(PYTHON))} -P -m trainsweep "$@"\n')
+    command.chmod(0o755)
+
+
+def pip_install(wanted: list[str]) -> bool:
+    command = [str(PYTHON), "-m", "pip", "install", "--disable-pip-version-check", *wanted]
+    # Where packets are dropped, each of pip's usual six tries takes 15 s.
+    variables = {"PIP_RETRIES": "2"} | dict(os.environ)
+    return not wanted or not subprocess.run(command, env=variables, stdout=sys.stderr).returncode
+
+
+def build_venv(extras: list[str], lacking: list[str]) -> None:
     print(f"Setting up .venv: this Python lacks {', '.join(lacking)}.", file=sys.stderr)
-    commands = []
-    if not (VENV / "bin" / "pip").exists():
-        # A torch that is already here was chosen for this machine's card, and is gigabytes.
-        keep_torch = not {"torch", "torchvision"} & set(lacking) and sys.prefix == sys.base_prefix
-        shared = ["--system-site-packages"] if keep_torch else []
-        commands.append([sys.executable, "-m", "venv", *shared, str(VENV)])
-    names = ",".join([*INSTALLED_EXTRAS, *extras])
-    commands.append([str(python), "-m", "pip", "install", "-e", f".[{names}]"])
-    for command in commands:
-        if subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=False).returncode:
-            sys.exit(f"error: could not set up .venv. Offline, install {', '.join(lacking)} first.")
-    return python
+    if not (PYTHON.exists() and PYTHON.with_name("pip").exists()):
+        # A torch that is already here was chosen for this machine's GPU, and is gigabytes.
+        create_venv(lend_packages=not {"torch", "torchvision"} & set(lacking))
+    if not pip_install(wanted := missing_in_venv(extras)):
+        sys.exit(
+            f"error: could not set up .venv. Without a network, bring wheels: on a machine like"
+            f" this one, run\n  pip download -d wheels {shlex.join(wanted)}\n"
+            "and then here, run make with PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels."
+        )
+    if not pip_install(optional := missing_in_venv(INSTALLED_EXTRAS)):
+        print(f"Going on without {', '.join(optional)}, which is optional.", file=sys.stderr)
 
 
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this script runs before anything is installed
         sys.exit("error: trainsweep needs Python 3.11 or later. Try: make PYTHON=python3.11")
-    extras = [argument for argument in sys.argv[1:] if argument != "--check"]
+    extras = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
     lacking = missing(extras)
-    if "--check" in sys.argv:
-        sys.exit(bool(lacking))
-    print(build_venv(extras, lacking) if lacking else sys.executable)
+    enough = "--essential" in sys.argv and not os.getenv("PIP_FIND_LINKS")
+    if "--list" in sys.argv:
+        print(*lacking.values())
+    elif not lacking:
+        print(sys.executable)
+    elif enough and set(lacking) <= INESSENTIAL:
+        print(f"Going on without {', '.join(lacking)}.", file=sys.stderr)
+        print(sys.executable)
+    elif PYTHON.exists() and not missing_in_venv(extras):
+        print(PYTHON)
+    else:
+        build_venv(extras, list(lacking))
+        print(PYTHON)
 
 
 if __name__ == "__main__":

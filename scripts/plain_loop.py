@@ -94,7 +94,8 @@ def tuned(images: Images, batch_size: int, bf16: bool, compiled: bool) -> Epoch:
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()
 
-    def epoch() -> int:
+    # A graph holds only addresses: `step` keeps the data, the model and the optimizer alive.
+    def epoch(_alive: object = step) -> int:
         order = torch.randperm(len(y), device="cuda")[: len(y) // batch_size * batch_size]
         marks: deque[torch.cuda.Event] = deque()
         for number, batch in enumerate(order.view(-1, batch_size)):

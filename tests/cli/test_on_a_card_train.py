@@ -60,6 +60,7 @@ def test_train_with_max_says_so_when_nothing_fits(tmp_path):
 
 
 def test_show_counts_the_flops_of_a_model_on_the_card():
+    pytest.importorskip("torchinfo")
     lines = call("show", CARD_WORKLOAD).stdout.splitlines()
     assert lines[-2] == "Parameters: 307, of which 307 are trained"
     # Forward, 2 × (27 × 64 + 64 × 3). The input needs no gradient.
