@@ -46,7 +46,8 @@ test-cuda:
 	    set -- tests/simcard/simcard --cards 2 "$$@"; \
 	fi && exec "$$@" $(ARGS)
 
-# The time that the set-up takes counts towards the ten minutes.
+# The set-up counts towards the ten minutes, so it does not wait for a network.
+gpu-check: export PIP_NO_INDEX = 1
 gpu-check:
 	@began=$$(date +%s) && $(call environment,--essential) && \
 	PYTHONPATH="$(CURDIR)/scripts:$$PYTHONPATH" \

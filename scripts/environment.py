@@ -2,7 +2,7 @@
 
 That is this Python if it has them, so a container or an offline node installs nothing. Otherwise
 it is .venv, built or completed first. With --essential, this Python may lack the `INESSENTIAL`
-packages, unless PIP_FIND_LINKS offers wheels. Uses the standard library alone.
+packages. Uses the standard library alone.
 """
 
 import os
@@ -88,9 +88,9 @@ def build_venv(extras: list[str], lacking: list[str]) -> None:
         create_venv(lend_packages=not {"torch", "torchvision"} & set(lacking))
     if not pip_install(wanted := missing_in_venv(extras)):
         sys.exit(
-            f"error: could not set up .venv. Without a network, bring wheels: on a machine like"
-            f" this one, run\n  pip download -d wheels {shlex.join(wanted)}\n"
-            "and then here, run make with PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels."
+            "error: could not set up .venv. With a network, run `make install`. Without one, bring"
+            f" wheels from a machine like this one:\n  pip download -d wheels {shlex.join(wanted)}"
+            "\nand then here:\n  PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels make install"
         )
     if not pip_install(optional := missing_in_venv(INSTALLED_EXTRAS)):
         print(f"Going on without {', '.join(optional)}, which is optional.", file=sys.stderr)
@@ -101,12 +101,11 @@ def main() -> None:
         sys.exit("error: trainsweep needs Python 3.11 or later. Try: make PYTHON=python3.11")
     extras = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
     lacking = missing(extras)
-    enough = "--essential" in sys.argv and not os.getenv("PIP_FIND_LINKS")
     if "--list" in sys.argv:
         print(*lacking.values())
     elif not lacking:
         print(sys.executable)
-    elif enough and set(lacking) <= INESSENTIAL:
+    elif "--essential" in sys.argv and set(lacking) <= INESSENTIAL:
         print(f"Going on without {', '.join(lacking)}.", file=sys.stderr)
         print(sys.executable)
     elif PYTHON.exists() and not missing_in_venv(extras):

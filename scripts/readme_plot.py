@@ -3,6 +3,7 @@
 import textwrap
 
 from matplotlib.figure import Figure
+
 from readme_table import ROOT, measured
 
 table = measured().sort_values("samples_per_second")

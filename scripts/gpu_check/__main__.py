@@ -9,9 +9,6 @@ from gpu_check.driver import check, new_folder
 from gpu_check.parts import FIRST_CALL, MACHINE, PARTS
 from gpu_check.state import ROOT, SECONDS, State
 
-# A longer set-up is a download of PyTorch, and the check should still have its time after it.
-MOST_SETUP_SECONDS = 60
-
 
 def main() -> int:
     names = [part.name for part in PARTS]
@@ -30,7 +27,6 @@ def main() -> int:
         parser.error(f"--seconds is at least {2 * MACHINE.seconds}, and --from-test at least 1.")
     if options.data and not options.data.expanduser().exists():
         parser.error(f"DATA is {options.data}, which does not exist.")
-    setup = min(time.time() - options.began, MOST_SETUP_SECONDS, options.seconds - MACHINE.seconds)
     try:
         folder = new_folder(options.out)
     except OSError as error:
@@ -41,7 +37,7 @@ def main() -> int:
         from_test=options.from_test,
     )
     chosen = [MACHINE.name, *(options.parts or FIRST_CALL)]
-    return check(state, [MACHINE, *PARTS], chosen, options.seconds, spent=setup)
+    return check(state, [MACHINE, *PARTS], chosen, options.seconds, time.time() - options.began)
 
 
 sys.exit(main())

@@ -33,7 +33,7 @@ def new_folder(folder: Path) -> Path:
 def check(
     state: State, parts: Sequence[Part], chosen: Collection[str], seconds: float, spent: float = 0
 ) -> int:
-    """Run the chosen parts, the first two of them in any case. Returns the exit status."""
+    """Run the chosen parts, the first two however short the budget. Returns the exit status."""
     end = time.monotonic() + seconds - spent
     queue = [part for part in parts if part.name in chosen]
     for part in parts:
@@ -44,7 +44,7 @@ def check(
             for place, part in enumerate(queue):
                 left = end - time.monotonic()
                 kept = _kept_seconds(queue, place, seconds)
-                if kept is None and left < part.seconds:
+                if left < (part.seconds if kept is None else 0):
                     reason = f"it needs {part.seconds} s, and less was left"
                     state.outcomes[part.name] = Outcome("not run", reason)
                     continue

@@ -141,10 +141,10 @@ def search(state: State) -> Outcome | None:
     return None
 
 
-def tests(state: State, selection: tuple[str, ...] = ("tests", "-m", "cuda")) -> Outcome | None:
+def cuda_tests(state: State, selection: tuple[str, ...] = ("-m", "cuda")) -> Outcome | None:
     """The CUDA tests, until the time is up. After one that crashes or hangs, the others go on."""
     file = state.folder / OUTCOMES
-    flags = "-v", "--tb=short", "--no-summary", "--continue-on-collection-errors"
+    flags = "-vv", "--tb=short", "--no-summary", "--continue-on-collection-errors"
     ours = "-p", "gpu_check.pytest_plugin", f"--outcomes={file}", f"--from-test={state.from_test}"
     while True:
         done = attempt(state, "-m", "pytest", *selection, *flags, *ours)
@@ -183,7 +183,7 @@ def _tune(
 
 def _measure(state: State, name: str, *arguments: object, repeats: int = 3) -> list[Row]:
     file = state.folder / f"{name}.json"
-    flags = f"--repeats={1 if state.rehearsal else repeats}", f"--out={file}"
+    flags = f"--repeats={2 if state.rehearsal else repeats}", f"--out={file}"
     device = [] if "--" in arguments else [CUDA]  # a script chooses its own
     python(state, *TRAINSWEEP, "run", *flags, *device, *arguments, cwd=EXAMPLES)
     return measured_rows(file)
@@ -211,6 +211,6 @@ PARTS = [
     Part("resnet18", 200, 400, partial(resnet, "resnet18", 27_000, math.inf)),
     Part("resnet50", 140, 300, partial(resnet, "resnet50", 3_000, 2)),
     Part("search", 190, 240, search),
-    Part("tests", 65, math.inf, tests),  # last, since it has a use for every second that is left
+    Part("tests", 65, math.inf, cuda_tests),  # last: it can use every second that is left
 ]
 FIRST_CALL = ["bench", "plain", "tune", "script", "replay", "sensors", "tests"]

@@ -78,9 +78,10 @@ class Recorder:
         faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._show(report)
         if not report.passed and self._found != "failed":
             self._found = report.outcome
-            self._show(report)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         faulthandler.cancel_dump_traceback_later()

@@ -43,7 +43,12 @@ def norm_and_dropout():
     ids=str,
 )
 def test_replays_train_as_eager_steps_do(device, settings):
-    make = partial(images, middle=norm_and_dropout, optimizer=ADAM, clip_grad_norm=1.0)
+    def make():
+        workload = images(middle=norm_and_dropout, optimizer=ADAM, clip_grad_norm=1.0)
+        # Before a norm, its gradient is rounding alone, which Adam scales up to whole steps.
+        workload.model[0].bias = None
+        return workload
+
     eager, eager_losses = train(
         make(), device, epochs=3, **GRAPH | settings | {"cuda_graph": False}
     )
