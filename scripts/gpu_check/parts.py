@@ -87,21 +87,23 @@ def tune(state: State) -> Outcome | None:
     return _tune(state, "tune", "--", Path(sys.executable).name, *_script(state))
 
 
-def script(state: State) -> None:
+def script(state: State) -> Outcome | None:
     """The example's own stopwatch against trainsweep's rate for it, and its profile."""
     command = "--", Path(sys.executable).name, *_script(state)
-    runs = [python(state, *_script(state), "--epochs=6", cwd=EXAMPLES) for _ in range(2)]
-    rates = [float(r) for run in runs for r in re.findall(r"(\d+) samples/s", run)[1:]]
-    rows = measured_rows(state.folder / "tune" / "result.json")
-    row = next((row for row in rows if row["speedup"] == 1 and row["trials"] > 1), None)
-    row = row or _measure(state, "script", *command, repeats=2)[0]
-    own = harmonic_mean(rates)
-    state.findings["stopwatch"] = share_of(row, own, 1 - MOST_ERROR, 1 + MOST_ERROR)
     printed = python(state, *TRAINSWEEP, "profile", "--format=json", *command, cwd=EXAMPLES)
     profile = json.JSONDecoder().raw_decode(printed, printed.index("{\n"))[0]
     seconds = sum(row["device_seconds_per_step"] or 0 for row in profile["operators"])
     value = f"{1e3 * seconds:.3f} ms a step, in the listed operators" if seconds else "none"
     state.findings["profile"] = Finding(value, seconds > 0)
+    rows = measured_rows(state.folder / "tune" / "result.json")
+    row = next((row for row in rows if row["speedup"] == 1 and row["trials"] > 1), None)
+    if row is None and seconds_left(state) < 55:  # five starts of the script
+        return Outcome("incomplete", "`tune` gave no rate, and no time was left to measure one")
+    row = row or _measure(state, "script", *command, repeats=2)[0]
+    runs = [python(state, *_script(state), "--epochs=6", cwd=EXAMPLES) for _ in range(2)]
+    own = harmonic_mean(float(r) for run in runs for r in re.findall(r"(\d+) samples/s", run)[1:])
+    state.findings["stopwatch"] = share_of(row, own, 1 - MOST_ERROR, 1 + MOST_ERROR)
+    return None
 
 
 def replay(state: State) -> None:
@@ -133,12 +135,13 @@ def resnet(name: str, least: float, most_cores: float, state: State) -> None:
 def search(state: State) -> Outcome | None:
     """`tune small_cnn` against the plain loop, as `check_tuning.py gpu` begins."""
     yardstick = _plain_rate(state, "tuned")
-    if outcome := _tune(state, "search", "small_cnn", CUDA, most=120, kept=35):
+    outcome = _tune(state, "search", "small_cnn", CUDA, most=120, kept=35)
+    if outcome.status != "passed":
         return outcome
     row = _measure(state, "search", state.folder / "search" / "best.toml")[0]
     found = share_of(row, yardstick, 0.95)
     state.findings["search"] = replace(found, value=f"For `small_cnn` alone, {found.value}")
-    return None
+    return outcome
 
 
 def cuda_tests(state: State, selection: tuple[str, ...] = ("-m", "cuda")) -> Outcome | None:
@@ -172,13 +175,14 @@ def _script(state: State) -> list[str]:
 
 def _tune(
     state: State, name: str, *arguments: str, most: int = 300, kept: float = 0
-) -> Outcome | None:
+) -> Outcome:
     budget, folder = min(_budget(state, kept), most), state.folder / name
     flags = f"--budget={budget}", f"--out={folder}"
-    python(state, *TRAINSWEEP, "tune", *flags, *arguments, cwd=EXAMPLES)
-    if (folder / "best.toml").exists():
-        return None
-    return Outcome("incomplete", f"{budget} s were too few for a search")
+    printed = python(state, *TRAINSWEEP, "tune", *flags, *arguments, cwd=EXAMPLES)
+    if not (folder / "best.toml").exists():
+        return Outcome("incomplete", f"{budget} s were too few for a search. Name this part alone")
+    gain = re.search(r"^Full gain: .*", printed, re.M)
+    return Outcome("passed", (gain[0] if gain else "no gain was confirmed") if state.gpu else "")
 
 
 def _measure(state: State, name: str, *arguments: object, repeats: int = 3) -> list[Row]:
@@ -202,9 +206,9 @@ def _plain_rate(state: State, case: str, *flags: str) -> float:
 
 MACHINE = Part("machine", 30, 90, machine)
 PARTS = [
-    Part("bench", 170, MOST_SECONDS + 20, bench),
+    Part("bench", 160, MOST_SECONDS + 20, bench),
     Part("plain", 45, 120, plain),
-    Part("tune", 150, 320, tune),
+    Part("tune", 160, 320, tune),
     Part("script", 50, 120, script),
     Part("replay", 20, 120, replay),
     Part("sensors", 50, 150, sensors),
