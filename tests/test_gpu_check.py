@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import check_clock
 import environment
 from gpu_check import commands, parts
 from gpu_check.commands import Done, python
@@ -139,6 +140,14 @@ def test_a_verdict_needs_sound_trials_or_the_checks_own_line():
     assert printed_verdicts(done, ["a / b", "c"]).met is False
     with pytest.raises(Failed):
         printed_verdicts(done, ["d"])
+
+
+@pytest.mark.parametrize(("least", "met"), [(0.995, True), (0.93, None)])
+def test_noisy_pairs_do_not_decide_the_sensors_cost(state, monkeypatch, capsys, least, met):
+    check_clock.verdict("throughput with sensors / without", [least, 1, 1.01], 0.99, 9)
+    monkeypatch.setattr(parts, "attempt", lambda *_: Done(0, capsys.readouterr().out))
+    parts.sensors(state)
+    assert state.findings["sensors"].met is met
 
 
 def test_tests_go_on_after_a_crash_and_those_not_reached_are_named(state, tmp_path, monkeypatch):

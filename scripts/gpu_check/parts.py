@@ -115,6 +115,9 @@ def sensors(state: State) -> None:
     pairs = 5 if seconds_left(state) > 90 and not state.rehearsal else 3
     done = attempt(state, "scripts/check_clock.py", f"--pairs={pairs}", "sensors")
     found = printed_verdicts(done, ["throughput with sensors / without"])
+    least, most = map(float, re.findall(r"[\d.]+", found.value)[1:])
+    if least < 0.99 <= most:
+        found = replace(found, met=None, why="the pairs lie on both sides of 0.99")
     state.findings["sensors"] = replace(found, value=f"{found.value}, over {pairs} pairs")
 
 
@@ -173,9 +176,7 @@ def _script(state: State) -> list[str]:
     return ["stopwatch.py", *(["--samples=640"] if state.rehearsal else [])]
 
 
-def _tune(
-    state: State, name: str, *arguments: str, most: int = 300, kept: float = 0
-) -> Outcome:
+def _tune(state: State, name: str, *arguments: str, most: int = 300, kept: float = 0) -> Outcome:
     budget, folder = min(_budget(state, kept), most), state.folder / name
     flags = f"--budget={budget}", f"--out={folder}"
     printed = python(state, *TRAINSWEEP, "tune", *flags, *arguments, cwd=EXAMPLES)
