@@ -48,8 +48,9 @@ def plain_rate(name: str, samples: int) -> float:
 
 
 def plain(file: Path, rounds: int, samples: int, bf16: bool) -> bool:
-    import plain_loop  # noqa: F401 - once, for all the forks
     import torch._dynamo  # noqa: F401 - or the first optimizer of each would
+
+    import plain_loop  # noqa: F401 - once, for all the forks
 
     twins = {case: name for case, name in TWINS.items() if bf16 or "bf16" not in name}
     rates, ratios = defaultdict(list), defaultdict(list)
