@@ -38,7 +38,8 @@ def requirements(extras: list[str]) -> list[str]:
     import tomllib
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    wanted: list[str] = project["dependencies"]
+    lines = (line.partition(";") for line in project["dependencies"])
+    wanted = [line for line, _, linux_only in lines if not linux_only or sys.platform == "linux"]
     return wanted + [line for extra in extras for line in project["optional-dependencies"][extra]]
 
 

@@ -31,6 +31,8 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_one_package_and_no_pytest_plugin(wheel):
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"trainsweep"}
+        assert "trainsweep/py.typed" in archive.namelist()
+        assert any(name.endswith("licenses/LICENSE") for name in archive.namelist())
         entry_points = next(
             name for name in archive.namelist() if name.endswith("entry_points.txt")
         )
