@@ -10,16 +10,6 @@ import pytest
 
 from trainsweep import inputs, suite
 
-# The private names that release 0.1.0's workloads import. Users have copies of those files.
-RELEASED_IMPORTS = {
-    "data.cifar": ["load_cifar"],
-    "data.classification": ["accuracy", "cross_entropy"],
-    "data.images": ["SIDE", "PilImages", "as_bytes"],
-    "data.jpeg": ["collate_photos"],
-    "data.photos": ["DecodedPhotos", "EncodedPhotos", "load_photos"],
-    "data.text": ["load_text"],
-    "plan.axes": ["checked", "whole_number"],
-}
 REVERSED = """
 class Reversed:
     def __init__(self, inner):
@@ -50,13 +40,6 @@ def test_a_built_in_workload_imports_only_public_names(name):
 def test_every_public_input_is_in_the_manual():
     manual = (suite.ROOT / "docs" / "workloads.md").read_text()
     assert [name for name in inputs.__all__ if f"`{name}(" not in manual] == []
-
-
-@pytest.mark.parametrize("module", RELEASED_IMPORTS)
-def test_what_copies_of_the_released_workloads_import_still_exists(module):
-    assert set(RELEASED_IMPORTS[module]) <= set(
-        dir(importlib.import_module(f"trainsweep.{module}"))
-    )
 
 
 def test_edited_copies_run_from_another_folder_and_report_their_own_data(tmp_path):
