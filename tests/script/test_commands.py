@@ -199,7 +199,7 @@ def test_profile_names_a_line_in_a_worker(folder, sampler):
     assert sum(found["phases"].values()) == pytest.approx(1)
     assert "aten::convolution_backward" in [row["name"] for row in found["operators"]]
     assert "0 (Conv2d)" in [row["name"] for row in found["modules"]]
-    assert found["sampler"] in (sampler, "a thread in each process")
+    assert found["sampler"] == sampler
     assert "in a worker" in (folder / "p" / "index.html").read_text()
     assert json.loads((folder / "p" / "trace.json").read_text())["traceEvents"]
 
