@@ -55,8 +55,8 @@ def unenforced() -> str | None:
     what = "from emptying a file" if version else "from writing"
     return (
         f"This system cannot keep a trial's C code or shell commands {what} outside the working"
-        " folder: that needs Landlock, in Linux 6.2 or later. Python's own writes and torch.save"
-        " are still stopped. Back up what the script writes to."
+        " folder: that needs Linux 6.2 or later with Landlock, and the landlock package. Python's"
+        " own writes and torch.save are still stopped. Back up what the script writes to."
     )
 
 
