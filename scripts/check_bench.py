@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -52,6 +53,7 @@ def plain(file: Path, rounds: int, samples: int, bf16: bool) -> bool:
 
     import plain_loop  # noqa: F401 - once, for all the forks
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     twins = {case: name for case, name in TWINS.items() if bf16 or "bf16" not in name}
     rates, ratios = defaultdict(list), defaultdict(list)
     with Runner(Request(scenario="cpu", device="cpu")) as runner:
