@@ -96,7 +96,7 @@ def main() -> None:
     plain = partial(plain_epoch, torch.cuda.CUDAGraph(), torch.arange(BATCH, device="cuda"))
     times = [[seconds(run) for run in (plain, through_trainer, while_timing)] for _ in range(15)]
     print(f"The plain loop's step takes {1e6 * median(row[0] for row in times):.1f} µs.")
-    # Gathering a block of batches adds a few operators to one step in many, hence the rounding.
+    # Gathering a block of batches adds a few operators to one step in many, hence the 0.1.
     checks = [
         ("operators through Trainer", operators(through_trainer), 2.1),
         ("operators while timing", operators(while_timing), 1.1),
@@ -105,7 +105,7 @@ def main() -> None:
         ("host time while timing / plain loop", median(c / a for a, _, c in times), 4),
     ]
     for name, value, most in checks:
-        print(f"{name}: {value:.2f}; at most {most:.0f}: {'met' if value <= most else 'MISSED'}")
+        print(f"{name}: {value:.2f}; at most {most:g}: {'met' if value <= most else 'MISSED'}")
     sys.exit(any(value > most for _, value, most in checks))
 
 

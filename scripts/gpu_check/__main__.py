@@ -12,7 +12,7 @@ from gpu_check.state import ROOT, SECONDS, State
 
 def main() -> int:
     names = [part.name for part in PARTS]
-    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", help=f"of {', '.join(names)}; by default {', '.join(FIRST_CALL)}")
     add("--seconds", type=int, default=SECONDS, help="for all of it; by default %(default)s")
@@ -21,7 +21,7 @@ def main() -> int:
     add("--out", type=Path, default=ROOT / "results" / "gpu-check", help="the folder")
     add("--began", type=float, default=time.time(), help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
-    for name in set(options.parts) - set(names):
+    for name in set(options.parts) - {*names, MACHINE.name}:
         parser.error(f'there is no part "{name}". The parts are: {", ".join(names)}.')
     if options.seconds < 2 * MACHINE.seconds or options.from_test < 1:
         parser.error(f"--seconds is at least {2 * MACHINE.seconds}, and --from-test at least 1.")

@@ -23,6 +23,7 @@ from gpu_check.state import ROOT, Failed, State
 from trainsweep.result.privacy import scrub
 
 GRACE_SECONDS = 3.0  # for a command to save its work, between SIGTERM and SIGKILL
+OUT_OF_TIME = "its time ran out"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,7 +35,7 @@ class Done:
 
     def failure(self) -> Failed:
         if self.status is None:
-            return Failed("its time ran out")
+            return Failed(OUT_OF_TIME)
         last = (self.output.strip().splitlines() or ["no output"])[-1]
         return Failed(f"exit status {self.status}: {redact(last)[:200]}")
 

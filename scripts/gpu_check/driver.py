@@ -9,9 +9,10 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from gpu_check.commands import log, redact
+from gpu_check.commands import OUT_OF_TIME, log, redact
 from gpu_check.state import Failed, Outcome, Part, State
 from gpu_check.summary import SUMMARY, save_summary
+from trainsweep.sensors.disturbance import load_now
 from trainsweep.signals import exit_status, sigterm_interrupts
 
 
@@ -37,7 +38,7 @@ def check(
     end = time.monotonic() + seconds - spent
     queue = [part for part in parts if part.name in chosen]
     for part in parts:
-        reason = "the check ended before it" if part in queue else "it needs a call of its own"
+        reason = "the check did not reach it" if part in queue else "it is not part of this call"
         state.outcomes[part.name] = Outcome("not run", reason)
     try:
         with sigterm_interrupts():
@@ -77,10 +78,16 @@ def _run(state: State, part: Part, limit: float) -> None:
     try:
         outcome = part.run(state) or Outcome("passed")
     except Failed as error:
-        outcome = Outcome("failed", str(error))
+        outcome = Outcome("failed", f"{error}{_load() if str(error) == OUT_OF_TIME else ''}")
     except Exception as error:  # such as a result that cannot be read: the other parts still run
         log(state, traceback.format_exc())
         outcome = Outcome("failed", redact(f"{type(error).__name__}: {error}"))
     state.outcomes[part.name] = replace(outcome, seconds=time.monotonic() - began)
     save_summary(state)
     print(f"{part.name}: {outcome.status}. {outcome.detail}".rstrip(), flush=True)
+
+
+def _load() -> str:
+    """A busy machine is the usual reason why a part's time runs out."""
+    used, cores = load_now() or (0, 1)
+    return f" (other processes use {used:.1f} of {cores:g} cores)" if used >= cores / 4 else ""

@@ -36,8 +36,13 @@ def save_summary(state: State) -> str:
         "Each part's output is in its `.log` file. The versions are in `machine.log`.",
         *_tests(state),
     ]
-    if rest := [name for name, o in state.outcomes.items() if o.status == "not run"]:
-        blocks.append(f'For the parts that were not run: `make gpu-check ARGS="{" ".join(rest)}"`')
+    unfinished = (name for name, o in state.outcomes.items() if o.status != "passed")
+    if rest := [name for name in unfinished if name not in ("machine", "tests")]:
+        blocks += [
+            "## What is left",
+            "A part gets more time in a call of its own. Give it this call's `DATA` and `PYTHON`.",
+            "\n".join(f"- `make gpu-check ARGS={name}`" for name in rest),
+        ]
     write_text(state.folder / SUMMARY, text := "\n\n".join(blocks) + "\n")
     return text
 
