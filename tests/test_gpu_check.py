@@ -73,7 +73,7 @@ def test_unused_time_goes_on_and_what_does_not_fit_is_named(state):
     shares = {"a": 100, "b": 200, "c": 300, "d": 700}
     assert run(state, *(Part(name, s, 1000, note) for name, s in shares.items()), seconds=600) == 0
     assert limits == [100, 300, 600]
-    assert 'make gpu-check ARGS="d"' in (state.folder / "summary.md").read_text()
+    assert "`make gpu-check ARGS=d`" in (state.folder / "summary.md").read_text()
 
 
 def test_the_first_call_fits_in_ten_minutes():
