@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ _operators = ctypes.CDLL(str(Path(os.environ["SIMCARD_BUILD"], "operators.so")))
 _aten = torch.library.Library("aten", "IMPL")
 _own = torch.library.Library("simcard", "DEF")
 _dropout_states: dict[int, Tensor] = {}
+_cudnn_switch = threading.Lock()
 
 
 def patch_torch() -> None:
@@ -32,7 +34,7 @@ def patch_torch() -> None:
     _own.define("rnn_mask(Tensor values, float p, Tensor dropout_state) -> Tensor")
     _own.impl("rnn_mask", _rnn_mask, "CUDA")
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        setattr(torch._VF, name, functools.partial(_rnn, getattr(torch._VF, name)))
+        setattr(torch._VF, name, functools.partial(_rnn_in_turn, getattr(torch._VF, name)))
     torch._C._broadcast_coalesced = _broadcast
     torch.cuda.nccl.is_available = lambda tensors: False
     _use_gloo_for_nccl()
@@ -59,6 +61,12 @@ def _batch_norm_backward(values: Tensor, gradient: Tensor, *rest: Any) -> Any:
     *statistics, epsilon, _ = rest
     backward = torch.ops.aten.native_batch_norm_backward
     return backward(gradient, values, *statistics, True, epsilon, [True] * 3)
+
+
+def _rnn_in_turn(*arguments: Any) -> Any:
+    """cuDNN's switch is the whole process's, and DataParallel's threads could leave it off."""
+    with _cudnn_switch:
+        return _rnn(*arguments)
 
 
 def _rnn(function: Callable[..., Any], values: Tensor, *rest: Any) -> Any:
