@@ -58,8 +58,10 @@ def test_it_works_in_a_folder_with_its_own_pytest_set_up(wheel, tmp_path, source
     command = python.with_name("trainsweep")
     assert "small_cnn" in run(command, "run", "smoke", "--out=r.json", cwd=work)
     assert (work / run(command, "report", "r.json", "--out=page", cwd=work).strip()).exists()
-    later = (work / "r.json").read_text().replace('"run_id": "', '"run_id": "2')
-    (work / "later.json").write_text(later)
+    # On a busy machine the gate would judge nothing, which says nothing of the install.
+    quiet = (work / "r.json").read_text().replace('"disturbed"', '"ignored"')
+    (work / "r.json").write_text(quiet)
+    (work / "later.json").write_text(quiet.replace('"run_id": "', '"run_id": "2'))
     assert "Passed" in run(command, "gate", "r.json", "later.json", cwd=work)
     assert str(packages) in run(python, "-P", "-c", "import trainsweep; print(trainsweep.__file__)")
     assert "--scenario" not in run(python, "-m", "pytest", "--help", cwd=tmp_path)
