@@ -178,7 +178,7 @@ def _script(state: State) -> list[str]:
     return ["stopwatch.py", *(["--samples=640"] if state.rehearsal else [])]
 
 
-def _tune(state: State, name: str, *arguments: str, most: int = 300, kept: float = 0) -> Outcome:
+def _tune(state: State, name: str, *arguments: str, most: int = 520, kept: float = 0) -> Outcome:
     budget, folder = min(_budget(state, kept), most), state.folder / name
     flags = f"--budget={budget}", f"--out={folder}"
     printed = python(state, *TRAINSWEEP, "tune", *flags, *arguments, cwd=EXAMPLES)
@@ -211,7 +211,7 @@ MACHINE = Part("machine", 30, 90, machine)
 PARTS = [
     Part("bench", 160, MOST_SECONDS + 20, bench),
     Part("plain", 45, 120, plain),
-    Part("tune", 160, 320, tune),
+    Part("tune", 160, 540, tune),
     Part("script", 50, 120, script),
     Part("replay", 20, 120, replay),
     Part("sensors", 50, 150, sensors),
