@@ -44,6 +44,7 @@ def patch_torch() -> None:
 def patch_torchvision() -> None:
     _operators.simcard_reroute()
     torch.ops.image.decode_jpegs_cuda = _decode_jpegs
+    _decode_jpegs.default = _decode_jpegs  # torch 2.11 looks up each overload as it compiles
 
 
 def _dropout(values: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
