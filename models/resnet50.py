@@ -1,4 +1,4 @@
-"""ResNet-50 at 224 pixels, from JPEG files. Decoding them on the CPU starves the card."""
+"""ResNet-50 at 224 pixels, from JPEG files. Decoding them on the CPU starves the GPU."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial

@@ -92,7 +92,7 @@ def against_plain(options: Any, folder: Path) -> list[bool]:
             settings, low, high = PLAIN_CASES[name]
             if not runner.plan.hardware.gpus:  # the plain loop's pinning is then dropped too
                 settings = replace(settings, pin_memory=False)
-            if reason := runner.plan.obstacle(case_for(runner, settings)):
+            if reason := runner.plan.skip_reason(case_for(runner, settings)):
                 print(f"{name}: not measured. {reason}")
                 continue
             command = [sys.executable, options.program, name, f"--samples={options.samples}"]

@@ -80,7 +80,7 @@ def time_of_checks(data: Path | None) -> None:
     """Print what the checks of `make bench` take. For this, the machine must be idle."""
     with Runner(Request(data=data)) as runner:
         cases, began = (
-            [c for c in runner.plan.cases if not runner.plan.obstacle(c)],
+            [c for c in runner.plan.cases if not runner.plan.skip_reason(c)],
             time.monotonic(),
         )
         checked = [runner.check(case, 1e-3, TimeLimits()) for case in cases]

@@ -1,6 +1,6 @@
 """Measure the host's work for a replayed step, beside the graph itself. Exits 1 on a miss.
 
-It needs a card. The counts are the same on a simulated one, but its times are no figures.
+It needs a GPU. The counts are the same on a simulated one, but its times are no figures.
 """
 
 import sys

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import trainsweep
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 
 MOST_ERROR, MOST_OVERHEAD, STEP_SECONDS = 0.05, 0.01, 0.005
 SCRIPT = """
@@ -83,7 +83,7 @@ def rate(folder: Path) -> bool:
 
 
 def overhead(folder: Path) -> bool:
-    link = Link.create(folder, Orders("time", writable=[str(folder), "/"]))
+    link = Link.create(folder, HookConfig("time", writable=[str(folder), "/"]))
     sides = dict(os.environ), link.environment(dict(os.environ))
     pairs = [
         [float(subprocess.check_output([sys.executable, "-c", BARE], env=side)) for side in sides]

@@ -89,7 +89,7 @@ def in_memory(images: Images, fused: bool, channels_last: bool, bf16: bool = Fal
 
 
 def tuned(images: Images, batch_size: int, bf16: bool, compiled: bool) -> Epoch:
-    """Data on the card, one captured step replayed, and a host that sleeps while it waits."""
+    """Data on the GPU, one captured step replayed, and a host that sleeps while it waits."""
     layout = torch.channels_last if bf16 else torch.contiguous_format
     torch.backends.cudnn.benchmark = bf16
     x = torch.from_numpy(images.pixels).cuda().permute(0, 3, 1, 2) / 127.5 - 1

@@ -12,13 +12,13 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Each of pytest-xdist's workers gets simulated cards of its own.
+    # Each of pytest-xdist's workers gets simulated GPUs of its own.
     if "SIMCARD_STATE" in os.environ:
         os.environ["SIMCARD_STATE"] += os.environ.get("PYTEST_XDIST_WORKER", "")
 
 
 def pytest_itemcollected(item):
-    if any(map(item.get_closest_marker, ("two_cards", "simulated", "real_card"))):
+    if any(map(item.get_closest_marker, ("two_gpus", "simulated", "real_gpu"))):
         item.add_marker("cuda")
 
 
@@ -26,12 +26,12 @@ def pytest_runtest_setup(item):
     simulated = "SIMCARD_STATE" in os.environ
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device; `make test-cuda` simulates one")
-    if item.get_closest_marker("two_cards") and torch.cuda.device_count() < 2:
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     if item.get_closest_marker("simulated") and not simulated:
-        pytest.skip("needs the simulated card")
-    if simulated and (marker := item.get_closest_marker("real_card")):
-        pytest.skip(f"needs a real card: {marker.args[0]}")
+        pytest.skip("needs the simulated GPU")
+    if simulated and (marker := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -9,7 +9,7 @@ import pytest
 
 from gpu_check.outcomes import CUT_OFF, NOT_REACHED, read_outcomes, write_outcomes
 
-# They take no new process, and check what the simulated card cannot: real kernels, streams,
+# They take no new process, and check what the simulated GPU cannot: real kernels, streams,
 # graphs, NVML and nvJPEG.
 QUICK = (
     "tests/training/test_same_training.py",
@@ -21,7 +21,7 @@ QUICK = (
 )
 NOT_QUICK = ("compile", "test_contexts.py", "test_workers.py", "test_replicas.py")
 # These repeat the bench, and take minutes.
-LAST = ("tests/cli/test_on_a_card.py", "tests/cli/test_run.py", "tests/simcard/")
+LAST = ("tests/cli/test_on_a_gpu.py", "tests/cli/test_run.py", "tests/simcard/")
 QUICK_SECONDS, OTHER_SECONDS = 40, 300  # after which a test counts as hung
 
 

@@ -35,7 +35,7 @@ def test_a_setting_that_the_run_skipped_is_not_advised():
     assert ["cuda_graph" in text for text in texts] == [True, False]
 
 
-def test_watch_advises_for_the_cards_that_were_used():
+def test_watch_advises_for_the_gpus_that_were_used():
     summary = {"training_seconds": 9, "used_gpu": True, "gpus": ["A", "A"], "loaders": []}
     summary |= {"data_wait_share": 0, "cpu_cores": 1}
     assert "cuda_graph" not in verdict(summary | {"gpu_utilization": 20}, 8, 9)["advice"]

@@ -102,11 +102,11 @@ def test_machines_meet_at_equal_precision_and_effective_batch():
     ]
 
 
-def test_a_gap_is_put_down_to_the_host_only_if_the_cards_do_not_share_it():
+def test_a_gap_is_put_down_to_the_host_only_if_the_gpus_do_not_share_it():
     first = result(*gpu_run(), label="A")
-    (sentence,) = host_gaps([first, result(*gpu_run(host=0.59, card=1.03), label="B")])
+    (sentence,) = host_gaps([first, result(*gpu_run(host=0.59, gpu=1.03), label="B")])
     assert all(words in sentence for words in ("B runs", "59%", "103%", "from the host"))
-    assert not host_gaps([first, result(*gpu_run(host=0.6, card=0.6), label="B")])
+    assert not host_gaps([first, result(*gpu_run(host=0.6, gpu=0.6), label="B")])
 
 
 def test_compare_shows_ratios_ties_absences_differences_and_cost(tmp_path):

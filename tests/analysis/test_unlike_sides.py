@@ -132,7 +132,7 @@ def test_an_idle_process_on_the_gpu_leaves_the_verdict(known):
     assert judged(case(STEADY), new).verdict == "regressed"
 
 
-def test_a_shared_card_makes_the_verdict_unclear():
+def test_a_shared_gpu_makes_the_verdict_unclear():
     found = judged(case(STEADY), case(scaled(0.5), other_gpu_processes=1))
     assert found.verdict == "unclear"
     assert "another process used its GPU" in explanation(found, "trial")

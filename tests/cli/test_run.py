@@ -236,7 +236,7 @@ def test_bad_input_is_one_line_and_exit_2(arguments, message):
     assert message in done.stderr
 
 
-@pytest.mark.real_card("simulated epochs of 50,000 images take many minutes")
+@pytest.mark.real_gpu("simulated epochs of 50,000 images take many minutes")
 def test_the_default_scenario_runs_whole_on_a_gpu(tmp_path):
     done = spawn("run", "--repeats=1", "-k", "not compile", "--out=r.json", cwd=tmp_path)
     table = trainsweep.load(tmp_path / "r.json")

@@ -78,12 +78,12 @@ def test_without_a_decoder_pil_decodes():
 
 @pytest.mark.cuda
 @pytest.mark.usefixtures("_no_decoder")
-def test_decoding_on_the_cpu_is_not_passed_off_as_the_cards():
+def test_decoding_on_the_cpu_is_not_passed_off_as_the_gpus():
     with pytest.warns(UserWarning, match="The CPU decoded.*Install torchcodec"):
         train(photos(), "cuda", transform_on="device")
 
 
-def test_files_are_decoded_before_the_wait_for_the_card(monkeypatch, device):
+def test_files_are_decoded_before_the_wait_for_the_gpu(monkeypatch, device):
     events, decode = [], jpeg._decode
     monkeypatch.setattr(jpeg, "_decode", lambda *given: events.append("decode") or decode(*given))
     monkeypatch.setattr(Pacer, "before_blocking_call", lambda _: events.append("wait"))

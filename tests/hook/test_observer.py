@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.commands import ENVIRONMENT
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 
 LOOPS = """
 import itertools, json, os, time, torch, torch._dynamo
@@ -171,7 +171,7 @@ EXPECTED = {
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loops")
     (folder / "loops.py").write_text(LOOPS.replace("NAMES", repr(list(EXPECTED))))
-    link = Link.create(folder / "link", Orders("watch"))
+    link = Link.create(folder / "link", HookConfig("watch"))
     environment = link.environment(ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""})
     command = [sys.executable, "loops.py"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -44,7 +44,7 @@ def graphed(shape):
         for run in turn[: 1 if shape == "accumulates" and number % 2 == 0 else 2]: run()
     for batch in DataLoader(torch.ones(8, 2), 4): score()
     seen = patches.observer
-    seen.errand.now_and_then()
+    seen.callback.now_and_then()
     return seen.steps, seen.samples, [record.trains for record in seen.loaders.records.values()]
 
 def forks():

@@ -25,7 +25,7 @@ def scaled(fused=False, passes=1, skips=(0, 1, 2, 3, 6), second=False, steps=12)
             for optimizer in optimizers: scaler.step(optimizer)
             scaler.update()
             model.zero_grad()
-    if patches.observer.orders.purpose == "check":
+    if patches.observer.config.purpose == "check":
         return numpy.load("link/moved.npy").tolist()
 
 def loses_its_loss():
@@ -91,7 +91,7 @@ def test_a_loss_is_read_as_it_was_in_its_step(timed):
 )
 def test_updates_that_cannot_be_compared_do_not_pass(monkeypatch, tmp_path, moved, skipped, doubt):
     def run(job, launch, settings, *_):
-        answer = {"start": "", "on_card": False, "skipped": skipped if settings else []}
+        answer = {"start": "", "on_gpu": False, "skipped": skipped if settings else []}
         return answer, Trained([1.0], np.full(2, moved), False)
 
     monkeypatch.setattr(checking, "_run", run)

@@ -8,7 +8,7 @@ from trainsweep.plan.cases import Case, expand
 from trainsweep.plan.scenario import find_scenario, read_scenario, with_overrides
 from trainsweep.plan.scenario_file import read_overrides
 from trainsweep.plan.settings import AXES
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 
 FACTS = WorkloadFacts({"batch_size": 64, "num_workers": 4}, {"width": 1}, {})
@@ -132,7 +132,7 @@ def test_shipped_scenarios_expand(name):
 def test_the_cpu_scenario_runs_whole_on_a_cpu_and_the_default_on_one_gpu():
     for name, hardware in (("cpu", Hardware()), ("default", Hardware(1, 9))):
         cases = expand(find_scenario(name, name), {"small_cnn": FACTS})
-        assert not any(obstacle(case.settings, hardware) for case in cases)
+        assert not any(skip_reason(case.settings, hardware) for case in cases)
 
 
 @pytest.mark.parametrize(
@@ -147,4 +147,4 @@ def test_the_cpu_scenario_runs_whole_on_a_cpu_and_the_default_on_one_gpu():
     ],
 )
 def test_what_a_machine_cannot_run_has_a_reason(settings, hardware, reason):
-    assert reason in obstacle(Settings(**settings), hardware)
+    assert reason in skip_reason(Settings(**settings), hardware)

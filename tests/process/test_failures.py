@@ -43,7 +43,7 @@ def test_a_librarys_failed_allocation_is_out_of_memory(message):
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError])
-def test_a_kernels_shared_memory_is_neither_dev_shm_nor_the_cards_memory(kind):
+def test_a_kernels_shared_memory_is_neither_dev_shm_nor_the_gpus_memory(kind):
     outcome = explain(kind("out of resource: shared memory, Required: 131072, Hardware limit: 9"))
     assert (outcome.status, "/dev/shm" in outcome.reason) == ("skipped", False)
 

@@ -205,7 +205,7 @@ def test_profile_names_a_line_in_a_worker(folder, sampler):
 
 
 @pytest.mark.cuda
-def test_profile_counts_each_line_that_waits_for_the_card(folder):
+def test_profile_counts_each_line_that_waits_for_the_gpu(folder):
     text = (
         (folder / "train.py")
         .read_text()

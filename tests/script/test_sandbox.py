@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import COMMAND, leftovers, on_own_cards, spawn, words
+from tests.support.commands import COMMAND, leftovers, on_own_gpus, spawn, words
 from trainsweep.process.confinement import NO_OVERLAY_VARIABLE, landlock_version
 
 needs_landlock = pytest.mark.skipif(landlock_version() < 3, reason="needs Landlock 3 or later")
@@ -134,7 +134,7 @@ STARTS_CUDA = "import ctypes; print('cuInit gave', ctypes.CDLL('libcuda.so.1').c
 def test_a_script_can_be_the_first_to_use_the_gpu_since_boot(tmp_path):
     (tmp_path / "train.py").write_text(f"{STARTS_CUDA}; exit(1)")
     arguments = "run", "--", sys.executable, "train.py"
-    done = spawn(*arguments, cwd=tmp_path, command=on_own_cards(*COMMAND))
+    done = spawn(*arguments, cwd=tmp_path, command=on_own_gpus(*COMMAND))
     assert "cuInit gave 0" in words(done.stderr)
 
 
@@ -148,6 +148,6 @@ import pathlib; from trainsweep.process.confinement import protect_only
 protect_only(pathlib.Path("repo").resolve(), pathlib.Path("scratch").resolve())
 {STARTS_CUDA}
 """
-    command = on_own_cards(sys.executable)
+    command = on_own_gpus(sys.executable)
     done = spawn("-c", code, cwd=tmp_path, command=command, **{NO_OVERLAY_VARIABLE: "1"})
     assert done.stdout == "cuInit gave 0\n", done.stderr

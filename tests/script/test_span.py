@@ -3,7 +3,7 @@
 import pytest
 
 from trainsweep.hook.link import PHASES, Tick
-from trainsweep.script.span import Plan, choose
+from trainsweep.script.span import SpanRules, choose
 from trainsweep.script.timing import counted
 
 BATCH = 10
@@ -18,7 +18,7 @@ def ticks_of(*parts):
 
 
 def first_span(parts, **plan):
-    ticks, plan = list(ticks_of(*parts)), Plan(**{"min_time": 1, "patience": 10, **plan})
+    ticks, plan = list(ticks_of(*parts)), SpanRules(**{"min_time": 1, "patience": 10, **plan})
     spans = (choose(ticks[:count], plan, ended=False) for count in range(1, len(ticks) + 1))
     return next(filter(None, spans), None) or choose(ticks, plan, ended=True)
 
@@ -67,7 +67,7 @@ def test_a_validation_between_steps_counts_only_if_the_baseline_counts_it():
 
 def test_a_case_waits_for_the_validations_that_its_baseline_had_and_not_for_its_epochs():
     cycle = [*STEPS * 30, ("validation", 0.01, 1), ("resume", 1, 0)]
-    plan = {"between": True, "awaited": "resume", "insistence": 300, "epoch_samples": 10**9}
+    plan = {"between": True, "awaited": "resume", "timeout": 300, "epoch_samples": 10**9}
     span = first_span(cycle * 9, **plan)
     assert (span.cycle, span.total("steps")) == ("resume", 601)
 
@@ -90,7 +90,7 @@ def test_the_batches_that_workers_had_ready_are_left_out():
 def test_a_compilation_starts_the_window_again():
     ticks = list(ticks_of(*STEPS * 5, ("pause", 30, 1), *STEPS * 9))
     ticks[5:] = [tick._replace(graphs=2) for tick in ticks[5:]]
-    span = choose(ticks, Plan(min_time=1, patience=10, between=False), ended=False)
+    span = choose(ticks, SpanRules(min_time=1, patience=10, between=False), ended=False)
     assert seconds_per_step(span) == pytest.approx(0.01)
 
 
@@ -104,7 +104,7 @@ def test_the_unit_is_what_can_be_counted():
             tick._replace(**{name: each * tick.steps for name, each in totals.items()})
             for tick in ticks_of(*STEPS * 20)
         ]
-        span = choose(ticks, Plan(min_time=1, patience=10, between=False), ended=True)
+        span = choose(ticks, SpanRules(min_time=1, patience=10, between=False), ended=True)
         name, count = counted(span, has_loader=has_loader)
         return name, count / span.total("steps")
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.commands import COMMAND, ENVIRONMENT, spawn, words
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 from trainsweep.report.watch import verdict
 from trainsweep.script import log
 from trainsweep.script.reports import Reports
 from trainsweep.sensors import poller
-from trainsweep.sensors.gpu import Card, Driver, GpuSample
+from trainsweep.sensors.gpu import Driver, GpuInfo, GpuSample
 
 STARVED = """
 import sys, time, torch, multiprocessing; multiprocessing.set_start_method("fork")
@@ -74,10 +74,10 @@ def test_a_command_that_does_not_exist(tmp_path):
 @pytest.mark.parametrize(
     ("busy", "waited", "name"), [(20, 6, "input"), (30, 0.1, "host"), (97, 0.1, "device")]
 )
-def test_the_verdict_covers_the_training_and_the_card_in_use(
+def test_the_verdict_covers_the_training_and_the_gpu_in_use(
     tmp_path, monkeypatch, busy, waited, name
 ):
-    """On a fake NVML: 10 s of start-up, then 10 s of training on the second of two cards."""
+    """On a fake NVML: 10 s of start-up, then 10 s of training on the second of two GPUs."""
     clock = SimpleNamespace(now=0)
 
     class FakeGpu:
@@ -93,9 +93,11 @@ def test_the_verdict_covers_the_training_and_the_card_in_use(
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(poller, "Gpu", FakeGpu)
-    monkeypatch.setattr(log, "read_driver", lambda: Driver(cards=(Card("a", "A"), Card("b", "B"))))
+    monkeypatch.setattr(
+        log, "read_driver", lambda: Driver(gpus=(GpuInfo("a", "A"), GpuInfo("b", "B")))
+    )
     monkeypatch.setattr(poller, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    link = Link.create(tmp_path, Orders("watch"))
+    link = Link.create(tmp_path, HookConfig("watch"))
     watched = log.Log(Reports(link))
     for clock.now in range(1, 21):
         watched.read(SimpleNamespace(cpu_seconds=lambda: clock.now, size=1))

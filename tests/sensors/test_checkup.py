@@ -2,16 +2,16 @@ import pytest
 
 from tests.support.commands import ENVIRONMENT, spawn
 from trainsweep.sensors.checkup import gpu_findings, host_findings
-from trainsweep.sensors.gpu import Card, Driver
+from trainsweep.sensors.gpu import Driver, GpuInfo
 
 TORCH = {
     "torch": "2.11",
     "cuda": "13.0",
     "architectures": ["sm_75", "sm_80", "sm_90a"],
-    "cards": [],
+    "gpus": [],
     "complaint": None,
 }
-H100, V100 = Card("a", "H100", (9, 0), 0, ()), Card("b", "V100", (7, 0), 2, ("power cap",))
+H100, V100 = GpuInfo("a", "H100", (9, 0), 0, ()), GpuInfo("b", "V100", (7, 0), 2, ("power cap",))
 
 
 def problems(torch, driver, visible=None):
@@ -24,10 +24,10 @@ def problems(torch, driver, visible=None):
         ({"cuda": None}, Driver("580", 13, (H100,)), None, "built without"),
         ({}, Driver(error="not found"), None, "no NVIDIA driver"),
         ({}, Driver("535", 12, (H100,)), None, "535 is too old"),
-        ({}, Driver("580", 13, (H100,)), "", "hides every card"),
-        ({}, Driver("580", 13, (H100,)), "3", "hides every card"),
+        ({}, Driver("580", 13, (H100,)), "", "hides every GPU"),
+        ({}, Driver("580", 13, (H100,)), "3", "hides every GPU"),
         (
-            {"cards": [{"name": "V100", "capability": [7, 0]}]},
+            {"gpus": [{"name": "V100", "capability": [7, 0]}]},
             Driver("580", 13, (V100,)),
             None,
             "sm_70",
@@ -41,17 +41,15 @@ def test_why_cuda_is_not_available(torch, driver, visible, cause):
 
 def test_a_sound_machine_has_no_finding_and_a_shared_old_one_has_several():
     assert not problems(
-        {"cards": [{"name": "A10", "capability": [8, 6]}]}, Driver("580", 13, (H100,))
+        {"gpus": [{"name": "A10", "capability": [8, 6]}]}, Driver("580", 13, (H100,))
     )
-    found = problems(
-        {"cards": [{"name": "V100", "capability": [7, 0]}]}, Driver("580", 13, (V100,))
-    )
+    found = problems({"gpus": [{"name": "V100", "capability": [7, 0]}]}, Driver("580", 13, (V100,)))
     assert set(found) == {"CUDA", "bf16", "Other users", "Throttling"}
 
 
-def test_unlike_cards_are_never_told_apart_by_index():
+def test_unlike_gpus_are_never_told_apart_by_index():
     both = Driver("580", 13, (H100, V100))
-    assert (both.visible_cards("GPU-b"), both.visible_cards("1")) == ([V100], [H100, V100])
+    assert (both.visible_gpus("GPU-b"), both.visible_gpus("1")) == ([V100], [H100, V100])
 
 
 def test_a_quota_and_small_shared_memory():

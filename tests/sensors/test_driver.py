@@ -9,7 +9,7 @@ from trainsweep.sensors.checkup import gpu_findings
 from trainsweep.sensors.gpu import read_driver
 from trainsweep.sensors.poller import Poller
 
-# By place on the first card: the UUID, the GPU instance and the compute instance.
+# By place on the first GPU: the UUID, the GPU instance and the compute instance.
 INSTANCES = {0: ("MIG-aa", 1, 0), 1: ("MIG-ab", 1, 1), 3: ("MIG-bb", 2, 0)}
 IDS = {uuid: ids for uuid, *ids in INSTANCES.values()}
 MEMORY = {"GPU-p0": 9000, "GPU-p1": 50, "MIG-aa": 1, "MIG-ab": 1, "MIG-bb": 700}
@@ -21,7 +21,7 @@ def refuse(code):
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """Two cards, of which the first is divided. A handle is its UUID."""
+    """Two GPUs, of which the first is divided. A handle is its UUID."""
 
     def answer(**functions):
         for name, function in functions.items():
@@ -65,27 +65,27 @@ def nvml(monkeypatch):
         ("", "", ""),
     ],
 )
-def test_under_mig_the_visible_cards_are_instances(nvml, visible, on_580, on_535):
-    assert [card.uuid for card in read_driver().visible_cards(visible)] == on_580.split()
+def test_under_mig_the_visible_gpus_are_instances(nvml, visible, on_580, on_535):
+    assert [gpu.uuid for gpu in read_driver().visible_gpus(visible)] == on_580.split()
     nvml(SystemGetDriverVersion=lambda: "535.1")
-    assert [card.uuid for card in read_driver().visible_cards(visible)] == on_535.split()
+    assert [gpu.uuid for gpu in read_driver().visible_gpus(visible)] == on_535.split()
 
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_an_instance_gives_its_own_memory_and_no_utilisation(nvml, listed):
     if not listed:
         nvml(DeviceGetMigDeviceHandleByIndex=lambda *_: refuse(pynvml.NVML_ERROR_NO_PERMISSION))
-    (card,) = read_driver().visible_cards("MIG-bb")
-    (sample,) = Poller([card.uuid]).poll().gpus
+    (gpu,) = read_driver().visible_gpus("MIG-bb")
+    (sample,) = Poller([gpu.uuid]).poll().gpus
     assert (sample.memory_bytes, sample.utilization) == (700, None)
-    assert card.capability == ((8, 0) if listed else None)
+    assert gpu.capability == ((8, 0) if listed else None)
 
 
-def test_a_card_whose_name_is_not_text_is_still_read(nvml):
+def test_a_gpu_whose_name_is_not_text_is_still_read(nvml):
     nvml(DeviceGetName=lambda _: b"\xf8\x95".decode())
-    (card,) = read_driver().visible_cards("GPU-p1")
-    assert "cannot be read" in card.name
-    assert Poller([card.uuid]).poll().gpus[0].memory_bytes == 50
+    (gpu,) = read_driver().visible_gpus("GPU-p1")
+    assert "cannot be read" in gpu.name
+    assert Poller([gpu.uuid]).poll().gpus[0].memory_bytes == 50
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_card_whose_name_is_not_text_is_still_read(nvml):
 )
 def test_a_driver_that_fails_is_told_from_none(nvml, code, cause, remedy):
     nvml(Init=lambda: refuse(code))
-    torch = {"cuda": "13.0", "architectures": [], "cards": [], "complaint": None}
+    torch = {"cuda": "13.0", "architectures": [], "gpus": [], "complaint": None}
     found = {finding.topic: finding for finding in gpu_findings(torch, read_driver(), None)}
     assert (cause in found["CUDA"].text, remedy in found["CUDA"].remedy) == (True, True)
     assert (found["NVML"].remedy is None) == (cause == "no NVIDIA driver")

@@ -1,4 +1,4 @@
-"""Reading a card through NVML. Where a card cannot be made to fail, one query is replaced."""
+"""Reading a GPU through NVML. Where a GPU cannot be made to fail, one query is replaced."""
 
 import contextlib
 import sys
@@ -8,12 +8,12 @@ import pynvml
 import pytest
 import torch
 
-from tests.support.commands import on_own_cards, spawn
+from tests.support.commands import on_own_gpus, spawn
 from trainsweep.sensors.gpu import Gpu, read_driver
 
 pytestmark = pytest.mark.cuda
 
-# Works on CUDA's first card, then rests.
+# Works on CUDA's first GPU, then rests.
 PROBE = """
 import torch
 from trainsweep.sensors.gpu import Gpu
@@ -44,21 +44,21 @@ def gpu(uuid):
         yield gpu
 
 
-def test_nvml_finds_torchs_card(gpu, uuid):
+def test_nvml_finds_torchs_gpu(gpu, uuid):
     assert "nvml" not in gpu.missing
     assert gpu.sample().memory_bytes or "memory" in gpu.missing
     assert gpu.capability() == torch.cuda.get_device_capability(0)
-    assert uuid in [card.uuid for card in read_driver().cards]
+    assert uuid in [info.uuid for info in read_driver().gpus]
 
 
 @pytest.mark.simulated
-def test_a_card_is_read_by_its_uuid_and_activity_counts_from_the_last_reading(tmp_path):
-    command = on_own_cards(sys.executable, cards=2)
+def test_a_gpu_is_read_by_its_uuid_and_activity_counts_from_the_last_reading(tmp_path):
+    command = on_own_gpus(sys.executable, gpus=2)
     done = spawn("-c", PROBE, cwd=tmp_path, command=command, CUDA_VISIBLE_DEVICES="1,0")
     assert done.stdout == "True 0 None\nTrue 0.0\n", done.stderr
 
 
-def test_a_slice_of_a_card_is_found_under_its_mig_name(uuid, monkeypatch):
+def test_a_slice_of_a_gpu_is_found_under_its_mig_name(uuid, monkeypatch):
     find = pynvml.nvmlDeviceGetHandleByUUID
     monkeypatch.setattr(
         pynvml,
@@ -69,7 +69,7 @@ def test_a_slice_of_a_card_is_found_under_its_mig_name(uuid, monkeypatch):
     assert (gpu.capability(), gpu.missing) == (torch.cuda.get_device_capability(0), {})
 
 
-def test_a_reading_that_the_card_lacks_is_null_with_a_reason(gpu, monkeypatch):
+def test_a_reading_that_the_gpu_lacks_is_null_with_a_reason(gpu, monkeypatch):
     for query in (
         "nvmlDeviceGetUtilizationRates",
         "nvmlDeviceGetTotalEnergyConsumption",
@@ -81,7 +81,7 @@ def test_a_reading_that_the_card_lacks_is_null_with_a_reason(gpu, monkeypatch):
     assert gpu.capability()
 
 
-def test_a_card_before_hopper_has_no_sm_activity(gpu, monkeypatch):
+def test_a_gpu_before_hopper_has_no_sm_activity(gpu, monkeypatch):
     unsupported = SimpleNamespace(isSupportedDevice=0)
     monkeypatch.setattr(pynvml, "nvmlGpmQueryDeviceSupport", lambda handle: unsupported)
     assert (gpu.sm_activity(), gpu.missing) == (None, {"sm_activity": "Not Supported"})

@@ -1,4 +1,4 @@
-"""The arithmetic on a card's readings, and the host's sensors. NVML itself is in test_nvml.py."""
+"""The arithmetic on a GPU's readings, and the host's sensors. NVML itself is in test_nvml.py."""
 
 import os
 import subprocess
@@ -40,33 +40,33 @@ class ScriptedGpu:
 
 
 @pytest.fixture
-def card(monkeypatch):
-    card = ScriptedGpu()
-    clock = SimpleNamespace(monotonic=lambda: card.now, process_time=lambda: 0.0)
+def gpu(monkeypatch):
+    gpu = ScriptedGpu()
+    clock = SimpleNamespace(monotonic=lambda: gpu.now, process_time=lambda: 0.0)
     for module in (poller, recorder):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(poller, "Gpu", lambda scripted: scripted)
-    return card
+    return gpu
 
 
-def record(card, segments, weights, gpu=None):
+def record(gpu, segments, weights, other=None):
     """Each segment is a second long, with its utilisation and watts."""
-    watching = recorder.Recorder([gpu or card])
-    card.users += 1
-    tree = SimpleNamespace(cpu_seconds=lambda: 2 * card.now, size=1, pids=lambda: {card.users - 1})
+    watching = recorder.Recorder([other or gpu])
+    gpu.users += 1
+    tree = SimpleNamespace(cpu_seconds=lambda: 2 * gpu.now, size=1, pids=lambda: {gpu.users - 1})
     watching.mark(0, tree)
     for number, (utilization, watts) in enumerate(segments, start=1):
         for tick in range(5):
-            card.now = number - 1 + 0.1 + 0.2 * tick
+            gpu.now = number - 1 + 0.1 + 0.2 * tick
             watching.poll(tree)  # NVML lags: this still shows the period before
-            card.load = utilization
-        card.now, card.joules = number, card.joules + watts
+            gpu.load = utilization
+        gpu.now, gpu.joules = number, gpu.joules + watts
         watching.mark(number, tree)
     return watching.readings(weights, samples=1000)
 
 
-def test_readings_weigh_the_steady_window_as_the_whole_epoch_would(card):
-    readings = record(card, [(0, 100), (90, 400), (0, 100)], weights=[1, 8, 1])
+def test_readings_weigh_the_steady_window_as_the_whole_epoch_would(gpu):
+    readings = record(gpu, [(0, 100), (90, 400), (0, 100)], weights=[1, 8, 1])
     assert readings["gpu_utilization"] == pytest.approx(90 * 40 / 49)
     assert readings["gpu_power_watts"] == pytest.approx(340)
     assert readings["energy_joules_per_sample"] == pytest.approx(3.4)
@@ -75,22 +75,22 @@ def test_readings_weigh_the_steady_window_as_the_whole_epoch_would(card):
     assert set(readings["timeline"]["cpu_cores"]) == {2.0}
 
 
-def test_throttling_and_other_users_are_named(card):
-    card.throttling, card.users = ("power cap",), 2
-    readings = record(card, [(50, 100)], [1])
+def test_throttling_and_other_users_are_named(gpu):
+    gpu.throttling, gpu.users = ("power cap",), 2
+    readings = record(gpu, [(50, 100)], [1])
     assert (readings["throttling"], readings["other_gpu_processes"]) == (["power cap"], 2)
     assert "GPU" not in str(readings["disturbance"])  # they were idle
 
 
-def test_an_energy_counter_that_fails_midway_leaves_the_other_readings(card):
-    card.energy_lost_after = 1
-    readings = record(card, [(50, 100), (50, 100)], [1, 1])
+def test_an_energy_counter_that_fails_midway_leaves_the_other_readings(gpu):
+    gpu.energy_lost_after = 1
+    readings = record(gpu, [(50, 100), (50, 100)], [1, 1])
     assert (readings["gpu_utilization"], readings["energy_joules_per_sample"]) == (50, None)
     assert readings["gpu_power_watts"] == 70
 
 
-def test_for_a_card_that_nvml_does_not_know_every_reading_is_null(card):
-    readings = record(card, [(50, 100)], [1], Gpu("no-such-card"))
+def test_for_a_gpu_that_nvml_does_not_know_every_reading_is_null(gpu):
+    readings = record(gpu, [(50, 100)], [1], Gpu("no-such-gpu"))
     names = ("gpu_utilization", "gpu_memory_bytes", "gpu_power_watts", "throttling", "sm_activity")
     assert [readings[name] for name in names] == [None] * 5
     assert "nvml" in readings["missing_sensors"]

@@ -20,13 +20,13 @@ ENVIRONMENT = os.environ | {
         [str(suite.ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])]
     )
 }
-CARD_WORKLOAD = suite.ROOT / "tests" / "support" / "card_workload.py"
+GPU_WORKLOAD = suite.ROOT / "tests" / "support" / "gpu_workload.py"
 
 
-def on_own_cards(*command, cards=1, gib=16):
-    """The command, on simulated cards that no other test uses."""
+def on_own_gpus(*command, gpus=1, gib=16):
+    """The command, on simulated GPUs that no other test uses."""
     simcard = suite.ROOT / "tests" / "simcard" / "simcard"
-    return [str(simcard), "--cards", str(cards), "--memory", str(gib), *map(str, command)]
+    return [str(simcard), "--cards", str(gpus), "--memory", str(gib), *map(str, command)]
 
 
 def words(text):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.support.commands import ENVIRONMENT
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 
 _EACH_CALL = """
 import json, os, sys
@@ -23,7 +23,7 @@ for call in sys.argv[1:]:
 def under_hook(folder, purpose, code, calls, **variables):
     """For each call, its `value` and the hook's last event of each name."""
     (folder / "program.py").write_text(code + _EACH_CALL)
-    link = Link.create(folder / "link", Orders(purpose, seed=0))
+    link = Link.create(folder / "link", HookConfig(purpose, seed=0))
     done = subprocess.run(
         [sys.executable, "program.py", *calls],
         cwd=folder,

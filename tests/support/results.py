@@ -108,8 +108,8 @@ def on_gpu(rate, cell, busy, waiting, cores, **readings):
     )
 
 
-def gpu_run(host=1.0, card=1.0):
-    """`host` scales the cases that the host holds back, and `card` the others."""
+def gpu_run(host=1.0, gpu=1.0):
+    """`host` scales the cases that the host holds back, and `GPU` the others."""
     asleep = GRAPH | {"sleep_on_sync": True}
     bf16 = asleep | {"amp": "bf16", "channels_last": True, "cudnn_benchmark": True}
     return [
@@ -122,10 +122,10 @@ def gpu_run(host=1.0, card=1.0):
         on_gpu(6_000 * host, {"parallel": "dp"}, 10 * host, 0.1, 2, overhead_only=True),
         on_gpu(33_000 * host, TUNED, 42 * host, 0, 1),
         on_gpu(38_000 * host, TUNED | {"fused_optimizer": True}, 40 * host, 0, 1),
-        on_gpu(107_000 * card, GRAPH, 100, 0, 1, sm_activity=55),
-        on_gpu(107_100 * card, asleep, 100, 0, 0.13, sm_activity=55),
-        on_gpu(151_000 * card, bf16, 100, 0, 0.18),
-        on_gpu(175_000 * card, bf16 | {"compile": True}, 100, 0, 0.19, compile_seconds=30),
+        on_gpu(107_000 * gpu, GRAPH, 100, 0, 1, sm_activity=55),
+        on_gpu(107_100 * gpu, asleep, 100, 0, 0.13, sm_activity=55),
+        on_gpu(151_000 * gpu, bf16, 100, 0, 0.18),
+        on_gpu(175_000 * gpu, bf16 | {"compile": True}, 100, 0, 0.19, compile_seconds=30),
         case("out_of_memory", {"batch_size": 65536}),
     ]
 

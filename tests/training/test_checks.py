@@ -213,7 +213,7 @@ def norm_and_dropout():
 )
 def test_rounding_and_a_moved_dropout_mask_are_no_fault(device, settings):
     if device == "cpu" and "cuda_graph" in settings:
-        pytest.skip("a graph needs a card")
+        pytest.skip("a graph needs a GPU")
     adam = partial(torch.optim.Adam, lr=1e-3)
     assert check(lambda: images(middle=norm_and_dropout, optimizer=adam), device, **settings).agrees
 

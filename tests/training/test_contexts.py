@@ -1,4 +1,4 @@
-"""Each rank opens a context on its own card alone."""
+"""Each rank opens a context on its own GPU alone."""
 
 import sys
 
@@ -12,8 +12,8 @@ import os, sys, torch
 from trainsweep import Settings, Trainer, Workload
 
 def report(*_):
-    cards = [card for card in (0, 1) if torch._C._cuda_hasPrimaryContext(card)]
-    os.write(1, f"{os.environ.get('RANK', 'launcher')} {cards}\\n".encode())
+    GPUs = [GPU for GPU in (0, 1) if torch._C._cuda_hasPrimaryContext(GPU)]
+    os.write(1, f"{os.environ.get('RANK', 'launcher')} {gpus}\\n".encode())
     if "RANK" in os.environ:
         torch.distributed.destroy_process_group()
         os._exit(0)
@@ -43,9 +43,9 @@ if __name__ == "__main__":
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("entry", ["Trainer", "job"])
-def test_a_rank_opens_its_own_card_alone_and_the_launcher_none(tmp_path, entry):
+def test_a_rank_opens_its_own_gpu_alone_and_the_launcher_none(tmp_path, entry):
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     (tmp_path / "script.py").write_text(SCRIPT)
     done = spawn("script.py", entry, cwd=tmp_path, command=[sys.executable])
     assert sorted(done.stdout.splitlines()) == ["0 [0]", "1 [1]", "launcher []"], done.stderr

@@ -53,7 +53,7 @@ def test_replays_train_as_eager_steps_do(device, settings):
         make(), device, epochs=3, **GRAPH | settings | {"cuda_graph": False}
     )
     graphed, losses = train(make(), device, epochs=3, **GRAPH | settings)
-    # Unfused, a capturable Adam does its arithmetic on the card, and rounds differently.
+    # Unfused, a capturable Adam does its arithmetic on the GPU, and rounds differently.
     tolerance = 0.05 if settings == {"fused_optimizer": False} else 1e-5
     assert graphed._loop.graph.captured
     assert_same(losses, eager_losses, tolerance)

@@ -26,10 +26,10 @@ def test_accumulation_gives_the_plain_loops_weights(device, settings):
     [
         SPLIT | {"cuda_graph": True},
         SPLIT | {"cuda_graph": True, "data_on": "device", "fused_optimizer": True},
-        pytest.param({"batch_size": 8, "parallel": "dp"}, marks=pytest.mark.two_cards),
+        pytest.param({"batch_size": 8, "parallel": "dp"}, marks=pytest.mark.two_gpus),
         pytest.param(
             {"batch_size": 4, "accumulation_steps": 2, "parallel": "dp"},
-            marks=pytest.mark.two_cards,
+            marks=pytest.mark.two_gpus,
         ),
     ],
     ids=str,

@@ -17,7 +17,7 @@ from tests.support.workloads import assert_same
 from trainsweep import Settings, suite
 from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.scaling import curves, imbalance
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.result.build import build_result
 from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Journal, Trial
@@ -136,7 +136,7 @@ def test_train_launches_its_ranks_and_gives_the_same_weights(tmp_path):
 
 
 def test_more_ranks_than_gpus_is_skipped_with_both_counts():
-    reason = obstacle(Settings(parallel="ddp", devices=8, batch_size=64), Hardware(2, 9))
+    reason = skip_reason(Settings(parallel="ddp", devices=8, batch_size=64), Hardware(2, 9))
     assert reason == "It needs 8 GPUs, one for each rank, and there are 2."
 
 

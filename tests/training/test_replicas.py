@@ -1,4 +1,4 @@
-"""Losses written for one card and a whole batch, under DataParallel."""
+"""Losses written for one GPU and a whole batch, under DataParallel."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def penalised(choose):
 
 
 def scored(score):
-    """`score` is given the logits, the labels, and class weights on the first card."""
+    """`score` is given the logits, the labels, and class weights on the first GPU."""
     classes = torch.tensor([0.1, 1, 3, 9], device="cuda:0")
     return images(loss=lambda model, batch: score(model(batch[0]), batch[1], classes))
 
@@ -125,7 +125,7 @@ def test_an_attribute_that_the_loss_only_caches_is_fine():
 
 def test_a_tensor_that_is_first_used_late_is_refused():
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     late = torch.ones(1, device="cuda:0")
     workload = images(loss=lambda m, b: classify(m, b) * (late if len(b[0]) < 8 else 1))
     with pytest.raises(Unsupported, match="Make it a buffer"):

@@ -1,4 +1,4 @@
-"""Loader workers: data that is on the card, and workers from a fork server."""
+"""Loader workers: data that is on the GPU, and workers from a fork server."""
 
 import json
 import sys
@@ -12,33 +12,33 @@ from tests.support.workloads import classify, images, train
 from trainsweep.errors import Unsupported
 
 
-def collate_on_card(samples):
+def collate_on_gpu(samples):
     return [column.cuda() for column in default_collate(samples)]
 
 
-def on_card(kind):
+def on_gpu(kind):
     pixels, labels = torch.rand(32, 3, 6, 6).cuda(), torch.zeros(32).long()
     return {
         "tensors": {"dataset": TensorDataset(pixels, labels.cuda())},
         "nested": {"dataset": StackDataset(pixels.cpu(), labels, StackDataset(extra=pixels))},
-        "collate": {"collate": collate_on_card},
+        "collate": {"collate": collate_on_gpu},
     }[kind]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["tensors", "nested", "collate"])
 @pytest.mark.parametrize("settings", [{"num_workers": 1}, {"pin_memory": True}], ids=str)
-def test_data_on_the_card_is_refused_with_the_remedy(kind, settings):
+def test_data_on_the_gpu_is_refused_with_the_remedy(kind, settings):
     with pytest.raises(Unsupported, match=r"^The data set or collate uses the GPU.*on the CPU"):
-        train(images(**on_card(kind)), "cuda", **settings)
+        train(images(**on_gpu(kind)), "cuda", **settings)
 
 
 @pytest.mark.cuda
-def test_a_validation_set_on_the_card_is_read_without_workers():
+def test_a_validation_set_on_the_gpu_is_read_without_workers():
     def score(model, batches):
         return sum(classify(model, batch) for batch in batches)
 
-    validation = on_card("tensors")["dataset"]
+    validation = on_gpu("tensors")["dataset"]
     scores = [
         train(images(validation=validation, score=score), "cuda", num_workers=n)[0].validate()
         for n in (0, 1)

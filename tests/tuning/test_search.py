@@ -13,7 +13,7 @@ from trainsweep import Settings
 from trainsweep.analysis.ranking import changed
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.tasks import Learned, Profiled
 from trainsweep.report.blocks import plain_text
@@ -29,17 +29,17 @@ TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "slee
 
 
 def small_network(s):
-    """The rates that the loader, Python and the card would each allow."""
+    """The rates that the loader, Python and the GPU would each allow."""
     size = s.batch_size / 64
     loader = (
         np.inf if s.data_on == "device" or s.reuse_batch else 5000 * min(max(s.num_workers, 0.6), 5)
     )
     host = size * (400_000 if s.cuda_graph else 33_000 * (1.1 if s.fused_optimizer else 1))
-    card = 107_000 * size**0.5 * (1 if s.fused_optimizer else 0.6)
-    card *= (
+    gpu = 107_000 * size**0.5 * (1 if s.fused_optimizer else 0.6)
+    gpu *= (
         (1.4 if s.channels_last else 0.95) if s.amp == "bf16" else (0.9 if s.channels_last else 1)
     )
-    return loader, host, card * (1.2 if s.compile else 1)
+    return loader, host, gpu * (1.2 if s.compile else 1)
 
 
 class Machine:
@@ -62,14 +62,14 @@ class Machine:
     def monotonic(self):
         return self.now
 
-    def obstacle(self, case):
-        return obstacle(case.settings, self.hardware)
+    def skip_reason(self, case):
+        return skip_reason(case.settings, self.hardware)
 
     def trial(self, case, number, deadline):
         s = case.settings
-        loader, host, card = self.rates(s)
-        rate = min(loader, host, card) * self.rng.lognormal(
-            0, 0.003 if card < min(loader, host) else 0.03
+        loader, host, gpu = self.rates(s)
+        rate = min(loader, host, gpu) * self.rng.lognormal(
+            0, 0.003 if gpu < min(loader, host) else 0.03
         )
         compiling = (3 if self.compiled else 25) * s.compile
         self.compiled |= s.compile
@@ -81,8 +81,8 @@ class Machine:
         if status := self.breaks(s):
             return Trial(case=case.id, number=number, status=status, reason="planted")
         readings = {
-            "gpu_utilization": min(100 * rate / card, 100),
-            "data_wait_share": max(1 - rate / min(host, card), 0) * (loader < min(host, card)),
+            "gpu_utilization": min(100 * rate / gpu, 100),
+            "data_wait_share": max(1 - rate / min(host, gpu), 0) * (loader < min(host, gpu)),
             "cpu_cores": (rate / 400_000 if s.sleep_on_sync and s.cuda_graph else 1)
             + (loader < np.inf) * rate / 7000,
             "cpu_seconds_per_sample": 2e-4,

@@ -9,7 +9,7 @@ from trainsweep.analysis.ranking import Ranking, changed, differences, training_
 from trainsweep.analysis.reliability import doubt_about
 from trainsweep.analysis.statistics import Ratio, speedup, times
 from trainsweep.plan.settings import DEFAULTS, from_flat
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.result.records import CaseResult
 
 BUSY_PERCENT = 80
@@ -56,7 +56,7 @@ def diagnose(
         return Diagnosis("device", evidence)
     if wait_share is None:
         return Diagnosis(None, evidence, idle_gpu=True)
-    # A card that is nearly busy enough idles little, and a short wait can explain most of that.
+    # A GPU that is nearly busy enough idles little, and a short wait can explain most of that.
     starved = starved or wait_share >= (1 - utilization / 100) / 2
     return Diagnosis("input" if starved else "host", evidence, idle_gpu=True)
 
@@ -96,7 +96,7 @@ def remedy(
     for words, changes in _steps(bottleneck, DEFAULTS | own, hardware, machine.get("usable_cores")):
         after = own | changes
         seen = any(items <= after.items() for items in refused)
-        if not seen and not obstacle(from_flat(after), hardware):
+        if not seen and not skip_reason(from_flat(after), hardware):
             return words
     return "a profiler on the step"
 

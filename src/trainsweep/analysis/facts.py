@@ -42,8 +42,8 @@ TITLES = _MACHINE_FACTS | _CASE_FACTS | _RUN_FACTS
 
 def facts(result: Result) -> dict[str, str | None]:
     """What a figure depends on besides its case. Workloads add `data of` and `code of` NAME."""
-    cards = result.machine.get("gpus")
-    machine = {**result.machine, "gpu_count": len(cards) if isinstance(cards, list) else None}
+    gpus = result.machine.get("gpus")
+    machine = {**result.machine, "gpu_count": len(gpus) if isinstance(gpus, list) else None}
     found = {key: _spell(machine.get(key)) for key in _MACHINE_FACTS}
     commit = result.commit.get("id")
     dirty = "+changes" if result.commit.get("dirty") else ""

@@ -239,14 +239,14 @@ def _host_gap(
     busy = [p for p in busy if training_of(p[0]) == training_of(baseline[0])] or busy
     if busy:
         tuned = min(busy, key=lambda pair: pair[0].seconds or 0)
-        cards = speedup(tuned[1].trials, tuned[0].trials).value
-        evidence = f"a case that keeps both GPUs busy at {cards:.0%}"
+        gpus = speedup(tuned[1].trials, tuned[0].trials).value
+        evidence = f"a case that keeps both GPUs busy at {gpus:.0%}"
     else:
         ours, theirs = (case.number("gpu_utilization") for case in baseline)
         if not ours or not theirs:
             return None
-        cards = gap.value * ours / theirs
-        evidence = f"its GPU, while it is busy, at {cards:.0%}"
-    if math.log(cards) / math.log(gap.value) > 0.5:  # the cards differ by about as much
+        gpus = gap.value * ours / theirs
+        evidence = f"its GPU, while it is busy, at {gpus:.0%}"
+    if math.log(gpus) / math.log(gap.value) > 0.5:  # the GPUs differ by about as much
         return None
     return f"{opening}, and {evidence}, so the gap comes from the host, not from the GPU."

@@ -6,7 +6,7 @@ from typing import Any
 
 _LARGEST_GAIN = 100.0
 _READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
-WAIT_REMEDY = "keep the value on the card, and read it only every so many steps"
+WAIT_REMEDY = "keep the value on the GPU, and read it only every so many steps"
 COPY_REMEDY = "pin_memory with non_blocking=True, or data_on=device"
 _BY_CAUSE = {  # the setting fused_optimizer comes after the optimizer is built, and keeps this wait
     "scaler": "build the optimizer with fused=True, or use bf16 without a GradScaler",
@@ -29,12 +29,12 @@ def remedy_for_wait(wait: Mapping[str, Any]) -> str:
 
 def remedy_for_line(line: Mapping[str, Any], profile: Mapping[str, Any]) -> str:
     """The setting or edit to try, by the line's phase and what runs beneath it."""
-    settings, on_card, code = profile["settings"], bool(profile["gpu"]), line["code"]
+    settings, on_gpu, code = profile["settings"], bool(profile["gpu"]), line["code"]
     if re.search(r"\bsleep\(", code):
         return "remove the sleep"
     for wait in profile["waits"] or ():
         if (wait["file"], wait["line"]) == (line["file"], line["line"]):
-            return f"it waits for the card's earlier work: {remedy_for_wait(wait)}"
+            return f"it waits for the GPU's earlier work: {remedy_for_wait(wait)}"
     match line["phase"]:
         case "data":
             return _for_data(line, settings)
@@ -65,7 +65,7 @@ def remedy_for_line(line: Mapping[str, Any], profile: Mapping[str, Any]) -> str:
         return "a cheaper model, or larger batches"
     if re.search(r"\b(print|log\w*|write\w*|add_\w+)\(", code):
         return "log less often"
-    return f"do it less often, or on whole tensors{' on the card' if on_card else ''}"
+    return f"do it less often, or on whole tensors{' on the gpu' if on_gpu else ''}"
 
 
 def _for_data(line: Mapping[str, Any], settings: Mapping[str, Any]) -> str:

@@ -137,7 +137,7 @@ def _run_here(request: "Request", keyword: str, dry_run: bool) -> int:
         index, count = request.shard or (1, 1)
         for case in done.selected[index - 1 :: count]:
             print(printable(case.id), flush=True)
-            if reason := plan.obstacle(case):
+            if reason := plan.skip_reason(case):
                 print(f"  will be skipped: {reason}", file=sys.stderr)
         return 0
     if request.shard and request.shard[0] > len(done.selected):

@@ -49,8 +49,8 @@ def train(
     from trainsweep.trial.in_process import workload_job
 
     name = f"{Path(split_workload(workload)[0]).stem}-{datetime.now():%Y%m%d-%H%M%S}"
-    folder, insisted = str(logdir or Path("runs") / name), list(read_overrides(overrides or ()))
-    task = Train(epochs or (None if steps else 1), folder, steps, insisted)
+    folder, explicit = str(logdir or Path("runs") / name), list(read_overrides(overrides or ()))
+    task = Train(epochs or (None if steps else 1), folder, steps, explicit)
     job = workload_job(
         task, workload, overrides or (), data, settings=settings, device=device, seed=seed
     )

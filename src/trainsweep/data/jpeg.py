@@ -47,7 +47,7 @@ class EncodedBatch:
         """Decode, crop and flip on `device`. Returns uint8, shaped (count, 3, side, side)."""
         if device.type != "cuda":
             return self._images(device)
-        # On a stream of its own, this overlaps with the step that the card is still running.
+        # On a stream of its own, this overlaps with the step that the GPU is still running.
         main, decoding = torch.cuda.current_stream(device), _decoding_stream(device)
         # The decoder writes on yet another stream, into memory that the last batch may still read.
         finished = torch.cuda.Event(blocking=True)

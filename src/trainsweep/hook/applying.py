@@ -1,4 +1,4 @@
-"""The errands that apply settings, and find out whether each took effect."""
+"""The callbacks that apply settings, and find out whether each took effect."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from trainsweep.hook import facts
-from trainsweep.hook.errands import Errand
+from trainsweep.hook.callbacks import Callback
 from trainsweep.hook.feeding import FEED_SETTINGS, WORKER_SETTINGS, LoaderSettings, Opener
 from trainsweep.hook.link import STEPS_TO_KNOW
-from trainsweep.hook.loaders import Pass
+from trainsweep.hook.loaders import LoaderPass
 from trainsweep.hook.models import ModelSettings, has_convolutions
 from trainsweep.hook.observer import Model, Observer
 
@@ -25,12 +25,12 @@ _CHANGES = "The script changes its data set between epochs, which kept workers w
 _OWN_FLAG = "If the script has a flag for it, sweep that through {NAME}."
 
 
-class Applying(Errand):
+class SettingsCallback(Callback):
     """Applies the settings, and finds out whether each took effect."""
 
     def __init__(self, observer: Observer, wanted: dict[str, Any] | None = None) -> None:
         super().__init__(observer)
-        self.wanted = observer.orders.settings if wanted is None else wanted
+        self.wanted = observer.config.settings if wanted is None else wanted
         self.models, self.loaders = (
             ModelSettings(self.wanted),
             LoaderSettings(observer, self.wanted),
@@ -43,7 +43,7 @@ class Applying(Errand):
     def before_length(self, loader: Any) -> None:
         self.loaders.resize(loader)
 
-    def before_pass(self, current: Pass) -> Opener | None:
+    def before_pass(self, current: LoaderPass) -> Opener | None:
         return self.loaders.prepare(current)
 
     def found_model(self, model: Model, module: Any) -> None:
@@ -110,8 +110,8 @@ class Applying(Errand):
             return self.loaders.refusals[feeding.record]
         if key == "persistent_workers" and feeding and feeding.record in self.loaders.changing:
             return _CHANGES
-        on_card = facts.device_of(self.observer).type == "cuda"
-        if key in ("pin_memory", "tf32", "cudnn_benchmark") and not on_card:
+        on_gpu = facts.device_of(self.observer).type == "cuda"
+        if key in ("pin_memory", "tf32", "cudnn_benchmark") and not on_gpu:
             return "It needs a CUDA device."
         if key in ("channels_last", "cudnn_benchmark") and not has_convolutions(modules):
             return "The model has no 2-D convolution."
@@ -121,7 +121,7 @@ class Applying(Errand):
         return f"{cause} {_OWN_FLAG}"
 
 
-class Training(Applying):
+class TrainCallback(SettingsCallback):
     """A real run, which goes on whatever happens, and says what was and was not applied."""
 
     def __init__(self, observer: Observer) -> None:
@@ -143,7 +143,7 @@ class Training(Applying):
                 " get_worker_info(). Then every sample is trained on once for each worker."
             )
 
-    def before_pass(self, current: Pass) -> Opener | None:
+    def before_pass(self, current: LoaderPass) -> Opener | None:
         opener, record = super().before_pass(current), current.record
         if self.observer.steps >= STEPS_TO_KNOW and record.trains:
             reasons: dict[str, str | None] = dict.fromkeys(
@@ -166,7 +166,7 @@ class Training(Applying):
                 print(f"trainsweep: {text}", file=sys.stderr, flush=True)
 
 
-def _may_repeat_its_stream(feeding: Pass) -> bool:
+def _may_repeat_its_stream(feeding: LoaderPass) -> bool:
     """Whether it was given workers for a stream whose code does not seem to know of any."""
     loader = feeding.loader
     more = loader.num_workers > max(feeding.record.settings["num_workers"], 1)

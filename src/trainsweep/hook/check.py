@@ -20,10 +20,10 @@ from trainsweep.errors import Unsupported
 from trainsweep.hook import facts
 from trainsweep.hook.feeding import FEED_SETTINGS, WORKER_SETTINGS, Opener, set_workers
 from trainsweep.hook.link import MOST_SKIPS, MOVED_FILE
-from trainsweep.hook.loaders import Pass, Record, first_tensor
+from trainsweep.hook.loaders import LoaderPass, LoaderRecord, first_tensor
 from trainsweep.hook.observer import Model, Observer
 from trainsweep.hook.resident import make_feed, sampler_copy
-from trainsweep.hook.trials import Trial
+from trainsweep.hook.trials import TrialCallback
 from trainsweep.training.batches import digest, leaves
 from trainsweep.training.checks import reads
 from trainsweep.training.checks.dropout import without_dropout_calls, zero_dropout_rates
@@ -36,16 +36,16 @@ _STREAM_SECONDS = 4.0
 _CPU = torch.device("cpu")
 
 
-class Check(Trial):
+class CheckCallback(TrialCallback):
     compares_steps = True
 
     def __init__(self, observer: Observer) -> None:
         of_data = (*WORKER_SETTINGS, *FEED_SETTINGS)
-        settings, self._options = observer.orders.settings, observer.orders.options
+        settings, self._options = observer.config.settings, observer.config.options
         super().__init__(observer, {k: v for k, v in settings.items() if k not in of_data})
         self._sides: list[dict[str, Any]] = self._options.get("feeds", [])
         """The case's settings of the data and the baseline's, if those are to be compared."""
-        self._readers: dict[Record, _Reader] = {}
+        self._readers: dict[LoaderRecord, _Reader] = {}
         self._started: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._inputs: list[str] = []
         self._draws = False
@@ -53,7 +53,7 @@ class Check(Trial):
         """The backward passes whose update a GradScaler skipped."""
         without_dropout_calls().__enter__()
 
-    def before_pass(self, current: Pass) -> Opener | None:
+    def before_pass(self, current: LoaderPass) -> Opener | None:
         opener = super().before_pass(current)
         if self._sides and self.observer.feeding is None and torch.is_grad_enabled():
             self._readers[current.record] = _Reader(current.loader, self._sides, self.observer)
@@ -129,8 +129,8 @@ def _some_of(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _generators() -> tuple[Any, ...]:
-    on_card = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state().tolist(), on_card
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state().tolist(), on_gpu
 
 
 class _Reader:
@@ -191,7 +191,7 @@ class _Reader:
             batches = iter(sampler_copy(self._loader))
             first = next(batches)
             keys = itertools.chain(first, itertools.chain.from_iterable(batches))
-            samples = self._observer.orders.options["samples"]
+            samples = self._observer.config.options["samples"]
             return reads.in_groups(list(itertools.islice(keys, samples)), len(first))
 
     def _fields(self, loader: Any, side: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from trainsweep.hook import models
 from trainsweep.hook.feeding import LoaderSettings
-from trainsweep.hook.loaders import Pass, batch_samplers, is_shuffled, length, settings_of
+from trainsweep.hook.loaders import LoaderPass, batch_samplers, is_shuffled, length, settings_of
 from trainsweep.hook.observer import Observer, compiled_graphs
 from trainsweep.hook.places import is_users, library_folders
 
@@ -49,35 +49,35 @@ def settings_in_use(
     observer: Observer, own_models: models.ModelSettings, own_loaders: LoaderSettings, passes: int
 ) -> dict[str, Any]:
     """The settings as they now are. `passes` is the forward passes in a step."""
-    modules, on_card = modules_of(observer), device_of(observer).type == "cuda"
+    modules, on_gpu = modules_of(observer), device_of(observer).type == "cuda"
     found: dict[str, Any] = {
         "accumulation_steps": max(passes, 1),
         "amp": own_models.amp,
-        "tf32": on_card and models.allows_tf32()["tf32_matmul"],
+        "tf32": on_gpu and models.allows_tf32()["tf32_matmul"],
         "channels_last": models.is_channels_last(modules),
-        "cudnn_benchmark": on_card and torch.backends.cudnn.benchmark,
+        "cudnn_benchmark": on_gpu and torch.backends.cudnn.benchmark,
         "fused_optimizer": models.is_fused(list(own_models.optimizers.values())),
         "compile": compiled_graphs() > 0,
     }
-    cards = [len(m.device_ids) for m in modules if isinstance(m, torch.nn.DataParallel)]
+    gpus = [len(m.device_ids) for m in modules if isinstance(m, torch.nn.DataParallel)]
     if world_size() > 1:
         found.update(parallel="ddp", devices=world_size())
-    elif max(cards, default=0) > 1:
-        found.update(parallel="dp", devices=max(cards))
+    elif max(gpus, default=0) > 1:
+        found.update(parallel="dp", devices=max(gpus))
     if (feeding := observer.feeding) is not None:
         loader = settings_of(feeding.loader)
         found.update(
             batch_size=(loader["batch_size"] or feeding.first_samples) * world_size(),
             num_workers=loader["num_workers"],
             prefetch_factor=loader["prefetch_factor"] or 2,
-            pin_memory=bool(on_card and loader["pin_memory"]),
+            pin_memory=bool(on_gpu and loader["pin_memory"]),
             persistent_workers=bool(loader["persistent_workers"]),
             **own_loaders.in_use(feeding.record),
         )
     return found
 
 
-def loader_facts(feeding: Pass, own_loaders: LoaderSettings) -> dict[str, Any]:
+def loader_facts(feeding: LoaderPass, own_loaders: LoaderSettings) -> dict[str, Any]:
     loader, feed = feeding.loader, own_loaders.feeds.get(feeding.record)
     workers = 0 if feed and feed.read else loader.num_workers
     context = loader.multiprocessing_context or torch.multiprocessing
@@ -98,7 +98,7 @@ def loader_facts(feeding: Pass, own_loaders: LoaderSettings) -> dict[str, Any]:
     }
 
 
-def _epoch_samples(feeding: Pass) -> int | None:
+def _epoch_samples(feeding: LoaderPass) -> int | None:
     loader = feeding.loader
     if isinstance(loader.dataset, IterableDataset) or feeding.length is None:
         return feeding.record.size
@@ -126,22 +126,22 @@ def program_facts(observer: Observer) -> dict[str, Any]:
 
 
 def machine_facts(observer: Observer) -> dict[str, Any]:
-    device, cards = device_of(observer), []
+    device, gpus = device_of(observer), []
     if device.type == "cuda":
         count = torch.cuda.device_count()
-        cards = [torch.cuda.get_device_properties((device.index + n) % count) for n in range(count)]
+        gpus = [torch.cuda.get_device_properties((device.index + n) % count) for n in range(count)]
     vision = getattr(sys.modules.get("torchvision"), "__version__", None)
     return {
-        "uuids": [str(getattr(card, "uuid", "")) for card in cards],
-        "capability": cards[0].major if cards else 0,
+        "uuids": [str(getattr(gpu, "uuid", "")) for gpu in gpus],
+        "capability": gpus[0].major if gpus else 0,
         "machine": {
             "device": str(device),
-            "gpu": cards[0].name if cards else None,
-            "gpus": [card.name for card in cards],
-            "gpu_memory_bytes": cards[0].total_memory if cards else None,
-            "compute_capability": f"{cards[0].major}.{cards[0].minor}" if cards else None,
-            "cuda": torch.version.cuda if cards else None,
-            "cudnn": torch.backends.cudnn.version() if cards else None,
+            "gpu": gpus[0].name if gpus else None,
+            "gpus": [gpu.name for gpu in gpus],
+            "gpu_memory_bytes": gpus[0].total_memory if gpus else None,
+            "compute_capability": f"{gpus[0].major}.{gpus[0].minor}" if gpus else None,
+            "cuda": torch.version.cuda if gpus else None,
+            "cudnn": torch.backends.cudnn.version() if gpus else None,
             "torch": str(torch.__version__),
             "torchvision": vision and str(vision),
             "python": platform.python_version(),
@@ -156,19 +156,19 @@ def step_losses(observer: Observer) -> list[float]:
 
 def closing_readings(observer: Observer, amp: str) -> dict[str, Any]:
     device, losses = device_of(observer), step_losses(observer)
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     norms = (part for module in modules_of(observer) for part in module.modules())
     # Under fp16 the loss is scaled, by a factor that cannot be seen from here.
     loss = sum(losses) / len(losses) if losses and amp != "fp16" else None
     return {
         "final_loss": loss if loss is None or math.isfinite(loss) else str(loss),
-        "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_card else None,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved(device) if on_card else None,
+        "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
         "peak_host_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "compile_seconds": models.compile_seconds(),
         "threads": torch.get_num_threads(),
         "batch_norm": any(
             isinstance(m, torch.nn.modules.batchnorm._BatchNorm) and m.training for m in norms
         ),
-        **{name: allowed if on_card else None for name, allowed in models.allows_tf32().items()},
+        **{name: allowed if on_gpu else None for name, allowed in models.allows_tf32().items()},
     }

@@ -8,12 +8,12 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from trainsweep.errors import Unsupported
-from trainsweep.hook.loaders import Pass, Record, batch_samplers
+from trainsweep.hook.loaders import LoaderPass, LoaderRecord, batch_samplers
 from trainsweep.hook.observer import Observer
 from trainsweep.hook.state import state_of
 
 if TYPE_CHECKING:
-    from trainsweep.hook.resident import Feed
+    from trainsweep.hook.resident import LoaderStandIn
 
 WORKER_SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 FEED_SETTINGS = ("transform_on", "data_on", "reuse_batch")
@@ -33,14 +33,14 @@ class LoaderSettings:
         self._observer, self._wanted = observer, wanted
         self._workers = {key: wanted[key] for key in WORKER_SETTINGS if key in wanted}
         self._feed = {k: wanted[k] for k in FEED_SETTINGS if wanted.get(k, _USUAL[k]) != _USUAL[k]}
-        self.feeds: dict[Record, Feed] = {}
-        self.refusals: dict[Record, str] = {}
+        self.feeds: dict[LoaderRecord, LoaderStandIn] = {}
+        self.refusals: dict[LoaderRecord, str] = {}
         """Why a loader keeps its own way of reading."""
-        self.changing: set[Record] = set()
+        self.changing: set[LoaderRecord] = set()
         """The loaders whose data set changes between epochs, so that workers cannot be kept."""
-        self._states: dict[Record, Any] = {}
+        self._states: dict[LoaderRecord, Any] = {}
 
-    def in_use(self, record: Record) -> dict[str, Any]:
+    def in_use(self, record: LoaderRecord) -> dict[str, Any]:
         return {**_USUAL, **(self._feed if record in self.feeds else {})}
 
     def resize(self, loader: Any) -> None:
@@ -61,7 +61,7 @@ class LoaderSettings:
                 if isinstance(vars(holder).get("batch_size"), int):
                     vars(holder)["batch_size"] = size
 
-    def prepare(self, current: Pass) -> Opener | None:
+    def prepare(self, current: LoaderPass) -> Opener | None:
         """Set the loader up for a pass. Returns what starts it, unless that is as usual."""
         loader, record = current.loader, current.record
         self.resize(loader)
@@ -84,7 +84,7 @@ class LoaderSettings:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         return (lambda start: feed.start(loader, start, draws=own_draws)) if feed else None
 
-    def _workers_for(self, loader: Any, record: Record) -> dict[str, Any]:
+    def _workers_for(self, loader: Any, record: LoaderRecord) -> dict[str, Any]:
         """Workers that are kept hold the data set as it first was, so it must stay so."""
         if self._workers.get("persistent_workers") and not record.settings["persistent_workers"]:
             state = state_of(loader.dataset)
@@ -95,7 +95,7 @@ class LoaderSettings:
                 self.changing.add(record)
         return self._workers | ({"persistent_workers": False} if record in self.changing else {})
 
-    def _feed_for(self, loader: Any, record: Record) -> Feed | None:
+    def _feed_for(self, loader: Any, record: LoaderRecord) -> LoaderStandIn | None:
         if not self._feed or record in self.refusals:
             return None
         try:
@@ -110,7 +110,7 @@ class LoaderSettings:
             self.feeds.pop(record, None)
         return self.feeds.get(record)
 
-    def _is_trainings(self, loader: Any, record: Record, surely: bool) -> bool:
+    def _is_trainings(self, loader: Any, record: LoaderRecord, surely: bool) -> bool:
         feeding = self._observer.feeding
         if feeding is not None:
             rebuilt = record.place == feeding.record.place and record.size == feeding.record.size

@@ -1,4 +1,4 @@
-"""What passes between trainsweep and the hook, through one folder: orders in, events out."""
+"""What passes between trainsweep and the hook, through one folder: config in, events out."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ MOST_SKIPS = 200
 MOVED_FILE = "moved.npy"
 """Where a check leaves how far the weights moved."""
 TRACE_FILE = "trace.json"
-_ORDERS, _EVENTS, _FINISH = "orders.json", "events", "finish"
+_CONFIG, _EVENTS, _FINISH = "config.json", "events", "finish"
 
 
 @dataclass(frozen=True)
-class Orders:
+class HookConfig:
     purpose: str
     """`watch`, `train`, `describe`, `time`, `check` or `profile`."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -73,9 +73,9 @@ class Link:
         self._unread = b""
 
     @classmethod
-    def create(cls, folder: Path, orders: Orders) -> Link:
+    def create(cls, folder: Path, config: HookConfig) -> Link:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _ORDERS).write_text(json.dumps(asdict(orders)))
+        (folder / _CONFIG).write_text(json.dumps(asdict(config)))
         os.mkfifo(folder / _EVENTS)
         link = cls(folder)
         link.fileno()
@@ -86,8 +86,8 @@ class Link:
         path = [str(Path(__file__).parent / "startup"), *filter(None, [base.get("PYTHONPATH")])]
         return {**base, "PYTHONPATH": os.pathsep.join(path), VARIABLE: str(self.folder)}
 
-    def orders(self) -> Orders:
-        return Orders(**json.loads((self.folder / _ORDERS).read_text()))
+    def config(self) -> HookConfig:
+        return HookConfig(**json.loads((self.folder / _CONFIG).read_text()))
 
     def fileno(self) -> int:
         # For reading too, so that no write ever blocks or fails for want of a reader.

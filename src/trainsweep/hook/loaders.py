@@ -28,7 +28,7 @@ _MOST_RECORDS = 1000
 
 
 @dataclass(eq=False)
-class Record:
+class LoaderRecord:
     """One loader over all its passes, even if the program builds it anew for each."""
 
     place: Place | None
@@ -46,10 +46,10 @@ class Record:
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderPass:
     """One iteration of a loader."""
 
-    record: Record
+    record: LoaderRecord
     loader: Any
     length: int | None
     finish: Callable[[Any], Any] | None = None
@@ -75,7 +75,7 @@ class Pass:
 
 class Loaders:
     def __init__(self) -> None:
-        self.records: dict[Any, Record] = {}
+        self.records: dict[Any, LoaderRecord] = {}
         self._built: Counter[Any] = Counter()
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -91,16 +91,16 @@ class Loaders:
         self._built[site] += 1
         self._alive[id(loader)] = loader
 
-    def record_of(self, loader: Any) -> Record:
+    def record_of(self, loader: Any) -> LoaderRecord:
         blank = None, (), 0, settings_of(loader)
         place, site, turn, settings = vars(loader).get("_trainsweep", blank)
         size = length(loader.dataset)
         key = site, turn, size, tuple(settings.values())
         if key not in self.records and len(self.records) >= _MOST_RECORDS:
             key = site, 0, None, ()
-        return self.records.setdefault(key, Record(place, settings, size))
+        return self.records.setdefault(key, LoaderRecord(place, settings, size))
 
-    def begin(self, loader: Any) -> Record:
+    def begin(self, loader: Any) -> LoaderRecord:
         self._built.pop(vars(loader).get("_trainsweep", (None, ()))[1], None)
         return self.record_of(loader)
 

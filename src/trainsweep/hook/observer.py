@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from trainsweep.hook import phases
-from trainsweep.hook.link import Link, Orders, Tick
-from trainsweep.hook.loaders import Loaders, Pass, first_tensor
+from trainsweep.hook.link import HookConfig, Link, Tick
+from trainsweep.hook.loaders import LoaderPass, Loaders, first_tensor
 from trainsweep.hook.places import Place, users_line
 from trainsweep.hook.ticks import TICK_SECONDS, Stamped, Ticks
 
 if TYPE_CHECKING:
-    from trainsweep.hook.errands import Errand
+    from trainsweep.hook.callbacks import Callback
 
 _LAST_LOSSES = 10
 _SECONDS_BETWEEN_LOSSES = 0.002  # copying one takes a GPU's host some microseconds
@@ -48,10 +48,10 @@ class Model:
 
 
 class Observer:
-    errand: Errand
+    callback: Callback
 
-    def __init__(self, link: Link, orders: Orders) -> None:
-        self.link, self.orders = link, orders
+    def __init__(self, link: Link, config: HookConfig) -> None:
+        self.link, self.config = link, config
         self.phases, self.loaders, self.ticks = phases.Phases(), Loaders(), Ticks(link)
         self.thread = threading.get_ident()
         self.inside = False
@@ -74,16 +74,16 @@ class Observer:
         self.optimizers: list[tuple[weakref.ref[Any], Place | None]] = []
         self.lead: Model | None = None
         """The first model to be trained, whose input is counted."""
-        self.feeding: Pass | None = None
+        self.feeding: LoaderPass | None = None
         """The latest pass of the first training loader."""
         self.losses: deque[list[torch.Tensor]] = deque([[]], maxlen=_LAST_LOSSES + 1)
         """Those of each of the last steps that kept any, and then of the one that is under way."""
         self._keeps_losses, self._next_losses = True, 0.0
         self._captures = self._backwards_at_step = self._backwards_at_skip = 0
         self.stepping = 0
-        self._pending: list[Pass] = []
+        self._pending: list[LoaderPass] = []
         self._pending_rows = self._pending_tokens = 0
-        self._evaluated: Pass | None = None
+        self._evaluated: LoaderPass | None = None
         self._resumed: Stamped | None = None
         self._leader: int | None = None
         self._by_others = self._fed_at = self._pass_steps = 0
@@ -91,14 +91,14 @@ class Observer:
             0.0
         )
 
-    def begin_pass(self, current: Pass, seconds: float) -> None:
+    def begin_pass(self, current: LoaderPass, seconds: float) -> None:
         """A loader has been started, which took these seconds of undecided time."""
         current.pending_seconds = current.start_seconds = seconds
         current.repeats, current.record.begun_at = current.record.begun_at == self.steps, self.steps
         current.record.wait_seconds += seconds
         current.record.first = current.record.first or self.phases.now - seconds
 
-    def batch_arrived(self, current: Pass, samples: int, seconds: float) -> None:
+    def batch_arrived(self, current: LoaderPass, samples: int, seconds: float) -> None:
         record = current.record
         if self._evaluated is not None:
             self._set_aside(self._evaluated)
@@ -119,7 +119,7 @@ class Observer:
             self._set_aside(self._pending[0])
         self.beat()
 
-    def pass_ended(self, current: Pass, seconds: float) -> None:
+    def pass_ended(self, current: LoaderPass, seconds: float) -> None:
         current.spent = True
         current.record.wait_seconds += seconds
         current.record.last = self.phases.now
@@ -139,7 +139,7 @@ class Observer:
             return None
         reference = weakref.ref(module, lambda _: self.models.pop(key, None))
         model = self.models[key] = Model(reference, users_line())
-        self.errand.found_model(model, module)
+        self.callback.found_model(model, module)
         return model
 
     def begin_forward(self, model: Model, module: Any, inputs: tuple[Any, Any]) -> bool:
@@ -171,7 +171,7 @@ class Observer:
                 self._tick("validation")
         self.phases.go_on_validating()
         self.progress += latest is not None and not latest.repeats
-        self.errand.in_validation()
+        self.callback.in_validation()
         self.beat()
         return True
 
@@ -250,7 +250,7 @@ class Observer:
             self.captured.append((Observer.end_update, (optimizer, found_inf)))
             return
         self.updates += 1
-        if found_inf is not None and self.errand.compares_steps and found_inf.item():
+        if found_inf is not None and self.callback.compares_steps and found_inf.item():
             self.skip_update(optimizer)
             return
         self.skips.pop(optimizer, None)
@@ -260,7 +260,7 @@ class Observer:
     def skip_update(self, optimizer: int) -> None:
         self.skips[optimizer] = self.skips.get(optimizer, 0) + 1
         self._backwards_at_skip = self.backwards
-        self.errand.after_skip()
+        self.callback.after_skip()
         if self._leads(optimizer):
             self._leave_step_out()
 
@@ -288,7 +288,7 @@ class Observer:
             method(self, *arguments)
 
     def _end_step_unless_warm_up(self) -> None:
-        if not self.steps and self.errand.is_warm_up():
+        if not self.steps and self.callback.is_warm_up():
             self._leave_step_out()
         else:
             self.end_step()
@@ -300,7 +300,7 @@ class Observer:
 
     def _restart_step(self) -> None:
         self.losses[-1].clear()
-        self.errand.restart_step()
+        self.callback.restart_step()
 
     def optimizer_built(self, optimizer: Any) -> None:
         self.optimizers = [known for known in self.optimizers if known[0]() is not None]
@@ -321,7 +321,7 @@ class Observer:
         self._keeps_losses = (
             2 * now - self._step_end >= self._next_losses
             or self.steps < _LAST_LOSSES
-            or self.errand.compares_steps
+            or self.callback.compares_steps
         )
         own = now - self._step_end - (waited - self._step_wait)
         self._step_end, self._step_wait = now, waited
@@ -333,7 +333,7 @@ class Observer:
             self._tick("pause")
         elif now >= self._next_tick and self._ends_burst(feeding):
             self._tick("step")
-        self.errand.after_step()
+        self.callback.after_step()
         self.beat()
 
     @property
@@ -341,10 +341,10 @@ class Observer:
         spent = self.feeding is not None and self.feeding.spent
         return max(self.steps - self._fed_at - 1, 0) if spent else 0
 
-    def _ends(self, feeding: Pass) -> bool:
+    def _ends(self, feeding: LoaderPass) -> bool:
         return (feeding.spent or feeding.delivered == feeding.length) and self.steps_unfed < 2
 
-    def _ends_burst(self, feeding: Pass | None) -> bool:
+    def _ends_burst(self, feeding: LoaderPass | None) -> bool:
         """Workers that the loop waits for deliver in bursts, and a window must span whole ones."""
         latest = self.ticks.latest
         if (
@@ -374,14 +374,14 @@ class Observer:
             self.ticks.send(now)
         if now >= self._next_beat and self.captured is None:
             self._next_beat = now + TICK_SECONDS
-            self.errand.now_and_then()
+            self.callback.now_and_then()
 
     def at_exit(self) -> None:
         if self.steps:
             self.ticks.send(self.phases.now, finally_=True)
-        self.errand.at_exit()
+        self.callback.at_exit()
 
-    def _set_aside(self, current: Pass) -> None:
+    def _set_aside(self, current: LoaderPass) -> None:
         """Count a pass's waiting batches as not trained on."""
         self._evaluated = None
         self.phases.decide(current.take_pending()[2], phases.VALIDATION)

@@ -25,8 +25,8 @@ class OperatorLook:
 
     def __init__(self, observer: Observer, trace: str | None) -> None:
         self._observer, self._trace = observer, trace
-        self._on_card = observer.ticks.card is not None
-        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_card else [])]
+        self._on_gpu = observer.ticks.gpu is not None
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
         self._profiler = torch.profiler.profile(activities=activities)
         self._names: dict[int, str] = {}
         self._replays = observer.replays

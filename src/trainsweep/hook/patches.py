@@ -27,11 +27,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainsweep.hook import phases
-from trainsweep.hook.errands import errand_for
+from trainsweep.hook.callbacks import callback_for
 from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
-from trainsweep.hook.link import Link, Orders
-from trainsweep.hook.loaders import Pass, length, samples_in
+from trainsweep.hook.link import HookConfig, Link
+from trainsweep.hook.loaders import LoaderPass, length, samples_in
 from trainsweep.hook.observer import Observer
 
 _compiler = getattr(torch, "compiler", None)
@@ -43,12 +43,12 @@ observer: Observer
 _off = False
 
 
-def install(link: Link, orders: Orders) -> Observer:
+def install(link: Link, config: HookConfig) -> Observer:
     def begin() -> None:
         global observer
-        observer = Observer(link, orders)
+        observer = Observer(link, config)
         never_free(observer)  # a forked child replaces it
-        observer.errand = errand_for(observer)
+        observer.callback = callback_for(observer)
 
     begin()
     os.register_at_fork(after_in_child=begin)
@@ -65,7 +65,7 @@ def install(link: Link, orders: Orders) -> Observer:
         ("torch.distributed.checkpoint", "save"),
     ):
         when_imported(name, lambda module, own=function: time_as(phases.CHECKPOINT, module, own))  # type: ignore[misc]
-    if orders.purpose == "profile":
+    if config.purpose == "profile":
         time_as(phases.COPY, torch.Tensor, "to")
         time_as(phases.COPY, torch.Tensor, "cuda")
     when_imported("torch._dynamo", _hide_from_compiler)
@@ -81,7 +81,7 @@ def _safely(function: Callable[..., Any], *arguments: Any) -> Any:
     except Exception as error:
         _off = True
         with contextlib.suppress(Exception):
-            observer.errand.fail(error)
+            observer.callback.fail(error)
         return None
 
 
@@ -197,7 +197,7 @@ def _patch_optimizers() -> None:
         if _is_outermost():
             observer.stepping += 1  # one optimizer may wrap another
             observer.phases.switch(phases.UPDATE)
-            _safely(observer.errand.before_update, optimizer)
+            _safely(observer.callback.before_update, optimizer)
 
     def after_update(optimizer: Any, *_: Any) -> None:
         if _is_outermost() and observer.stepping:
@@ -282,7 +282,7 @@ def _patch_loaders() -> None:
     @wraps(measure)
     def measured(loader: Any) -> int:
         if not observer.inside:
-            _safely(observer.errand.before_length, loader)
+            _safely(observer.callback.before_length, loader)
         return measure(loader)
 
     @wraps(start)
@@ -292,7 +292,7 @@ def _patch_loaders() -> None:
             return start(loader)
         with _inside(seen, on_thread):  # what a setting prepares is no part of an epoch
             current = _safely(new_pass, loader)
-            opener = current and _safely(seen.errand.before_pass, current)
+            opener = current and _safely(seen.callback.before_pass, current)
         if current is None:
             return start(loader)
         current.began = _safely(seen.stamp, "epoch")
@@ -307,12 +307,12 @@ def _patch_loaders() -> None:
         _safely(note_start, current, iterator, seen.phases.now - began if on_thread else 0.0)
         return iterator
 
-    def new_pass(loader: Any) -> Pass:
-        return Pass(observer.loaders.begin(loader), loader, None)
+    def new_pass(loader: Any) -> LoaderPass:
+        return LoaderPass(observer.loaders.begin(loader), loader, None)
 
-    def note_start(current: Pass, iterator: Any, seconds: float) -> None:
+    def note_start(current: LoaderPass, iterator: Any, seconds: float) -> None:
         iterator._trainsweep = current
-        if observer.errand.is_trial:  # a sampler's length can be costly
+        if observer.callback.is_trial:  # a sampler's length can be costly
             indexed = not isinstance(current.loader.dataset, IterableDataset)
             current.length = length(current.loader._index_sampler) if indexed else None
             current.record.workers.update(w.pid for w in getattr(iterator, "_workers", ()))

@@ -20,14 +20,14 @@ from trainsweep.hook.link import STEPS_TO_KNOW, TRACE_FILE
 from trainsweep.hook.observer import Observer, compiled_graphs
 from trainsweep.hook.operators import BUILT_AT, LineLook, OperatorLook
 from trainsweep.hook.places import Place, users_line
-from trainsweep.hook.trials import Trial
+from trainsweep.hook.trials import TrialCallback
 from trainsweep.training.counts import noting_waits
 
 _MOST_STEPS, _MOST_SECONDS = 3, 0.5  # of each look
 _SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 
 
-class Profile(Trial):
+class ProfileCallback(TrialCallback):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._look: OperatorLook | LineLook | None = None
@@ -39,7 +39,7 @@ class Profile(Trial):
         self._validating: set[Place | None] = set()
         self._noting = contextlib.ExitStack()
         _note_where_modules_are_built()
-        if observer.orders.options.get("own_sampler"):
+        if observer.config.options.get("own_sampler"):
             sampler.start(self.link.folder, lambda: observer.thread)
         else:  # many systems let only a process's ancestors read it
             ctypes.CDLL(None).prctl(_SET_PTRACER, _ANY_PROCESS, 0, 0, 0)
@@ -65,7 +65,7 @@ class Profile(Trial):
                 self._go_on_freely()
         elif self._is_asked and not look and self._free_steps is None:
             self._end_free_steps()
-            traces = seen.orders.options["trace"] and not int(os.environ.get("RANK") or 0)
+            traces = seen.config.options["trace"] and not int(os.environ.get("RANK") or 0)
             self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))
 
     def asked_to_finish(self) -> None:
@@ -81,7 +81,7 @@ class Profile(Trial):
     def _go_on_freely(self) -> None:
         seen = self.observer
         self._since = seen.steps, 0.0
-        if seen.ticks.card is not None:
+        if seen.ticks.gpu is not None:
             self._noting.enter_context(noting_waits(self._note_wait))
         self.link.send("free", steps=seen.steps)
         self._is_asked = self.link.is_asked_to_finish()
@@ -116,7 +116,7 @@ class Profile(Trial):
         }
 
     def finish(self) -> None:
-        self._end_free_steps()  # reading the losses waits for the card too
+        self._end_free_steps()  # reading the losses waits for the GPU too
         super().finish()
 
 

@@ -46,7 +46,7 @@ Read = Callable[[Sequence[int]], Any]
 """Makes the batch for these keys."""
 
 
-class Feed:
+class LoaderStandIn:
     def __init__(self, loader: Any, device: torch.device, *, transforms: bool) -> None:
         self.device = device
         self.read: Read | None = None
@@ -143,11 +143,11 @@ class Feed:
                     torch.save((template, columns, seconds), draft)
                     draft.replace(file)
                     self.kept_seconds = seconds
-        on_card, count = self.device.type == "cuda", len(columns[0])
+        on_gpu, count = self.device.type == "cuda", len(columns[0])
 
         def read(wanted: Sequence[int]) -> Any:
             rows = torch.from_numpy(np.array(wanted, dtype=np.int64) % count)
-            rows = rows.pin_memory().to(self.device, non_blocking=True) if on_card else rows
+            rows = rows.pin_memory().to(self.device, non_blocking=True) if on_gpu else rows
             fields = (
                 column.index_select(0, rows)
                 if isinstance(column, torch.Tensor)
@@ -180,15 +180,15 @@ class _Iterator(_BaseDataLoaderIter):
 
 def make_feed(
     loader: Any, wanted: dict[str, Any], observer: Observer, keys: Sequence[int] | None = None
-) -> Feed:
+) -> LoaderStandIn:
     """The feed that these settings ask for. It holds only `keys`, where they are given."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         raise Unsupported("Its data set is a stream, or makes its own batches.")
     if epoch_followers(loader.dataset) and not wanted.get("reuse_batch"):
         raise Unsupported("The data set has a set_epoch, which would not reach its copy.")
-    device, options = _device_of(observer), observer.orders.options
+    device, options = _device_of(observer), observer.config.options
     with generators_kept(_CPU):
-        feed = Feed(loader, device, transforms=wanted.get("transform_on") == "device")
+        feed = LoaderStandIn(loader, device, transforms=wanted.get("transform_on") == "device")
         if wanted.get("reuse_batch"):
             first = fetch(feed.dataset, next(iter(sampler_copy(loader))))
             batch = to_device(loader.collate_fn(first), device)
@@ -196,7 +196,7 @@ def make_feed(
             feed.reuses = True
         elif wanted.get("data_on") == "device":
             _require_whole_numbers(loader)
-            cache = observer.orders.cache if keys is None else None
+            cache = observer.config.cache if keys is None else None
             held = range(len(loader.dataset)) if keys is None else keys
             feed.hold(
                 loader.collate_fn, held, options["free_bytes"], Path(cache) if cache else None
@@ -226,8 +226,8 @@ def _device_of(observer: Observer) -> torch.device:
     groups = (group for own in optimizers if own is not None for group in own.param_groups)
     if (weight := next((p for group in groups for p in group["params"]), None)) is not None:
         return torch.device(weight.device)
-    on_card = torch.cuda.is_initialized() and torch.cuda.memory_allocated()
-    return torch.device("cuda", torch.cuda.current_device()) if on_card else _CPU
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.memory_allocated()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else _CPU
 
 
 def _unread_copy(dataset: Any) -> Any:

@@ -8,36 +8,36 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.hook.imports import when_imported
-from trainsweep.hook.link import VARIABLE, Link, Orders
+from trainsweep.hook.link import VARIABLE, HookConfig, Link
 
 
 def start() -> None:
     link = Link(Path(os.environ[VARIABLE]))
-    orders = link.orders()
+    config = link.config()
     link.send("python")
-    if orders.writable is not None:
+    if config.writable is not None:
         from trainsweep.hook import trackers
         from trainsweep.hook.guard import Guard
 
-        Guard(orders.writable, orders.mirror, link).install()
+        Guard(config.writable, config.mirror, link).install()
         trackers.keep_off()
-    if orders.redirect:
+    if config.redirect:
         from trainsweep.hook.redirect import redirect_imports
 
-        redirect_imports(*orders.redirect)
-    if orders.seed is not None:
-        seed = (orders.seed + int(os.environ.get("RANK") or 0)) % 2**32
+        redirect_imports(*config.redirect)
+    if config.seed is not None:
+        seed = (config.seed + int(os.environ.get("RANK") or 0)) % 2**32
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))
         when_imported("torch", lambda torch: torch.manual_seed(seed))
-    when_imported("torch", lambda torch: _attach(torch, link, orders))
+    when_imported("torch", lambda torch: _attach(torch, link, config))
 
 
-def _attach(torch: Any, link: Link, orders: Orders) -> None:
+def _attach(torch: Any, link: Link, config: HookConfig) -> None:
     link.send("torch")
     try:
         from trainsweep.hook.patches import install
 
-        install(link, orders)
+        install(link, config)
     except Exception as error:
         link.send("fault", reason=f"torch {torch.__version__}: {type(error).__name__}: {error}")

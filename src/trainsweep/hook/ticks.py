@@ -16,24 +16,24 @@ _LEAST_SECONDS_BETWEEN_SENDS = 0.1
 _TICKS_IN_AN_EVENT = 10
 
 Stamped = tuple[Tick, Any]
-"""A tick, and the CUDA event that tells when the card got there."""
+"""A tick, and the CUDA event that tells when the GPU got there."""
 
 
 class Ticks:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.card: torch.device | None = None
-        """Where it is set, ticks have the card's times, which are later than the host's."""
+        self.gpu: torch.device | None = None
+        """Where it is set, ticks have the GPU's times, which are later than the host's."""
         self.latest: Tick | None = None
         self.waiting: deque[Stamped] = deque()
         self._sent: Stamped | None = None
         self._sent_at = 0.0
 
     def stamp(self, tick: Tick) -> Stamped:
-        if self.card is None or torch.cuda.is_current_stream_capturing():
+        if self.gpu is None or torch.cuda.is_current_stream_capturing():
             return tick, None
         event = Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.card))
+        event.record(torch.cuda.current_stream(self.gpu))
         return tick, event
 
     def add(self, stamped: Stamped) -> None:
@@ -42,10 +42,10 @@ class Ticks:
             self.waiting.append(stamped)
 
     def send(self, now: float, *, finally_: bool = False) -> None:
-        """Send the ticks that the card has reached. Only `finally_` does it wait for the rest."""
+        """Send the ticks that the GPU has reached. Only `finally_` does it wait for the rest."""
         if now - self._sent_at < _LEAST_SECONDS_BETWEEN_SENDS and not finally_:
             return
-        if self.card is not None and torch.cuda.is_current_stream_capturing():
+        if self.gpu is not None and torch.cuda.is_current_stream_capturing():
             return
         ready = []
         while self.waiting:

@@ -1,4 +1,4 @@
-"""The errands of a run that trainsweep follows, and ends once it has seen enough."""
+"""The callbacks of a run that trainsweep follows, and ends once it has seen enough."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from trainsweep.hook import facts, phases
-from trainsweep.hook.applying import Applying
+from trainsweep.hook.applying import SettingsCallback
 from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW
 from trainsweep.hook.observer import Observer, compiled_graphs
 
 
-class Trial(Applying):
+class TrialCallback(SettingsCallback):
     """It reports the training's settings, and its closing readings when asked to finish."""
 
     is_trial = True
@@ -28,7 +28,7 @@ class Trial(Applying):
         seen = self.observer
         self._lacks_loader = seen.feeding is None
         if (device := facts.device_of(seen)).type == "cuda":
-            seen.ticks.card = device
+            seen.ticks.gpu = device
         self.link.send_large(
             "settled",
             rank=int(os.environ.get("RANK") or 0),
@@ -82,7 +82,7 @@ class Trial(Applying):
         return {}
 
 
-class Describing(Trial):
+class DescribeCallback(TrialCallback):
     def answer(self) -> dict[str, Any]:
         try:
             from trainsweep.hook.resident import derived
@@ -94,7 +94,7 @@ class Describing(Trial):
         return {"has_raw_data": True}
 
 
-class Timing(Trial):
+class TimingCallback(TrialCallback):
     """It also counts what one step of the warm-up does."""
 
     def __init__(self, observer: Observer) -> None:
@@ -118,7 +118,7 @@ class Timing(Trial):
             with contextlib.suppress(Exception):
                 from trainsweep.training.counts import Counts
 
-                counts = Counts(on_card=seen.ticks.card is not None, is_paused=self._is_no_step)
+                counts = Counts(on_gpu=seen.ticks.gpu is not None, is_paused=self._is_no_step)
                 self._counting.enter_context(counts.counting())
                 self._counts_of = counts
 

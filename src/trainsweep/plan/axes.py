@@ -34,7 +34,7 @@ class Axis:
     needs_cuda: tuple[Any, ...] = ()
     """The values that a CPU cannot run."""
     needs_capability: Mapping[Any, int] = field(default_factory=dict)
-    """For a value, the least major compute capability of a card that runs it."""
+    """For a value, the least major compute capability of a GPU that runs it."""
     idle_if: Callable[[Mapping[str, Any]], bool] | None = None
     """Whether the other settings leave it without effect."""
     feeds: bool = False

@@ -79,13 +79,13 @@ def changes_from(own: Flat, settings: Flat) -> dict[str, Any]:
 def to_apply(chosen: Flat) -> dict[str, Any]:
     """The chosen settings that the hook must apply to a script whose own are not known yet."""
     settings = {key: value for key, value in chosen.items() if key in AXES}
-    if reason := outside_obstacle({k: v for k, v in settings.items() if v != DEFAULTS[k]}):
+    if reason := outside_skip_reason({k: v for k, v in settings.items() if v != DEFAULTS[k]}):
         raise InputError(reason)
     idle = idle_axes(DEFAULTS | {"num_workers": 1} | settings)
     return {k: v for k, v in settings.items() if k not in (*idle, *_NOT_FROM_OUTSIDE)}
 
 
-def outside_obstacle(changes: Mapping[str, Any], *, has_loader: bool = True) -> str | None:
+def outside_skip_reason(changes: Mapping[str, Any], *, has_loader: bool = True) -> str | None:
     """Why these changes cannot be made to a script from outside, or None if they can."""
     for key, value in changes.items():
         if key in _OF_LOADERS and not has_loader:

@@ -81,7 +81,7 @@ class Settings:
         one_of("off", "fp16", "bf16"),
         _PRECISION,
         "mixed precision",
-        needs_capability={"bf16": 8},  # older cards only emulate it
+        needs_capability={"bf16": 8},  # older GPUs only emulate it
     )
     tf32: bool = _switch(_PRECISION, "TF32 for matrix products", cuda=True, since=8)
     channels_last: bool = _switch(_SPEED, "the memory layout that suits convolutions")

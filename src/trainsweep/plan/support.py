@@ -11,13 +11,13 @@ class Hardware:
     gpus: int = 0
     """Usable GPUs: 0 when training on the CPU."""
     capability: int = 0
-    """The major number of the card's compute capability."""
+    """The major number of the GPU's compute capability."""
     nodes: int = 1
 
 
-def obstacle(settings: Settings, hardware: Hardware) -> str | None:
+def skip_reason(settings: Settings, hardware: Hardware) -> str | None:
     """Why these settings cannot take effect on this hardware, or None if they can."""
-    if settings.parallel == "ddp" and (reason := _ranks_obstacle(settings, hardware)):
+    if settings.parallel == "ddp" and (reason := _ranks_skip_reason(settings, hardware)):
         return reason
     values = {key: getattr(settings, key) for key in AXES}
     names = {key: key if value is True else f'{key} = "{value}"' for key, value in values.items()}
@@ -26,9 +26,9 @@ def obstacle(settings: Settings, hardware: Hardware) -> str | None:
         return f"A CUDA device is needed for {', '.join(needed)}." if needed else None
     for key, axis in AXES.items():
         if hardware.capability < (least := axis.needs_capability.get(values[key], 0)):
-            has = f"this card has {hardware.capability}"
+            has = f"this GPU has {hardware.capability}"
             return f"{names[key]} needs compute capability {least}; {has}."
-    return _data_parallel_obstacle(settings, hardware) if settings.parallel == "dp" else None
+    return _data_parallel_skip_reason(settings, hardware) if settings.parallel == "dp" else None
 
 
 def lacking(baseline: Flat, hardware: Hardware) -> dict[str, str]:
@@ -61,7 +61,7 @@ def replica_count(settings: Settings, hardware: Hardware) -> int:
     return max(hardware.gpus, 2) if settings.devices == "all" else settings.devices
 
 
-def _ranks_obstacle(settings: Settings, hardware: Hardware) -> str | None:
+def _ranks_skip_reason(settings: Settings, hardware: Hardware) -> str | None:
     ranks, nodes = replica_count(settings, hardware), hardware.nodes
     if hardware.gpus and ranks > hardware.gpus * nodes:
         return f"It needs {ranks} GPUs, one for each rank, and there are {hardware.gpus * nodes}."
@@ -74,7 +74,7 @@ def _ranks_obstacle(settings: Settings, hardware: Hardware) -> str | None:
     return None
 
 
-def _data_parallel_obstacle(settings: Settings, hardware: Hardware) -> str | None:
+def _data_parallel_skip_reason(settings: Settings, hardware: Hardware) -> str | None:
     if settings.devices != "all" and settings.devices > hardware.gpus:
         return f"devices = {settings.devices}, but this machine has {hardware.gpus}."
     if settings.cuda_graph:

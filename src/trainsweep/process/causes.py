@@ -14,7 +14,7 @@ _KNOWN = (
     (
         KERNEL_TOO_LARGE,
         "skipped",
-        "A Triton kernel needs more on-chip memory or threads than this card has. Turn compile"
+        "A Triton kernel needs more on-chip memory or threads than this GPU has. Turn compile"
         " off, or give the kernel smaller blocks.",
     ),
     (

@@ -23,7 +23,7 @@ class DeviceFacts:
     machine: Mapping[str, Any]
     torch: Mapping[str, Any]
     uuids: Sequence[str]
-    """Of the usable cards, from the chosen one on."""
+    """Of the usable GPUs, from the chosen one on."""
     capability: int
     other_accelerator: str | None
 
@@ -193,5 +193,5 @@ class Train(Task[Done]):
     folder: str
     steps: int | None = None
     """The most updates. It or `epochs` is given, and the first to be reached ends the training."""
-    insisted: Sequence[str] = ()
+    explicit: Sequence[str] = ()
     """The settings that `--set` names, which are never left out for want of hardware."""

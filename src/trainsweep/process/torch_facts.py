@@ -29,14 +29,14 @@ def torch_facts() -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+        gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
     facts = {
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version() if cards else None,
+        "cudnn": torch.backends.cudnn.version() if gpus else None,
         # The public call answers nothing while CUDA is unavailable, which is when it matters.
         "architectures": (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split(),
-        "cards": [{"name": card.name, "capability": [card.major, card.minor]} for card in cards],
+        "gpus": [{"name": gpu.name, "capability": [gpu.major, gpu.minor]} for gpu in gpus],
         "complaint": " ".join(str(caught[0].message).split())[:300] if caught else None,
     }
     try:

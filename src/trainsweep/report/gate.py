@@ -22,7 +22,7 @@ _NAMES = {
 _COUNTS = {
     "operators_per_step": "operators",
     "flops_per_step": "FLOPs",
-    "waits_per_step": "waits for the card",
+    "waits_per_step": "waits for the GPU",
 }
 _ORDER = (
     "regressed",

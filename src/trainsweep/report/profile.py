@@ -42,13 +42,13 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
     if waits := profile["waits"]:
         rows = [[_where(w), numbers.count(w["per_step"]), w["remedy"]] for w in waits[:most_rows]]
         blocks += [
-            Heading("Lines that wait for the card"),
+            Heading("Lines that wait for the GPU"),
             Table(("Line", "Times a step", "Try"), rows, (0, 2)),
         ]
     for key, title in (("operators", "Operator"), ("modules", "Module")):
         if found := profile[key][:most_rows]:
-            on_card = found[0]["device_seconds_per_step"] is not None
-            name = "device_seconds_per_step" if on_card else "host_seconds_per_step"
+            on_gpu = found[0]["device_seconds_per_step"] is not None
+            name = "device_seconds_per_step" if on_gpu else "host_seconds_per_step"
             rows = [
                 [
                     row["name"],
@@ -58,7 +58,7 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
                 ]
                 for row in found
             ]
-            columns = title, "Of all operators", f"ms a step{' on the card' * on_card}", "Most gain"
+            columns = title, "Of all operators", f"ms a step{' on the gpu' * on_gpu}", "Most gain"
             blocks.append(Table(columns, rows))
     notes = [
         profile["scope"],
@@ -68,7 +68,7 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
     ]
     if profile["gpu"]:
         notes.append(
-            "Phases and lines are the host's time. The card's work shows where the host waits for"
+            "Phases and lines are the host's time. The GPU's work shows where the host waits for"
             " it, and among the operators and modules."
         )
     return [*blocks, *map(Item, notes)]

@@ -24,7 +24,7 @@ _BESIDE_TRAINING = {
 def verdict(
     summary: Mapping[str, Any], usable_cores: int, capability: int | None = None
 ) -> dict[str, Any]:
-    """The bottleneck, its evidence and a next step. `capability` is the card's major number."""
+    """The bottleneck, its evidence and a next step. `capability` is the GPU's major number."""
     if summary["training_seconds"] < _LEAST_SECONDS:
         return {"bottleneck": None, "evidence": "it ran too briefly", "advice": None}
     if cause := summary.get("disturbance"):

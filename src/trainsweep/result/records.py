@@ -68,7 +68,7 @@ class CaseResult:
 
     @cached_property
     def disturbed(self) -> bool | None:
-        """Whether others took enough of its cores or its card to move the figure, if known."""
+        """Whether others took enough of its cores or its GPU to move the figure, if known."""
         if "disturbed" not in self.readings:  # such a file does not say whether they were idle
             return True if self.number("other_gpu_processes") else None
         known = self.readings["disturbed"] if self.workload else None

@@ -29,7 +29,7 @@ _SMALL_ERROR = 0.02  # and so is any gap with this standard error
 
 
 @dataclass(frozen=True)
-class Step:
+class Turn:
     left_out: Mapping[Case, str] = field(default_factory=dict)
     """The cases to give up first, each with the reason."""
     case: Case | None = None
@@ -70,7 +70,7 @@ class Schedule:
             self._baseline[case.id] = by_id.get(own.id)
             self._changes[case.id] = list(changed(to_flat(case.settings), to_flat(own.settings)))
 
-    def next_step(self, seconds_left: float) -> Step:
+    def next_step(self, seconds_left: float) -> Turn:
         running = [c for c in self._cases if all(t.status == "ok" for t in self._trials[c.id])]
         left_out = {
             case: f"It is far slower than the baseline.{self._rough_figure(case)}"
@@ -100,7 +100,7 @@ class Schedule:
         )
         return cause + self._rough_figure(case)
 
-    def _towards_least(self, order: Sequence[Case], seconds_left: float) -> Step:
+    def _towards_least(self, order: Sequence[Case], seconds_left: float) -> Turn:
         """The next trial of a case that has too few.
 
         Each workload's first two cases are its answer. They get two trials whatever the time.
@@ -117,22 +117,22 @@ class Schedule:
                 due = count == number and needed
                 if due and case.id in chief and (count or not self._changes[case.id]):
                     if count < _FEWEST_FOR_AN_INTERVAL or cost <= seconds_left:
-                        return Step(left_out, case)
+                        return Turn(left_out, case)
                 elif due and case.id in chief and (seconds_left > 0 or not self._has_stopped_one()):
-                    return Step(left_out, case, max(seconds_left / 2, _LEAST_PATIENCE * cost))
+                    return Turn(left_out, case, max(seconds_left / 2, _LEAST_PATIENCE * cost))
                 elif due and reserved + needed <= seconds_left:
-                    return Step(left_out, case, seconds_left - reserved - (needed - cost))
+                    return Turn(left_out, case, seconds_left - reserved - (needed - cost))
                 elif due:
                     reason = f"The budget had no time for {self._least} trials of it."
                     left_out[case], needed = reason + self._rough_figure(case), 0
                 reserved += needed
-        return Step(left_out)
+        return Turn(left_out)
 
     def _has_stopped_one(self) -> bool:
         trials = (trial for case in self._cases for trial in self._trials[case.id])
         return any(trial.status == "not_run" and trial.wall_seconds for trial in trials)
 
-    def _beyond_least(self, order: Sequence[Case], seconds_left: float) -> Step:
+    def _beyond_least(self, order: Sequence[Case], seconds_left: float) -> Turn:
         """The next trial of an open case, or of its baseline, which has one in each such pass."""
         costs = self._costs(order)
         for number in range(self._least, self._most):
@@ -140,8 +140,8 @@ class Schedule:
                 due = [c for c in (self._baseline[case.id], case) if c and c.id in costs]
                 due = [c for c in due if len(self._times(c)) == number]
                 if case in due and sum(costs[c.id] for c in due) <= seconds_left:
-                    return Step({}, due[0], seconds_left)
-        return Step()
+                    return Turn({}, due[0], seconds_left)
+        return Turn()
 
     def _open(self, cases: Sequence[Case], count: int) -> list[Case]:
         """The cases whose first trials leave their gap to the baseline, or to the best, open.

@@ -13,7 +13,7 @@ from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import grids_for
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import DEFAULTS, Flat, Settings, effective, from_flat, to_flat
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.jobs import Job
 from trainsweep.process.tasks import Check, DescribeCommand, Launch, Observed, Task
@@ -72,12 +72,12 @@ class CommandTarget:
         own = self.facts.baselines_by_args.get(commands.args_key(settings), self.facts.baseline)
         return commands.changes_from(own, settings)
 
-    def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
+    def skip_reason(self, settings: Settings, hardware: Hardware) -> str | None:
         changes = self.changes(to_flat(settings))
         if "batch_size" in changes and settings.parallel == "ddp":
             return "With several ranks, batch_size is the script's own. Sweep it through {NAME}."
-        refusal = commands.outside_obstacle(changes, has_loader=self.observed.has_loader)
-        return refusal or obstacle(from_flat(changes), hardware)
+        refusal = commands.outside_skip_reason(changes, has_loader=self.observed.has_loader)
+        return refusal or skip_reason(from_flat(changes), hardware)
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
         launch = replace(

@@ -49,9 +49,9 @@ class RunPlan:
     def baseline(self, workload: WorkloadRef) -> Case:
         return make_case(workload, self.facts(workload), self.scenario.baseline, {})
 
-    def obstacle(self, case: Case) -> str | None:
+    def skip_reason(self, case: Case) -> str | None:
         """Why the case will be skipped, where that is known without trying it."""
-        return self.targets[case.workload].obstacle(case.settings, self.hardware)
+        return self.targets[case.workload].skip_reason(case.settings, self.hardware)
 
     def header(self, cases: Sequence[Case]) -> RunHeader:
         scenario, workloads = self.scenario, self.scenario.workloads
@@ -134,7 +134,7 @@ def make_plan(
 
 def _machine_warnings(request: Request, device: DeviceFacts) -> Iterator[str]:
     """Any accelerator that this run leaves unused, and what `doctor` would say."""
-    present = [card.name for card in read_driver().cards] or [device.other_accelerator or ""]
+    present = [gpu.name for gpu in read_driver().gpus] or [device.other_accelerator or ""]
     for name in () if device.uuids else filter(None, dict.fromkeys(present)):
         yield f"This run uses the CPU, and leaves {name} unused."
     # A command has a torch of its own, which is not asked.

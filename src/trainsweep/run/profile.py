@@ -35,7 +35,7 @@ def profile_case(
     root: Path | None = None,
 ) -> Profiled | Failure:
     """The case's profile, with each finding's gain and remedy, and files relative to `root`."""
-    if reason := runner.plan.obstacle(case):
+    if reason := runner.plan.skip_reason(case):
         return Failure("skipped", reason)
     if case.settings.parallel == "ddp" and not case.workload.command:
         case = replace(case, settings=replace(case.settings, parallel="none", devices="all"))

@@ -123,7 +123,7 @@ class Runner:
         task = TimeTrial(
             number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts
         )
-        reason = self.plan.obstacle(case)
+        reason = self.plan.skip_reason(case)
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
         if edited := edited_files(facts.files):
             raise Edited(f"{', '.join(edited)} changed while {case.workload.name} was measured.")

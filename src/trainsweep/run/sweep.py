@@ -75,7 +75,7 @@ class Sweep:
     def _measure(self) -> None:
         warn(self._runner.claim_device())
         for case in self._cases:
-            if self._plan.obstacle(case) and self._left(case):
+            if self._plan.skip_reason(case) and self._left(case):
                 self._keep(case, self._trial(case, None))
         if (budget := self._plan.scenario.budget) is None:
             self._measure_all()

@@ -10,7 +10,7 @@ from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import grids_for
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import Flat, Settings
-from trainsweep.plan.support import Hardware, obstacle
+from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.jobs import Job, python_command
 from trainsweep.process.tasks import DescribeWorkload, Launch, TakeProfile, Task
@@ -23,7 +23,7 @@ class Target(Protocol):
     def facts(self) -> WorkloadFacts:
         """Its baseline, its data and its code."""
 
-    def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
+    def skip_reason(self, settings: Settings, hardware: Hardware) -> str | None:
         """Why it cannot run these settings here, or None if it can."""
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
@@ -57,8 +57,8 @@ class WorkloadTarget:
             raise InputError(f"{scenario.source}: target needs {workload.name} to have {lacking}.")
         return cls(facts, job, scenario)
 
-    def obstacle(self, settings: Settings, hardware: Hardware) -> str | None:
-        return obstacle(settings, hardware)
+    def skip_reason(self, settings: Settings, hardware: Hardware) -> str | None:
+        return skip_reason(settings, hardware)
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
         if isinstance(task, TakeProfile):  # by the hook, in a process that does nothing but train

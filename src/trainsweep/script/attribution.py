@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.hook.places import Place, is_users
-from trainsweep.script.stacks import Frame, Sample
+from trainsweep.script.stacks import Frame, StackSample
 
 _PHASES = {  # by the hook's function that is on the stack
     "start_pass": "data",
@@ -31,7 +31,7 @@ _LEAST_WORKER_SAMPLES = 5
 
 
 @dataclass(frozen=True)
-class Cost:
+class LineCost:
     """A share of the training thread's time, and whose it is."""
 
     place: Place | None
@@ -43,8 +43,11 @@ class Cost:
 
 
 def costs_of(
-    samples: Sequence[Sample], leader: int, answer: Mapping[str, Any], libraries: tuple[str, ...]
-) -> list[Cost]:
+    samples: Sequence[StackSample],
+    leader: int,
+    answer: Mapping[str, Any],
+    libraries: tuple[str, ...],
+) -> list[LineCost]:
     """Share out all the sampled time. `answer` is the hook's."""
     own = [s for s in samples if s.pid == leader and s.thread in (None, answer["thread"])]
     own = own or [s for s in samples if s.pid == leader and any(_is_hooks(f) for f in s.stack)]
@@ -77,7 +80,7 @@ def costs_of(
     return list(_shared_out(costs, answer))
 
 
-def _shares(samples: Sequence[Sample]) -> dict[tuple[Frame, ...], float]:
+def _shares(samples: Sequence[StackSample]) -> dict[tuple[Frame, ...], float]:
     totals: dict[tuple[Frame, ...], float] = defaultdict(float)
     for sample in samples:
         totals[sample.stack] += sample.seconds
@@ -85,7 +88,7 @@ def _shares(samples: Sequence[Sample]) -> dict[tuple[Frame, ...], float]:
     return {stack: seconds / whole for stack, seconds in totals.items()}
 
 
-def _work_of(sample: Sample) -> Sample:
+def _work_of(sample: StackSample) -> StackSample:
     """A worker's sample without the frames that it was forked with. Empty if it was idle."""
     names = [frame.function for frame in sample.stack]
     loop = names.index("_worker_loop") if "_worker_loop" in names else len(names)
@@ -106,7 +109,9 @@ def _phase(stack: Sequence[Frame]) -> str:
     return "update" if updates and not any("closure" in f.function for f in stack) else "other"
 
 
-def _cost(stack: tuple[Frame, ...], share: float, phase: str, libraries: tuple[str, ...]) -> Cost:
+def _cost(
+    stack: tuple[Frame, ...], share: float, phase: str, libraries: tuple[str, ...]
+) -> LineCost:
     last = max((n for n, f in enumerate(stack) if is_users(f.file, libraries)), default=-1)
     place = None if last < 0 else (stack[last].file, stack[last].line)
     calls = [frame for frame in stack[last + 1 :] if not is_plumbing(frame)]
@@ -121,7 +126,7 @@ def _cost(stack: tuple[Frame, ...], share: float, phase: str, libraries: tuple[s
         if starts
         else call and name_of(call).removesuffix(".forward").removesuffix(".__call__")
     )
-    return Cost(place, phase, beneath, share, stack)
+    return LineCost(place, phase, beneath, share, stack)
 
 
 def is_plumbing(frame: Frame) -> bool:
@@ -130,7 +135,7 @@ def is_plumbing(frame: Frame) -> bool:
     )
 
 
-def _shared_out(costs: Sequence[Cost], answer: Mapping[str, Any]) -> Iterator[Cost]:
+def _shared_out(costs: Sequence[LineCost], answer: Mapping[str, Any]) -> Iterator[LineCost]:
     """Move backward's time to the forward lines behind it, and a container's to its layers."""
     layers: dict[Place | None, Counter[tuple[Any, str]]] = defaultdict(Counter)
     for line, blamed, name, seconds in answer.get("forward", ()):
@@ -157,7 +162,7 @@ def _shared_out(costs: Sequence[Cost], answer: Mapping[str, Any]) -> Iterator[Co
             )
 
 
-def _beneath(cost: Cost) -> Sequence[Frame]:
+def _beneath(cost: LineCost) -> Sequence[Frame]:
     places = [(frame.file, frame.line) for frame in cost.stack]
     return (
         cost.stack[len(places) - places[::-1].index(cost.place) :]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainsweep.hook.link import MOVED_FILE, Orders
+from trainsweep.hook.link import MOVED_FILE, HookConfig
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import AXES
 from trainsweep.process.jobs import Channel, Job
@@ -63,7 +63,7 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
                 return trained
 
             modes = {str(job.settings["amp"]), str(task.baseline["amp"])}
-            precision = precision_of(modes, on_card=ours["on_card"])
+            precision = precision_of(modes, on_gpu=ours["on_gpu"])
             try:
                 require_alike(found, wanted, control, precision, LAYOUT_OR_DTYPE)
             except Differs:
@@ -88,12 +88,12 @@ def _require_same_skips(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
 def _run(
     job: Job, launch: Launch, settings: dict[str, Any], options: dict[str, Any], channel: Channel
 ) -> Run:
-    with Session(job, launch, Orders("check", settings, job.seed, options), channel) as session:
+    with Session(job, launch, HookConfig("check", settings, job.seed, options), channel) as session:
         for _ in session.follow():
             if session.answer:
                 break
         answer = session.finish()
         assert session.facts is not None
         moved = np.load(session.link.folder / MOVED_FILE)
-    answer["on_card"] = bool(session.facts["uuids"])
+    answer["on_gpu"] = bool(session.facts["uuids"])
     return answer, Trained(answer["losses"], moved, answer["draws"])

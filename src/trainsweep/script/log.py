@@ -15,8 +15,8 @@ _IN_USE_BYTES = 100 * 2**20  # a CUDA context alone takes more
 class Log:
     def __init__(self, reports: Reports) -> None:
         self._driver = read_driver()
-        self.cards = self._driver.visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        self._poller = Poller([card.uuid for card in self.cards])
+        self.gpus = self._driver.visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self._poller = Poller([gpu.uuid for gpu in self.gpus])
         self._poller.poll()
         self._meter = disturbance.HostMeter()
         self._loads = [self._meter.read()]
@@ -29,7 +29,7 @@ class Log:
         self._reports.read()
         loaders, samples = self._reports.loaders, self._poller.poll(tree).gpus
         self._loads.append(self._meter.read())
-        # A container's process ids need not match NVML's, so a card is ours if its memory rose.
+        # A container's process ids need not match NVML's, so a GPU is ours if its memory rose.
         for number, (first, now) in enumerate(zip(self.polls[0].gpus, samples, strict=True)):
             unread = first.memory_bytes is None or now.memory_bytes is None
             rise = (now.memory_bytes or 0) - (first.memory_bytes or 0)
@@ -41,10 +41,10 @@ class Log:
     def between(self, first: int, last: int) -> Readings:
         """The readings from one poll to a later one."""
         start, end, inside = self.polls[first], self.polls[last], self.polls[first + 1 : last + 1]
-        seconds, cards = end.time - start.time, sorted(self._used) or range(len(self.cards))
-        states = [poll.gpus[card] for poll in inside for card in cards]
+        seconds, gpus = end.time - start.time, sorted(self._used) or range(len(self.gpus))
+        states = [poll.gpus[gpu] for poll in inside for gpu in gpus]
         power = mean_of_known(state.power_watts for state in states)
-        users = (self._poller.gpus[card].processes() for card in cards)
+        users = (self._poller.gpus[gpu].processes() for gpu in gpus)
         steps, batches, waiting = (
             None if after is None else (after - (before or 0)) / seconds
             for before, after in zip(self._totals[first], self._totals[last], strict=True)
@@ -54,7 +54,7 @@ class Log:
             "gpu_utilization": mean_of_known(state.utilization for state in states),
             "gpu_memory_bytes": largest(state.memory_bytes for state in states),
             "gpu_temperature_celsius": largest(state.temperature_celsius for state in states),
-            "gpu_power_watts": None if power is None else power * len(cards),
+            "gpu_power_watts": None if power is None else power * len(gpus),
             "gpu_processes": largest(None if found is None else len(found) for found in users),
             "cpu_cores": (end.cpu_seconds - start.cpu_seconds) / seconds,
             "processes": end.processes,
@@ -67,7 +67,7 @@ class Log:
         """The readings while batches or steps came or, with neither, while the GPU ran."""
         self._reports.read()
         loaders, moments = self._reports.loaders, self.polls
-        busy = [m.time for m in moments if any(m.gpus[card].utilization for card in self._used)]
+        busy = [m.time for m in moments if any(m.gpus[gpu].utilization for gpu in self._used)]
         edges = [loader[edge] for loader in loaders for edge in ("first", "last")]
         edges = [*edges, *(tick.seconds for tick in self._reports.training or ())] or busy
         began, ended = min(edges, default=moments[0].time), max(edges, default=moments[-1].time)
@@ -76,9 +76,9 @@ class Log:
         span, waited = max(ended - began, 1e-9), mean_wait(loaders)
         return {
             "training_seconds": span,
-            "used_gpu": bool(self._used) or self._reports.on_card,
+            "used_gpu": bool(self._used) or self._reports.on_gpu,
             "driver_error": self._driver.error if self._driver.broken else None,
-            "gpus": [self.cards[card].name for card in sorted(self._used)],
+            "gpus": [self.gpus[gpu].name for gpu in sorted(self._used)],
             **{key: readings.get(key) if self._used else None for key in _GPU_READINGS},
             "cpu_cores": readings.get("cpu_cores"),
             "data_wait_share": None if waited is None else min(waited / span, 1),
@@ -91,7 +91,7 @@ class Log:
         """What others took between two polls, if that could mislead a verdict."""
         own = self.polls[last].cpu_seconds - self.polls[first].cpu_seconds
         causes = list(disturbance.between(self._loads[first], self._loads[last], own).causes)
-        if any(self.cards[card].in_use for card in self._used):
+        if any(self.gpus[gpu].in_use for gpu in self._used):
             causes.append("another process used its GPU")
         return " and ".join(causes) or None
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainsweep.hook.link import TRACE_FILE, Orders
+from trainsweep.hook.link import TRACE_FILE, HookConfig
 from trainsweep.hook.places import Place, is_users
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch, Profiled, TakeProfile
-from trainsweep.script.attribution import Cost, costs_of, is_plumbing, name_of
+from trainsweep.script.attribution import LineCost, costs_of, is_plumbing, name_of
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, choose, warm_ticks
 from trainsweep.script.stacks import CannotSample, OwnSampler, PySpy
@@ -39,7 +39,9 @@ def _session(
     job: Job, launch: Launch, task: TakeProfile, channel: Channel, *, own_sampler: bool
 ) -> Session:
     options = {"own_sampler": own_sampler, "trace": bool(task.trace)}
-    return Session(job, launch, Orders("profile", dict(launch.changes), job.seed, options), channel)
+    return Session(
+        job, launch, HookConfig("profile", dict(launch.changes), job.seed, options), channel
+    )
 
 
 def _operators(session: Session, answer: dict[str, Any], task: TakeProfile) -> dict[str, Any]:
@@ -123,19 +125,21 @@ def _profile(
         return Profiled(document, _stacks(costs, libraries))
 
 
-def _without_validation(costs: Sequence[Cost]) -> list[Cost]:
+def _without_validation(costs: Sequence[LineCost]) -> list[LineCost]:
     kept = [cost for cost in costs if cost.phase != "validation"]
     whole = sum(cost.share for cost in kept)
     return [replace(cost, share=cost.share / whole) for cost in kept]
 
 
-def _lines(costs: Sequence[Cost], shown: Callable[[Place], dict[str, Any]]) -> list[dict[str, Any]]:
+def _lines(
+    costs: Sequence[LineCost], shown: Callable[[Place], dict[str, Any]]
+) -> list[dict[str, Any]]:
     by_place = defaultdict(list)
     for cost in costs:
         if cost.place is not None:
             by_place[cost.place].append(cost)
 
-    def shares(own: list[Cost], name: str) -> dict[str, float]:
+    def shares(own: list[LineCost], name: str) -> dict[str, float]:
         totals: Counter[str] = Counter()
         for cost in own:
             totals[getattr(cost, name)] += cost.share  # type: ignore[assignment]
@@ -156,7 +160,7 @@ def _lines(costs: Sequence[Cost], shown: Callable[[Place], dict[str, Any]]) -> l
     return sorted(lines, key=lambda line: -line["share"])[:_MOST_LINES]
 
 
-def _stacks(costs: Sequence[Cost], libraries: tuple[str, ...]) -> list[Any]:
+def _stacks(costs: Sequence[LineCost], libraries: tuple[str, ...]) -> list[Any]:
     """Each stack as its frames' names, with whether each is the user's, and its share."""
     totals: Counter[tuple[tuple[str, bool], ...]] = Counter()
     for cost in costs:

@@ -10,8 +10,8 @@ from trainsweep.result.readings import Readings
 class Reports:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.on_card = False
-        """Whether a process trains on a card, which NVML cannot show on every card."""
+        self.on_gpu = False
+        """Whether a process trains on a GPU, which NVML cannot show on every GPU."""
         self._loaders: dict[int, list[Readings]] = {}
         self._ticks: dict[int, tuple[Tick, Tick]] = {}
         """For each process that trains as rank 0, its first step's tick and its latest."""
@@ -19,8 +19,8 @@ class Reports:
     def read(self) -> None:
         for event in self._link.receive():
             pid = event["pid"]
-            if event["event"] == "card":
-                self.on_card = True
+            if event["event"] == "gpu":
+                self.on_gpu = True
             elif event["event"] == "loaders":
                 self._loaders[pid] = event["loaders"]
             elif event["event"] == "ticks" and not event["rank"]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import psutil
 
-from trainsweep.hook.link import Link, Orders, Tick
+from trainsweep.hook.link import HookConfig, Link, Tick
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch
@@ -40,15 +40,15 @@ _FIRST_STEP_SECONDS = 900.0  # from the first forward pass, which may compile
 class Session:
     """Starts the command, and ends it with all its processes. Errors are raised as `Stopped`."""
 
-    def __init__(self, job: Job, launch: Launch, orders: Orders, channel: Channel) -> None:
+    def __init__(self, job: Job, launch: Launch, config: HookConfig, channel: Channel) -> None:
         self._launch, self._channel, self.repo = launch, channel, job.repo_copy
         scratch = Path(job.environment[SCRATCH_VARIABLE])
         self.sandbox = box = Sandbox(launch, scratch, job.repo_copy)
         if compiled := job.environment.get("TORCHINDUCTOR_CACHE_DIR"):
             box.allow(Path(compiled))
-        orders = replace(
-            orders,
-            options={"free_bytes": available_memory(), **orders.options},
+        config = replace(
+            config,
+            options={"free_bytes": available_memory(), **config.options},
             writable=box.writable,
             mirror=str(box.mirror) if box.mirror else None,
             cache=None if job.repo_copy else str(box.cache),  # the sides may read differently
@@ -56,7 +56,7 @@ class Session:
             if self.repo and launch.confined
             else None,
         )
-        self.link = Link.create(box.home / "link", orders)
+        self.link = Link.create(box.home / "link", config)
         self._output = box.home / "output"
         self.ticks: list[Tick] = []
         """Those of the process that leads the training."""

@@ -17,11 +17,11 @@ _DATA = PHASES.index("data")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class SpanRules:
     min_time: float
     patience: float
     """The most seconds to wait for a validation or a pause to come round again."""
-    insistence: float = 0.0
+    timeout: float = 0.0
     """The same for the `awaited` cycle."""
     between: bool
     """Whether to count what lies between epochs, and validations."""
@@ -68,7 +68,7 @@ class Span:
         return bool(self.total("samples")) and self.ticks[-1].steps_unfed <= _MOST_UNFED_STEPS
 
 
-def warm_ticks(ticks: Sequence[Tick], plan: Plan, *, ended: bool = False) -> Sequence[Tick]:
+def warm_ticks(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool = False) -> Sequence[Tick]:
     """The ticks from which on nothing happens that happens only once."""
     counted = [
         tick for tick in ticks if tick.steps >= COUNTED_STEP and tick.graphs == ticks[-1].graphs
@@ -87,7 +87,7 @@ def warm_ticks(ticks: Sequence[Tick], plan: Plan, *, ended: bool = False) -> Seq
     return []
 
 
-def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
+def choose(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool) -> Span | None:
     """The span to time, or None while more ticks are needed. `ended` says that none will come."""
     ticks = warm_ticks(ticks, plan, ended=ended)
     if len(ticks) < 2:
@@ -95,7 +95,7 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     seconds = ticks[-1].seconds - ticks[0].seconds
     window = _window(ticks, plan.between, None)
     for cycle in _cycles(ticks, window, plan):
-        patience = max(plan.patience, plan.insistence if cycle == plan.awaited else 0)
+        patience = max(plan.patience, plan.timeout if cycle == plan.awaited else 0)
         patient = not ended and seconds < patience
         found = _whole_cycles(ticks, plan, cycle)
         # Two stalls that happen to be close together are no cycle.
@@ -118,7 +118,7 @@ def choose(ticks: Sequence[Tick], plan: Plan, *, ended: bool) -> Span | None:
     return Span(window.ticks, window.weights, None, _pauses_matter(window)) if enough else None
 
 
-def _cycles(ticks: Sequence[Tick], window: Span, plan: Plan) -> list[str]:
+def _cycles(ticks: Sequence[Tick], window: Span, plan: SpanRules) -> list[str]:
     """The kinds of cycle that are worth waiting for, the longest first."""
     kinds = {tick.kind for tick in ticks}
     # A validation may follow each epoch, only every tenth, or every so many steps.
@@ -134,7 +134,7 @@ def _cycles(ticks: Sequence[Tick], window: Span, plan: Plan) -> list[str]:
     return [*cycles, *(["pause"] if _pauses_matter(window) else [])]
 
 
-def _whole_cycles(ticks: Sequence[Tick], plan: Plan, cycle: str) -> Span | None:
+def _whole_cycles(ticks: Sequence[Tick], plan: SpanRules, cycle: str) -> Span | None:
     after_validation = {n + 1 for n, tick in enumerate(ticks) if tick.kind == "validation"}
     starts = [
         number
@@ -167,7 +167,7 @@ def _is_after_epoch(start: Tick, end: Tick) -> bool:
     return end.kind == "validation" and start.kind in ("last", "spent")
 
 
-def _queued(ticks: Sequence[Tick], plan: Plan) -> int:
+def _queued(ticks: Sequence[Tick], plan: SpanRules) -> int:
     """The samples that workers hold ready, or 0 where they surely keep up with the loop."""
     first, last = ticks[0], ticks[-1]
     busy = last.seconds - first.seconds - (last.phases[_DATA] - first.phases[_DATA])

@@ -24,7 +24,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class StackSample:
     pid: int
     thread: str | None
     """None where only the thread that matters was sampled."""
@@ -60,7 +60,7 @@ class PySpy:
         if self._process.poll():
             raise CannotSample
 
-    def stop(self) -> list[Sample]:
+    def stop(self) -> list[StackSample]:
         self._process.send_signal(signal.SIGINT)
         try:
             self._process.wait(10)
@@ -78,7 +78,7 @@ class PySpy:
             stacks = (
                 tuple(frames[n] for n in stack if frames[n].file) for stack in thread["samples"]
             )
-            samples += [Sample(pid, name, stack, 1 / _SAMPLES_PER_SECOND) for stack in stacks]
+            samples += [StackSample(pid, name, stack, 1 / _SAMPLES_PER_SECOND) for stack in stacks]
         if not any(sample.pid == self._pid for sample in samples):
             raise CannotSample
         return samples
@@ -95,14 +95,14 @@ class OwnSampler:
     def require_running(self) -> None:
         pass
 
-    def stop(self) -> list[Sample]:
+    def stop(self) -> list[StackSample]:
         samples = []
         for file in self._folder.glob(sampler.FILES):
             pid = int(file.name.rpartition("-")[2])
             for line in file.read_text().splitlines():
                 with contextlib.suppress(ValueError):  # the last may be half written
                     samples += [
-                        Sample(pid, None, tuple(map(Frame._make, stack)), seconds)
+                        StackSample(pid, None, tuple(map(Frame._make, stack)), seconds)
                         for moment, seconds, stack in json.loads(line)
                         if moment - seconds >= self._began
                     ]

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainsweep.hook.link import Orders
+from trainsweep.hook.link import HookConfig
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import DescribeCommand, Launch, Observed, Timed, TimeTrial
 from trainsweep.result.privacy import scrub
 from trainsweep.result.readings import Readings
 from trainsweep.script.endings import Stopped, about_blocked
 from trainsweep.script.session import Session
-from trainsweep.script.span import Plan, Span, choose
+from trainsweep.script.span import Span, SpanRules, choose
 
 PATIENCE_SECONDS, _LEAST_LOOK_SECONDS = 12.0, 4.0
 _CYCLES = {"epochs": "epoch", "validations": "resume"}
@@ -32,11 +32,11 @@ class _Sensed:
     cpu_seconds: float
 
 
-def plan_for(facts: dict[str, Any], **given: Any) -> Plan:
+def plan_for(facts: dict[str, Any], **given: Any) -> SpanRules:
     if (loader := facts["loader"]) is None:
-        return Plan(**given)
+        return SpanRules(**given)
     batch, workers = loader["batch_samples"], loader["workers"]
-    return Plan(
+    return SpanRules(
         epoch_samples=loader["epoch_samples"],
         queued_samples=loader["depth"] * batch,
         worker_seconds=loader["start_seconds"] / max(workers * batch, 1),
@@ -47,7 +47,7 @@ def plan_for(facts: dict[str, Any], **given: Any) -> Plan:
 
 def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) -> Observed:
     """Run the script as it stands, for its settings and for how much of it a trial can time."""
-    with Session(job, launch, Orders("describe", seed=job.seed), channel) as session:
+    with Session(job, launch, HookConfig("describe", seed=job.seed), channel) as session:
         span = None
         for _ in session.follow():
             if session.facts and (not task.finds_span or (span := _look(session, ended=False))):
@@ -103,7 +103,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
     # No two trials start at the same sample, or the page cache would serve the second.
     seed = job.seed + task.number * 7919 + int(task.start * 2**20)
     timed = "epochs" if task.whole_epochs and launch.timed == "steps" else launch.timed
-    with Session(job, launch, Orders("time", dict(launch.changes), seed), channel) as session:
+    with Session(job, launch, HookConfig("time", dict(launch.changes), seed), channel) as session:
         sensed: list[_Sensed] = []
 
         def chosen(*, ended: bool) -> Span | None:
@@ -117,7 +117,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
                 patience=max(PATIENCE_SECONDS, 5 * task.min_time),
                 between=bool(awaited),
                 awaited=awaited and (awaited if loader else "resume"),
-                insistence=math.inf if awaited == "epoch" and loader else launch.timeout,
+                timeout=math.inf if awaited == "epoch" and loader else launch.timeout,
             )
             return choose(session.ticks, plan, ended=ended)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 from trainsweep.plan import commands
 from trainsweep.plan.scenario import read_command, read_texts
 from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
@@ -39,9 +39,9 @@ def train_command(
     settings = commands.to_apply(chosen)
     if settings.get("reuse_batch"):
         raise InputError("reuse_batch is a ceiling to measure, and no way to train.")
-    orders = Orders("train", settings, options={"free_bytes": available_memory()})
+    config = HookConfig("train", settings, options={"free_bytes": available_memory()})
     with tempfile.TemporaryDirectory(prefix="trainsweep-") as folder:
-        link, seen = Link.create(Path(folder), orders), set()
+        link, seen = Link.create(Path(folder), config), set()
         child = Command(link, variables)
         child.start(commands.filled(words, chosen))
         for _ in child.running(1.0):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainsweep.hook.link import Link, Orders
+from trainsweep.hook.link import HookConfig, Link
 from trainsweep.report import tensorboard
 from trainsweep.result.header import Document
 from trainsweep.result.readings import Readings
@@ -25,7 +25,7 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
     timeline: list[Readings] = []
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-")))
-        link = stack.enter_context(contextlib.closing(Link.create(folder, Orders("watch"))))
+        link = stack.enter_context(contextlib.closing(Link.create(folder, HookConfig("watch"))))
         child, log = Command(link), Log(Reports(link))
         curves = logdir and stack.enter_context(contextlib.closing(tensorboard.Curves(logdir)))
         tree = ProcessTree(child.start(command))
@@ -45,9 +45,9 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
     from trainsweep.report.blocks import plain_text  # these take a while, and can wait till now
     from trainsweep.report.watch import verdict, watch_blocks
 
-    used = [c.capability[0] for c in log.cards if c.capability and c.name in document["gpus"]]
+    used = [c.capability[0] for c in log.gpus if c.capability and c.name in document["gpus"]]
     document |= verdict(document, usable_cores(), min(used, default=None))
-    sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.cards), command))}")
+    sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.gpus), command))}")
     return document | {"exit_status": child.status, "watch_cores": own_cores, "timeline": timeline}
 
 

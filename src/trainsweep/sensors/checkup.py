@@ -50,67 +50,67 @@ def gpu_findings(
         yield CheckResult("torch", f"It does not import: {torch['error']}", f"{_INSTALL}.")
     else:
         found = [f"{name} {torch[key]}" for key, name in _VERSIONS.items() if torch.get(key)]
-        version = driver.version or ("unknown" if driver.broken or driver.cards else "none")
+        version = driver.version or ("unknown" if driver.broken or driver.gpus else "none")
         yield CheckResult("Versions", ", ".join([*found, f"driver {version}"]))
         if "torchvision_error" in torch:
             remedy = "Install torch and torchvision in one command."
             text = f"It does not import: {torch['torchvision_error']}"
             yield CheckResult("torchvision", text, remedy)
         yield CheckResult("CUDA", *_cuda_state(torch, driver, visible))
-    cards = torch.get("cards", [])
-    if cards and min(card["capability"][0] for card in cards) < 8:
-        yield CheckResult("bf16", "This card only emulates it.", 'Use amp = "fp16".')
-    elif cards:
+    gpus = torch.get("gpus", [])
+    if gpus and min(gpu["capability"][0] for gpu in gpus) < 8:
+        yield CheckResult("bf16", "This GPU only emulates it.", 'Use amp = "fp16".')
+    elif gpus:
         yield CheckResult("bf16", "Supported.")
     if driver.broken:
         yield CheckResult("NVML", f"Not available: {_reason(driver)}.", _driver_remedy(driver))
-    elif driver.error and cards:
+    elif driver.error and gpus:
         remedy = "GPU readings will be null. In Docker, set NVIDIA_DRIVER_CAPABILITIES=all."
         yield CheckResult("NVML", f"Not available: {driver.error}.", remedy)
     elif not driver.error:
         yield CheckResult("NVML", "Available.")
     else:
         yield CheckResult("NVML", "Absent, and not needed without a GPU.")
-    for card in driver.visible_cards(visible):
-        names = f": {', '.join(card.process_names)}" if card.process_names else ""
-        if card.in_use:
-            text = f"{card.processes} other process(es) use {card.name}{names}."
-            remedy = "Stop them, or pick a card with CUDA_VISIBLE_DEVICES."
+    for gpu in driver.visible_gpus(visible):
+        names = f": {', '.join(gpu.process_names)}" if gpu.process_names else ""
+        if gpu.in_use:
+            text = f"{gpu.processes} other process(es) use {gpu.name}{names}."
+            remedy = "Stop them, or pick a GPU with CUDA_VISIBLE_DEVICES."
             yield CheckResult("Other users", text, remedy)
-        elif card.processes:
-            yield CheckResult("Other users", f"Only idle ones on {card.name}{names}.")
-        elif card.processes == 0:
-            yield CheckResult("Other users", f"None seen on {card.name}.")
-        if card.throttling:
-            text = f"{card.name}: {', '.join(card.throttling)}."
+        elif gpu.processes:
+            yield CheckResult("Other users", f"Only idle ones on {gpu.name}{names}.")
+        elif gpu.processes == 0:
+            yield CheckResult("Other users", f"None seen on {gpu.name}.")
+        if gpu.throttling:
+            text = f"{gpu.name}: {', '.join(gpu.throttling)}."
             remedy = "Check its cooling and power limit: nvidia-smi -q."
             yield CheckResult("Throttling", text, remedy)
-        elif card.throttling is not None:
-            yield CheckResult("Throttling", f"None on {card.name} now.")
+        elif gpu.throttling is not None:
+            yield CheckResult("Throttling", f"None on {gpu.name} now.")
 
 
 def _cuda_state(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> tuple[str, ...]:
     """Return whether CUDA works, in words, followed by the remedy if it does not."""
-    cards, build = torch["cards"], torch["cuda"]
-    known = [(c["name"], c["capability"]) for c in cards] or [
-        (card.name, card.capability) for card in driver.cards if card.capability
+    gpus, build = torch["gpus"], torch["cuda"]
+    known = [(c["name"], c["capability"]) for c in gpus] or [
+        (gpu.name, gpu.capability) for gpu in driver.gpus if gpu.capability
     ]
     unsupported = [(n, c) for n, c in known if build and not _supports(torch["architectures"], c)]
-    if cards and not unsupported:
-        return (f"Available: {', '.join(card['name'] for card in cards)}.",)
+    if gpus and not unsupported:
+        return (f"Available: {', '.join(gpu['name'] for gpu in gpus)}.",)
     if not build:
         return "Not available: this torch is built without it.", f"{_INSTALL}."
-    if not cards and driver.broken:
+    if not gpus and driver.broken:
         text = f"Not available: the NVIDIA driver does not answer ({_reason(driver)})."
         return text, _driver_remedy(driver)
-    if not cards and not driver.cards:
-        fix = "If this machine has an NVIDIA card, install its driver. In Docker, pass --gpus all."
-        return "Not available: there is no NVIDIA driver, or it sees no card.", fix
-    if not cards and not driver.visible_cards(visible):
-        text = f'Not available: CUDA_VISIBLE_DEVICES="{visible}" hides every card.'
-        return text, "Unset that variable, or name a card that exists."
+    if not gpus and not driver.gpus:
+        fix = "If this machine has an NVIDIA GPU, install its driver. In Docker, pass --gpus all."
+        return "Not available: there is no NVIDIA driver, or it sees no GPU.", fix
+    if not gpus and not driver.visible_gpus(visible):
+        text = f'Not available: CUDA_VISIBLE_DEVICES="{visible}" hides every GPU.'
+        return text, "Unset that variable, or name a GPU that exists."
     # Within one major version, an older driver runs a newer build.
-    if not cards and driver.cuda_major and driver.cuda_major < int(build.split(".")[0]):
+    if not gpus and driver.cuda_major and driver.cuda_major < int(build.split(".")[0]):
         text = f"Not available: driver {driver.version} is too old for a CUDA {build} build."
         return text, f"Update it, or install torch for CUDA {driver.cuda_major}."
     if unsupported:
@@ -135,7 +135,7 @@ def _driver_remedy(driver: Driver) -> str:
 
 
 def _supports(architectures: Sequence[str], capability: Sequence[int]) -> bool:
-    """Whether the build runs on a card: sm_ code within its generation, PTX on any later card."""
+    """Whether the build runs on a GPU: sm_ code within its generation, PTX on any later GPU."""
     for name in architectures:
         kind, _, digits = name.partition("_")
         built = divmod(int("".join(filter(str.isdecimal, digits)) or 0), 10)

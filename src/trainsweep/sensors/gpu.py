@@ -1,4 +1,4 @@
-"""One GPU, through NVML. Support differs by card and by query, so any reading may be None."""
+"""One GPU, through NVML. Support differs by GPU and by query, so any reading may be None."""
 
 import contextlib
 import re
@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from trainsweep.sensors.cards import UNNAMED, Card, Driver
+from trainsweep.sensors.gpus import UNNAMED, Driver, GpuInfo
 from trainsweep.sensors.processes import in_host_namespace, label
 
-__all__ = ["Card", "Driver", "Gpu", "GpuSample", "read_driver"]
+__all__ = ["Driver", "Gpu", "GpuInfo", "GpuSample", "read_driver"]
 
 T = TypeVar("T")
 
@@ -42,16 +42,16 @@ def read_driver() -> Driver:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return Driver(error=str(error))
-    cards = []
+    gpus = []
     for index in range(count):
-        with contextlib.suppress(pynvml.NVMLError):  # a card that this job may not open
+        with contextlib.suppress(pynvml.NVMLError):  # a GPU that this job may not open
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            card = _describe(handle)
-            cards.append(replace(card, instances=tuple(_instances(handle, card))))
-    return Driver(version, cuda // 1000, tuple(cards))
+            gpu = _describe(handle)
+            gpus.append(replace(gpu, instances=tuple(_instances(handle, gpu))))
+    return Driver(version, cuda // 1000, tuple(gpus))
 
 
-def _describe(handle: Any) -> Card:
+def _describe(handle: Any) -> GpuInfo:
     uuid = re.sub("^(GPU|MIG)-", "", _text(pynvml.nvmlDeviceGetUUID, handle) or "")
     gpu, name = Gpu(uuid), UNNAMED
     with contextlib.suppress(pynvml.NVMLError):
@@ -60,26 +60,26 @@ def _describe(handle: Any) -> Card:
     users = None if processes is None else len(processes)
     names = tuple(label(pid) if in_host_namespace() else f"pid {pid}" for pid, _ in processes or ())
     now = gpu.sample()
-    card = Card(uuid, name, gpu.capability(), users, now.throttling)
-    return replace(card, utilization=now.utilization, process_names=names)
+    info = GpuInfo(uuid, name, gpu.capability(), users, now.throttling)
+    return replace(info, utilization=now.utilization, process_names=names)
 
 
-def _instances(handle: Any, parent: Card) -> Iterator[Card]:
+def _instances(handle: Any, parent: GpuInfo) -> Iterator[GpuInfo]:
     try:
         divided = pynvml.nvmlDeviceGetMigMode(handle)[0]
         places = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if divided else 0
-    except pynvml.NVMLError:  # most cards have no MIG
+    except pynvml.NVMLError:  # most GPUs have no MIG
         return
     for place in range(places):
         try:
             own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
-            card = _describe(own)
+            gpu = _describe(own)
         except pynvml.NVMLError:  # an empty place, or another job's instance
             continue
         with contextlib.suppress(pynvml.NVMLError):
             ids = pynvml.nvmlDeviceGetGpuInstanceId(own), pynvml.nvmlDeviceGetComputeInstanceId(own)
-            card = replace(card, mig_ids=ids)
-        yield replace(card, capability=parent.capability, throttling=parent.throttling)
+            gpu = replace(gpu, mig_ids=ids)
+        yield replace(gpu, capability=parent.capability, throttling=parent.throttling)
 
 
 def _text(query: Callable[..., Any], *arguments: Any) -> str | None:

@@ -41,7 +41,7 @@ class CudaCapture:
             with self._capturing(graph):
                 result = work()
         except Exception:
-            # The card's generator refuses to draw until some capture has ended well.
+            # The GPU's generator refuses to draw until some capture has ended well.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self._pool = torch.cuda.graph_pool_handle()
                 with self._capturing(torch.cuda.CUDAGraph()):
@@ -60,10 +60,10 @@ class CudaCapture:
             yield
 
 
-def idle_pool_bytes(card: int) -> int:
+def idle_pool_bytes(gpu: int) -> int:
     """The memory that graphs keep for their replays, which PyTorch does not count as allocated."""
     return sum(
         segment["total_size"] - segment["allocated_size"]
         for segment in torch.cuda.memory_snapshot()
-        if segment["device"] == card and any(segment["segment_pool_id"])
+        if segment["device"] == gpu and any(segment["segment_pool_id"])
     )

@@ -20,7 +20,7 @@ class Ragged(Exception):
     """The samples do not stack into one tensor for each field."""
 
 
-class Text(list[str]):
+class TextColumn(list[str]):
     """A column of strings."""
 
     def __init__(self, kind: type) -> None:
@@ -50,7 +50,7 @@ def stack_columns(
             columns = [
                 f.new_empty((size, *f.shape[1:]), device=device)
                 if isinstance(f, Tensor)
-                else Text(type(f))
+                else TextColumn(type(f))
                 for f in fields
             ]
         for column, field in zip(columns, fields, strict=True):

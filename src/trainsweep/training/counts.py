@@ -1,4 +1,4 @@
-"""Counts of what a step does, which have no noise: operators, FLOPs and waits for the card."""
+"""Counts of what a step does, which have no noise: operators, FLOPs and waits for the GPU."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ ATTENTION_ON_CPU = {  # torch knows only the CUDA kernels
 
 @contextlib.contextmanager
 def noting_waits(note: Callable[[], None]) -> Iterator[None]:
-    """Call `note` whenever the host waits for the card, from the call that waits."""
+    """Call `note` whenever the host waits for the GPU, from the call that waits."""
     synchronize, mode = torch.cuda.synchronize, torch.cuda.get_sync_debug_mode()
     show = warnings.showwarning
 
@@ -56,9 +56,9 @@ def noting_waits(note: Callable[[], None]) -> Iterator[None]:
 class Counts(TorchDispatchMode):
     """Counts while it is entered, apart from the times at which `is_paused` says so."""
 
-    def __init__(self, *, on_card: bool, is_paused: Callable[[], bool] = bool) -> None:
+    def __init__(self, *, on_gpu: bool, is_paused: Callable[[], bool] = bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._on_card, self._is_paused = on_card, is_paused
+        self._on_gpu, self._is_paused = on_gpu, is_paused
         self._operators = self._flops = self._waits = 0
         own = {op: flop_counter.shape_wrapper(count) for op, count in ATTENTION_ON_CPU.items()}
         self._formulas = {**flop_counter.flop_registry, **own}
@@ -77,12 +77,12 @@ class Counts(TorchDispatchMode):
         def note_wait() -> None:
             self._waits += not self._is_paused()
 
-        with noting_waits(note_wait) if self._on_card else contextlib.nullcontext(), self:
+        with noting_waits(note_wait) if self._on_gpu else contextlib.nullcontext(), self:
             yield
 
     def readings(self) -> dict[str, int | None]:
         return {
             "operators_per_step": self._operators,
             "flops_per_step": self._flops,
-            "waits_per_step": self._waits if self._on_card else None,
+            "waits_per_step": self._waits if self._on_gpu else None,
         }

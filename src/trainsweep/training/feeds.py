@@ -141,7 +141,7 @@ class Feed:
         raise NotImplementedError
 
     def _deliver(self, batch: Any) -> Any:
-        """Move a batch to the device. A copy waits for the card, so it is not in `wait_seconds`."""
+        """Move a batch to the device. A copy waits for the GPU, so it is not in `wait_seconds`."""
         return batch
 
 

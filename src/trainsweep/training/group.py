@@ -84,15 +84,15 @@ def hardware_of_ranks(device: torch.device) -> Hardware:
 
 
 def rank_device(wanted: str | torch.device | None) -> torch.device:
-    """This rank's card, made current. A node's ranks take its cards in turn, from `cuda:N` or 0."""
+    """This rank's GPU, made current. A node's ranks take its GPUs in turn, from `cuda:N` or 0."""
     device = find_device(wanted)
     if device.type == "cpu" or not under_torchrun():
         return device
-    ranks, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if ranks > cards:
-        raise Unsupported(f"There are {ranks} ranks on this machine, and {cards} GPUs.")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if ranks > gpus:
+        raise Unsupported(f"There are {ranks} ranks on this machine, and {gpus} GPUs.")
     first = device.index if ":" in str(wanted) else 0  # not the current one, which this changes
-    own = torch.device("cuda", (first + int(os.environ["LOCAL_RANK"])) % cards)
+    own = torch.device("cuda", (first + int(os.environ["LOCAL_RANK"])) % gpus)
     torch.cuda.set_device(own)
     return own
 

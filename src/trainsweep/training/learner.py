@@ -19,7 +19,7 @@ from trainsweep.training.preparation import (
     needs_closure,
     require_sparse_support,
 )
-from trainsweep.training.slips import check_first_loss, check_optimizer
+from trainsweep.training.sanity_checks import check_first_loss, check_optimizer
 from trainsweep.training.weighting import Weighting
 
 _AS_IT_IS = contextlib.nullcontext()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings, effective
-from trainsweep.plan.support import obstacle, replica_count
+from trainsweep.plan.support import replica_count, skip_reason
 from trainsweep.training.batches import digest
 from trainsweep.training.derived.workloads import with_raw_data
 from trainsweep.training.feeds import Feed, LoaderFeed, Source
@@ -23,7 +23,7 @@ from trainsweep.training.preparation import captures_update, hardware_of, place_
 from trainsweep.training.randomness import generators_kept
 from trainsweep.training.reading import without_workers
 from trainsweep.training.resident import ReusedFeed, resident_feed
-from trainsweep.training.slips import schedule_warning
+from trainsweep.training.sanity_checks import schedule_warning
 from trainsweep.training.validation import ValidationBatches
 from trainsweep.training.workload import Workload, is_stream
 
@@ -201,7 +201,7 @@ class Loop:
 def _source(workload: Workload, settings: Settings, device: torch.device, seed: int) -> Source:
     # The ranks exist by now, on however many nodes, so their number is no longer in question.
     checked = replace(settings, devices=1) if settings.parallel == "ddp" else settings
-    if reason := obstacle(checked, hardware_of(device)):
+    if reason := skip_reason(checked, hardware_of(device)):
         raise Unsupported(reason)
     if settings.parallel == "ddp" and is_stream(workload.dataset):
         raise Unsupported('parallel = "ddp" cannot split a stream. Give a data set with indexes.')

@@ -11,7 +11,7 @@ _MAX_STRIDE = 64
 class Pacer:
     """Every few steps, records an event and waits for the one before it.
 
-    The card always has a stride of work queued, so it never idles for this. The wait is where
+    The GPU always has a stride of work queued, so it never idles for this. The wait is where
     `sleep_on_sync` acts: without it the host fills CUDA's launch queue, and spins there. The stride
     follows the step time, so that quick steps wake the host rarely and slow ones do not pile up.
     """
@@ -40,7 +40,7 @@ class Pacer:
         self._steps, self._last_time = 0, now
 
     def before_blocking_call(self) -> None:
-        """Sleep until the card is idle, if asked to: PyTorch's next call would spin instead."""
+        """Sleep until the GPU is idle, if asked to: PyTorch's next call would spin instead."""
         if self._sleep:
             self.wait()
 

@@ -20,7 +20,7 @@ from trainsweep.training.weighting import weight_of
 
 
 def replica_devices(first: torch.device, replicas: int) -> list[int]:
-    """The training's own card first. One card is used twice if there is no other."""
+    """The training's own GPU first. One GPU is used twice if there is no other."""
     count = torch.cuda.device_count()
     return [(first.index + number) % count for number in range(replicas)]
 

@@ -27,7 +27,7 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
 def find_device(wanted: str | torch.device | None) -> torch.device:
     """`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one.
 
-    Unlike `torch.cuda.set_device`, this opens no context on the card.
+    Unlike `torch.cuda.set_device`, this opens no context on the GPU.
     """
     name = str(wanted or "auto").lower()
     if name == "auto":
@@ -174,13 +174,13 @@ def _prepare_sgd(optimizer: torch.optim.SGD, settings: Settings) -> None:
 
 def require_sparse_support(workload: Workload, settings: Settings, device: torch.device) -> None:
     """Refuse what cannot work with the sparse gradients that the model has."""
-    obstacles = {
+    conflicts = {
         "fused_optimizer": settings.fused_optimizer,
         "cuda_graph": settings.cuda_graph,
         'parallel = "ddp" on GPUs': settings.parallel == "ddp" and device.type == "cuda",
         "gradient clipping": workload.clip_grad_norm or workload.clip_grad_value,
     }
-    if found := [name for name, used in obstacles.items() if used]:
+    if found := [name for name, used in conflicts.items() if used]:
         raise Unsupported(
             f"The model has sparse gradients, which {found[0]} does not support. Build its"
             " embeddings with sparse=False, or do without that."

@@ -1,4 +1,4 @@
-"""One replica's forward pass, for a loss that was written for one card and a whole batch."""
+"""One replica's forward pass, for a loss that was written for one GPU and a whole batch."""
 
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -14,7 +14,7 @@ from trainsweep.training.batches import map_leaves
 
 
 class ReplicaMode(TorchFunctionMode):
-    """Copies tensors from other cards, and takes cross-entropy's mean over the whole batch.
+    """Copies tensors from other GPUs, and takes cross-entropy's mean over the whole batch.
 
     That mean divides by the targets' total weight, which a shard's share of the samples misses.
     `queues[i][j]` carries that weight from replica j to replica i.
@@ -33,7 +33,7 @@ class ReplicaMode(TorchFunctionMode):
         return bool(self._copies) or any(self._uneven)
 
     def run(self, replica: nn.Module, batch: Any, share: float) -> Any:
-        self._card, self._share = torch.cuda.current_device(), share
+        self._gpu, self._share = torch.cuda.current_device(), share
         try:
             with self:
                 return replica(batch, share)
@@ -44,7 +44,7 @@ class ReplicaMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = map_leaves((args, kwargs or {}), self._on_own_card)
+        args, kwargs = map_leaves((args, kwargs or {}), self._on_own_gpu)
         is_mean = func in (cross_entropy, nll_loss) and kwargs["reduction"] == "mean"
         if not is_mean or args[1].is_floating_point() or kwargs["size_average"] is not None:
             return func(*args, **kwargs)
@@ -58,14 +58,14 @@ class ReplicaMode(TorchFunctionMode):
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return summed / (total * self._share)
 
-    def _on_own_card(self, leaf: Any) -> Any:
+    def _on_own_gpu(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         if not leaf.is_inference():
             self.versions.setdefault(leaf, leaf._version)
-        if leaf.is_cuda and leaf.device.index != self._card and leaf not in self._copies:
+        if leaf.is_cuda and leaf.device.index != self._gpu and leaf not in self._copies:
             with torch.enable_grad():  # a later use may want the gradient
-                self._copies[leaf] = leaf.to(self._card)
+                self._copies[leaf] = leaf.to(self._gpu)
         return self._copies.get(leaf, leaf)
 
     def _total(self, own: Tensor) -> Any:

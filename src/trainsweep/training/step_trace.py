@@ -16,7 +16,7 @@ _WRITTEN_WITHOUT_NOTICE = ("running_mean", "running_var", "dropout_state")
 class StepTrace(TorchDispatchMode):
     """Records operators with their constants, and saves each older tensor before it is changed.
 
-    The copies stay on the host: on the card they could be what makes a case run out of memory.
+    The copies stay on the host: on the GPU they could be what makes a case run out of memory.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class StepTrace(TorchDispatchMode):
         self.dropout_states: set[torch.UntypedStorage] = set()
         """What cuDNN's RNNs draw from. PyTorch frees it when the generator is next seeded."""
         self._made_in = WeakIdKeyDictionary()
-        self._from_the_card = WeakIdKeyDictionary()
+        self._from_the_gpu = WeakIdKeyDictionary()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
     def save(self, tensors: Iterable[Tensor]) -> None:
@@ -66,7 +66,7 @@ class StepTrace(TorchDispatchMode):
             if id(storage) not in older:
                 self._made_in[storage] = len(self.updates)
                 if any(tensor.is_cuda for tensor in inputs):  # such as attention's random seed
-                    self._from_the_card[storage] = True
+                    self._from_the_gpu[storage] = True
         return result
 
     def _note(self, name: str, values: list[Any], written: list[Tensor]) -> None:
@@ -78,8 +78,8 @@ class StepTrace(TorchDispatchMode):
             if tensor.is_cpu and made_in is None:
                 self.host_inputs[id(storage)] = tensor
                 self.changes_host_tensor |= any(tensor is other for other in written)
-            on_card = any(other.is_cuda for other in _dense(values)) if tensor.is_cpu else False
-            if on_card and tensor.dim() == 0 and storage not in self._from_the_card:
+            on_gpu = any(other.is_cuda for other in _dense(values)) if tensor.is_cpu else False
+            if on_gpu and tensor.dim() == 0 and storage not in self._from_the_gpu:
                 numbers.append(tensor.item())
         self.updates[-1].append((name, repr(numbers)))
 

@@ -83,7 +83,7 @@ class Weighting:
             return gradient
 
         with contextlib.ExitStack() as hooks:
-            if counts.is_cuda or not counts:  # to ask a card would be to wait for it
+            if counts.is_cuda or not counts:  # to ask a GPU would be to wait for it
                 for parameter in parameters:
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(masked))

@@ -19,11 +19,11 @@ from trainsweep.errors import Unsupported
 from trainsweep.training.batches import tensors
 
 _IN_WORKERS = ("trainsweep.data", "trainsweep.training.batches", "trainsweep.cli.app")
-_ON_THE_CARD = (
+_ON_THE_GPU = (
     "The data set or collate uses the GPU, and {}. Keep them on the CPU, or set num_workers = 0"
     " and pin_memory = false."
 )
-_NO_WORKERS = _ON_THE_CARD.format("loader workers cannot")
+_NO_WORKERS = _ON_THE_GPU.format("loader workers cannot")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def read(loader: DataLoader[Any]) -> Iterator[Any]:
         if not isinstance(error, RuntimeError):
             raise
         if "cannot pin 'torch.cuda" in str(error):
-            raise Unsupported(_ON_THE_CARD.format("only host memory can be pinned")) from error
+            raise Unsupported(_ON_THE_GPU.format("only host memory can be pinned")) from error
         in_worker = f"re-initialize CUDA|CUDA.*initialization error|_share_cuda_|{_NO_WORKERS}"
         if loader.num_workers and re.search(in_worker, "".join(format_exception(error))):
             raise Unsupported(_NO_WORKERS) from error

@@ -48,7 +48,7 @@ class Mark:
     wait_seconds: float
     samples: int
     event: torch.cuda.Event | None
-    """When the card got here, which is later than the host did."""
+    """When the GPU got here, which is later than the host did."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Timing:
     """Whether more windows were timed, since the first ones disagreed."""
 
     def without_events(self) -> "Timing":
-        """A copy that can be sent to another rank, with the card's times in place of the host's."""
+        """A copy that can be sent to another rank, with the GPU's times in place of the host's."""
         marks = [replace(m, seconds=_seconds(self.marks[0], m), event=None) for m in self.marks]
         return replace(self, marks=marks)
 

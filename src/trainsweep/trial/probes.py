@@ -37,21 +37,21 @@ def describe_device(wanted: str) -> DeviceFacts:
     device = choose_device(wanted)
     hardware = hardware_of(device)
     order = [(device.index + number) % hardware.gpus for number in range(hardware.gpus)]
-    cards = [torch.cuda.get_device_properties(index) for index in order]
+    gpus = [torch.cuda.get_device_properties(index) for index in order]
     other = torch.accelerator.current_accelerator(check_available=True)
     return DeviceFacts(
         torch=torch_facts(),
         capability=hardware.capability,
-        uuids=[str(card.uuid) for card in cards],
-        other_accelerator=other.type if other and not cards else None,
+        uuids=[str(gpu.uuid) for gpu in gpus],
+        other_accelerator=other.type if other and not gpus else None,
         machine={
             "device": str(device),
-            "gpu": cards[0].name if cards else None,
-            "gpus": [card.name for card in cards],
-            "gpu_memory_bytes": cards[0].total_memory if cards else None,
-            "compute_capability": f"{cards[0].major}.{cards[0].minor}" if cards else None,
-            "cuda": torch.version.cuda if cards else None,
-            "cudnn": torch.backends.cudnn.version() if cards else None,
+            "gpu": gpus[0].name if gpus else None,
+            "gpus": [gpu.name for gpu in gpus],
+            "gpu_memory_bytes": gpus[0].total_memory if gpus else None,
+            "compute_capability": f"{gpus[0].major}.{gpus[0].minor}" if gpus else None,
+            "cuda": torch.version.cuda if gpus else None,
+            "cudnn": torch.backends.cudnn.version() if gpus else None,
             "torch": str(torch.__version__),
             "torchvision": str(torchvision.__version__),
         },

@@ -80,15 +80,15 @@ def warm_up(loop: Loop, channel: Channel, start: float = 0.0, *, brief: bool = F
         if number == 0:  # cuDNN's search and compile's tuning borrow memory that training does not
             for index in set(loop.replicas):
                 torch.cuda.reset_peak_memory_stats(index)
-        if _obstacle(loop) is None and loop.skipped_updates < loop.updates:
+        if _skip_reason(loop) is None and loop.skipped_updates < loop.updates:
             break
-    if reason := _obstacle(loop):
+    if reason := _skip_reason(loop):
         raise Unsupported(reason)
     if settings.compile:
         _stop_compile_workers()
 
 
-def card_uuids(loop: Loop) -> list[str]:
+def gpu_uuids(loop: Loop) -> list[str]:
     return [str(torch.cuda.get_device_properties(i).uuid) for i in dict.fromkeys(loop.replicas)]
 
 
@@ -121,7 +121,7 @@ def compiled_graphs() -> int:
     return int(counters["stats"]["unique_graphs"])
 
 
-def _obstacle(loop: Loop) -> str | None:
+def _skip_reason(loop: Loop) -> str | None:
     if loop.settings.compile and not compiled_graphs():
         return "compile has no effect: it found nothing to compile, or is switched off."
     if loop.graph is not None and not loop.graph.captured:

@@ -61,10 +61,10 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     tree = ProcessTree(os.getpid())
     clock = Clock(loop, channel, tree, observe, task.far_slower)
     memory = memory_in_use(loop)
-    warm_up_peaks = {card: torch.cuda.max_memory_allocated(card) for card in loop.replicas}
+    warm_up_peaks = {gpu: torch.cuda.max_memory_allocated(gpu) for gpu in loop.replicas}
     warm_up_reserved = max(map(torch.cuda.max_memory_reserved, loop.replicas), default=0)
-    for card in loop.replicas:
-        torch.cuda.reset_peak_memory_stats(card)
+    for gpu in loop.replicas:
+        torch.cuda.reset_peak_memory_stats(gpu)
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
         graphs, updates, skipped = compiled_graphs(), loop.updates, loop.skipped_updates
@@ -135,16 +135,16 @@ def _clock_readings(loop: Loop, timing: Timing) -> Readings:
 
 def _memory_readings(loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved: int) -> Readings:
     def each(read: Callable[[int], int]) -> list[int]:
-        own = [read(card) for card in dict.fromkeys(loop.replicas)]
+        own = [read(gpu) for gpu in dict.fromkeys(loop.replicas)]
         return [value for rank in loop.group.gather(own) for value in rank]
 
-    def peak(card: int) -> int:
-        """The card's peak, with the memory that a graph keeps while the short batch runs."""
-        timed = torch.cuda.max_memory_allocated(card) + idle_pool_bytes(card)
-        return max(timed, warm_up_peaks[card])
+    def peak(gpu: int) -> int:
+        """The GPU's peak, with the memory that a graph keeps while the short batch runs."""
+        timed = torch.cuda.max_memory_allocated(gpu) + idle_pool_bytes(gpu)
+        return max(timed, warm_up_peaks[gpu])
 
     allocated, host = each(peak), resource.getrusage(resource.RUSAGE_SELF)
-    reserved = each(lambda card: max(torch.cuda.max_memory_reserved(card), warm_up_reserved))
+    reserved = each(lambda gpu: max(torch.cuda.max_memory_reserved(gpu), warm_up_reserved))
     return {
         "peak_memory_bytes": max(allocated, default=None),
         "peak_memory_bytes_each": allocated or None,
@@ -156,11 +156,11 @@ def _memory_readings(loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved
 def _applied(loop: Loop) -> Readings:
     """What the settings came to on this machine."""
     modules = loop.source.workload.model.modules()
-    cards = len(set(loop.replicas))
+    gpus = len(set(loop.replicas))
     return {
         "batch_size_used": loop.source.batch_size,
-        "devices_used": max(cards, loop.group.size),
-        "overhead_only": loop.settings.parallel == "dp" and cards == 1,
+        "devices_used": max(gpus, loop.group.size),
+        "overhead_only": loop.settings.parallel == "dp" and gpus == 1,
         "batch_norm": any(
             isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
         ),
@@ -169,7 +169,7 @@ def _applied(loop: Loop) -> Readings:
         "tokens_per_sample": loop.source.workload.tokens_per_sample,
         "threads": torch.get_num_threads(),
         "start_method": loop.feed.start_method,
-        **{name: allowed if cards else None for name, allowed in tf32_in_use().items()},
+        **{name: allowed if gpus else None for name, allowed in tf32_in_use().items()},
     }
 
 
@@ -209,7 +209,7 @@ def _counts(loop: Loop) -> Readings:
         seed_everything(0)
         samples = read_example(source.workload, source.dataset, source.batch_size)[1]
         batch = to_device(source.collate(samples), source.device)
-        counts = Counts(on_card=bool(loop.replicas))
+        counts = Counts(on_gpu=bool(loop.replicas))
         with counts.counting():
             for _ in range(settings.accumulation_steps):
                 loop.step(batch)
@@ -223,7 +223,7 @@ def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None
         raise Diverged(f"The loss turned {'NaN' if math.isnan(final_loss) else 'infinite'}.")
     if loop.skipped_updates == loop.updates:
         raise Diverged(
-            "No update: fp16 overflowed at every loss scale. Try bf16, where the card has it."
+            "No update: fp16 overflowed at every loss scale. Try bf16, where the GPU has it."
         )
     if any(weight.isnan().any() for weight in _weights(model)):
         raise Diverged("The weights turned NaN.")
@@ -232,7 +232,7 @@ def _require_training(loop: Loop, final_loss: float, initial: list[int]) -> None
 
 
 def _weights(model: nn.Module) -> Iterator[Tensor]:
-    """Yield each trained weight on the host, where the copy costs the card no memory."""
+    """Yield each trained weight on the host, where the copy costs the GPU no memory."""
     for weight in model.parameters():
         if weight.requires_grad and not nn.parameter.is_lazy(weight):
             yield weight.detach().cpu()

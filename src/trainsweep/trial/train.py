@@ -12,7 +12,7 @@ from trainsweep.errors import InputError, RankFailed
 from trainsweep.plan.cases import Case
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import DEFAULTS, from_flat
-from trainsweep.plan.support import lacking, obstacle, replica_count
+from trainsweep.plan.support import lacking, replica_count, skip_reason
 from trainsweep.process import ranks
 from trainsweep.process.jobs import Job, Ranks, python_command
 from trainsweep.process.tasks import Train
@@ -29,7 +29,7 @@ from trainsweep.training.preparation import find_device, hardware_of
 from trainsweep.trial.epochs import run_epochs
 from trainsweep.trial.in_process import users_code
 from trainsweep.trial.interruption import Interruption
-from trainsweep.trial.setup import card_uuids, loop_for, save_weights, with_baseline
+from trainsweep.trial.setup import gpu_uuids, loop_for, save_weights, with_baseline
 
 
 def train(job: Job) -> None:
@@ -47,7 +47,7 @@ def _without_lacking(job: Job) -> Job:
     """The job without the baseline's settings that this machine lacks."""
     assert isinstance(job.task, Train)
     lacks = lacking(job.settings, hardware_of_ranks(find_device(job.device)))
-    lacks = {key: warning for key, warning in lacks.items() if key not in job.task.insisted}
+    lacks = {key: warning for key, warning in lacks.items() if key not in job.task.explicit}
     warn(list(lacks.values()))
     return replace(job, settings={**job.settings, **{key: DEFAULTS[key] for key in lacks}})
 
@@ -70,7 +70,7 @@ def _start(job: Job) -> None:
     settings = from_flat(job.settings)
     if settings.parallel == "ddp" and not under_torchrun():
         hardware = hardware_of(find_device(job.device))
-        if reason := obstacle(settings, hardware):
+        if reason := skip_reason(settings, hardware):
             raise InputError(reason)
         command = python_command(__name__, job.to_text())
         try:
@@ -135,7 +135,7 @@ def _run(job: Job, task: Train, loop: Loop, interruption: Interruption, file: Pa
             "The data has no length: if it never ends, give the workload steps_per_epoch.",
             file=sys.stderr,
         )
-    poller, each = Poller(card_uuids(loop)), source.epoch_updates
+    poller, each = Poller(gpu_uuids(loop)), source.epoch_updates
     total = min(
         filter(None, [task.steps, each and task.epochs and each * task.epochs]), default=None
     )

@@ -96,7 +96,7 @@ class TrialBudget:
     def is_new(self, changes: Changes) -> bool:
         case = self.case(changes)
         fresh = case.id not in self.probes and case.id not in self.dropped
-        return fresh and not self.plan.obstacle(case)
+        return fresh and not self.plan.skip_reason(case)
 
     def start(self) -> Probe:
         self._job_deadline = self.deadline - _CLOSING_SECONDS

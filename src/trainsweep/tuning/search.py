@@ -31,7 +31,7 @@ class Search:
     """For each change that was kept: a trial without it, and the same with it."""
 
     def run(self) -> Probe:
-        if not self.trials.plan.obstacle(self.trials.case(ceiling := {"reuse_batch": True})):
+        if not self.trials.plan.skip_reason(self.trials.case(ceiling := {"reuse_batch": True})):
             self.ceiling = self.trials.probe(ceiling, self.baseline)
         best = self.baseline
         for grid in self.trials.plan.scenario.grids:  # the values that the user gave a command
@@ -163,7 +163,7 @@ class Search:
     def _grow_batch(self, best: Probe) -> Probe:
         start = best
         while move := larger_batch(best.settings, self.trials.facts.data["size"]):
-            possible = not self.trials.plan.obstacle(self.trials.case(best.changes | move))
+            possible = not self.trials.plan.skip_reason(self.trials.case(best.changes | move))
             probe = self.trials.probe(best.changes | move, best) if possible else None
             if probe is None or not self._beats(probe, replace(best, epochs=1)):
                 break

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainsweep.training.checks.finding import CannotTell, Differs
 
 # By precision: the relative error of one operation, and how far apart the weights' movements and
-# the losses may be without a closer look. Convolutions on a card use TF32 by default.
+# the losses may be without a closer look. Convolutions on a GPU use TF32 by default.
 _PRECISIONS = {
     "fp32": (2**-20, 0.02, 0.01),
     "fp16": (2**-10, 0.1, 0.03),
@@ -44,9 +44,9 @@ def _norm(values: NDArray[Any]) -> float:
     return float(np.sqrt(np.square(values).sum(dtype=np.float64)))
 
 
-def precision_of(modes: set[str], *, on_card: bool) -> str:
+def precision_of(modes: set[str], *, on_gpu: bool) -> str:
     """The coarsest of these values of `amp`."""
-    return "bf16" if "bf16" in modes else "fp16" if "fp16" in modes or on_card else "fp32"
+    return "bf16" if "bf16" in modes else "fp16" if "fp16" in modes or on_gpu else "fp32"
 
 
 def require_alike(

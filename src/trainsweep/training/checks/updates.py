@@ -72,8 +72,8 @@ def compare_updates(
         return _train(fixed, replace(plain, cudnn_benchmark=False), make, updates, error)
 
     wanted, found = train(reference, baseline), train(build(case), case)
-    on_card = next(reference.model.parameters()).is_cuda
-    precision = precision_of({case.amp, baseline.amp}, on_card=on_card)
+    on_gpu = next(reference.model.parameters()).is_cuda
+    precision = precision_of({case.amp, baseline.amp}, on_gpu=on_gpu)
     if not same_parts:  # the mean of the parts' losses is then not the batch's
         found = replace(found, losses=wanted.losses)
 
@@ -131,8 +131,8 @@ def _flat(weights: list[nn.Parameter]) -> Tensor:
 
 
 def _generators(device: torch.device) -> tuple[Any, ...]:
-    on_card = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    return generator_states(), on_card
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return generator_states(), on_gpu
 
 
 def _split(settings: Settings) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""`run` on a card, and the commands that read its result."""
+"""`run` on a GPU, and the commands that read its result."""
 
 import csv
 import io
@@ -12,14 +12,14 @@ import pytest
 import torch
 
 import trainsweep
-from tests.support.commands import CARD_WORKLOAD, COMMAND, call, on_own_cards, spawn, words
+from tests.support.commands import COMMAND, GPU_WORKLOAD, call, on_own_gpus, spawn, words
 from trainsweep import suite
 
 pytestmark = pytest.mark.cuda
 
 
 def scenario(folder, text):
-    shutil.copy(CARD_WORKLOAD, folder / "mine.py")
+    shutil.copy(GPU_WORKLOAD, folder / "mine.py")
     (folder / "s.toml").write_text(f'workload = "mine.py"\n{text}')
 
 
@@ -33,11 +33,11 @@ def measure(folder, *options, out="r.json", command=COMMAND):
 
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
-    """The grids of `default`, on a workload that is small enough for a simulated card."""
+    """The grids of `default`, on a workload that is small enough for a simulated GPU."""
     folder = tmp_path_factory.mktemp("default")
     text = (suite.ROOT / "scenarios" / "default.toml").read_text()
     scenario(folder, "min_time = 0.6\n" + text[text.index("[[grid]]") :])
-    return measure(folder, "--label=card")
+    return measure(folder, "--label=GPU")
 
 
 def test_every_case_of_the_default_grids_trains(default):
@@ -51,7 +51,7 @@ def test_every_case_of_the_default_grids_trains(default):
     assert set(table.gpu_leak_bytes_per_step) == {0}
 
 
-def test_the_result_and_the_table_name_the_card(default):
+def test_the_result_and_the_table_name_the_gpu(default):
     machine = json.loads(default.path.read_text())["trainsweep"]["machine"]
     assert (machine["device"], machine["gpu"]) == ("cuda:0", torch.cuda.get_device_name(0))
     assert machine["cuda"] == torch.version.cuda
@@ -59,32 +59,32 @@ def test_the_result_and_the_table_name_the_card(default):
 
 
 @pytest.mark.simulated
-def test_every_sensor_of_the_card_is_read(default):
+def test_every_sensor_of_the_gpu_is_read(default):
     percentages = default.table[["gpu_utilization", "sm_activity"]].max()
     assert percentages.between(0, 100, inclusive="right").all()
-    assert (default.table.gpu_power_watts >= 69).all()  # the simulated card idles at 70
+    assert (default.table.gpu_power_watts >= 69).all()  # the simulated GPU idles at 70
     assert (default.table.energy_joules_per_sample > 0).all()
     assert default.table.gpu_temperature_celsius.max() == 40
     assert default.table.gpu_memory_bytes.max() > default.table.peak_reserved_bytes.max()
 
 
-def test_compare_sets_the_card_beside_a_cpu(default):
+def test_compare_sets_the_gpu_beside_a_cpu(default):
     on_cpu = measure(default.path.parent, "--device=cpu", "--label=host", "-k=fp16", out="c.json")
     assert f"leaves {torch.cuda.get_device_name(0)} unused" in words(on_cpu.done.stderr)
-    done = call("compare", default.path, on_cpu.path, "--price=card=2", "--price=host=0.1")
+    done = call("compare", default.path, on_cpu.path, "--price=GPU=2", "--price=host=0.1")
     assert done.returncode == 0
     assert torch.cuda.get_device_name(0) in words(done.stdout)
     listed = call("compare", default.path, on_cpu.path, "--format=csv").stdout
     rows = csv.DictReader(io.StringIO(listed))
     assert {(row["label"], bool(row["peak_memory_bytes"])) for row in rows} == {
-        ("card", True),
+        ("gpu", True),
         ("host", False),
     }
     refused = call("gate", default.path, on_cpu.path)
     assert (refused.returncode, "--allow gpu" in refused.stderr) == (2, True)
 
 
-def test_report_shows_the_card_and_its_memory(default, tmp_path):
+def test_report_shows_the_gpu_and_its_memory(default, tmp_path):
     assert call("report", default.path, f"--out={tmp_path}").returncode == 0
     page = (tmp_path / "index.html").read_text()
     assert torch.cuda.get_device_name(0) in page
@@ -93,7 +93,7 @@ def test_report_shows_the_card_and_its_memory(default, tmp_path):
     assert list(tmp_path.glob("*-ranking.png"))
 
 
-def test_merged_shards_hold_every_case_and_one_card(tmp_path):
+def test_merged_shards_hold_every_case_and_one_gpu(tmp_path):
     scenario(tmp_path, "min_time = 0.05\n[grid]\ncuda_graph = true\nfused_optimizer = true")
     shards = [measure(tmp_path, f"--shard={i}/2", out=f"{i}.json").path for i in (1, 2)]
     done = call("merge", *shards, f"--out={tmp_path / 'whole.json'}")
@@ -137,7 +137,7 @@ def test_gate_against_a_commit_fails_when_memory_grows(tmp_path):
     assert least < 256 * 2**20 <= most
 
 
-def test_max_fills_the_card_a_larger_batch_gets_advice_and_a_leak_is_found(tmp_path):
+def test_max_fills_the_gpu_a_larger_batch_gets_advice_and_a_leak_is_found(tmp_path):
     scenario(
         tmp_path,
         """
@@ -158,15 +158,15 @@ def test_max_fills_the_card_a_larger_batch_gets_advice_and_a_leak_is_found(tmp_p
     assert "GPU memory grows by" in words(run.done.stdout)
 
 
-def test_time_to_a_target_is_measured_on_the_card(tmp_path):
+def test_time_to_a_target_is_measured_on_the_gpu(tmp_path):
     graph = 'cuda_graph = true\nfused_optimizer = true\ndata_on = "device"'
     scenario(tmp_path, f"min_time = 0.05\ntarget = 0.9\nmax_epochs = 5\n[grid]\n{graph}")
     eager, graphed = measure(tmp_path).table.epochs_to_target
     assert 0 < eager == graphed < 5
 
 
-@pytest.mark.two_cards
-def test_dp_and_ddp_use_both_cards(tmp_path):
+@pytest.mark.two_gpus
+def test_dp_and_ddp_use_both_gpus(tmp_path):
     scenario(tmp_path, 'min_time = 0.6\n[grid]\nparallel = ["dp", "ddp"]\ndevices = 2')
     run = measure(tmp_path)
     assert (run.done.returncode, run.table.devices_used.tolist()) == (0, [1, 2, 2])
@@ -178,11 +178,11 @@ def test_dp_and_ddp_use_both_cards(tmp_path):
 @pytest.mark.simulated
 def test_ranks_do_not_take_each_other_for_another_process(tmp_path):
     scenario(tmp_path, 'min_time = 0.05\n[baseline]\nparallel = "ddp"')
-    (case,) = measure(tmp_path, command=on_own_cards(*COMMAND, cards=2)).table.itertuples()
+    (case,) = measure(tmp_path, command=on_own_gpus(*COMMAND, gpus=2)).table.itertuples()
     assert (case.devices_used, case.other_gpu_processes) == (2, 0)
 
 
-def test_a_card_that_is_not_there_is_an_error_that_names_the_last(tmp_path):
+def test_a_gpu_that_is_not_there_is_an_error_that_names_the_last(tmp_path):
     scenario(tmp_path, "")
     done = spawn("run", "s.toml", "--device=cuda:99", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)

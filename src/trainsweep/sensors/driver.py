@@ -1,15 +1,15 @@
-"""The cards that a driver has, and which of them a process would use."""
+"""The GPUs that a driver has, and which of them a process would use."""
 
 import re
 from dataclasses import dataclass
 
-UNNAMED = "an NVIDIA card whose name cannot be read"
+UNNAMED = "an NVIDIA GPU whose name cannot be read"
 BUSY_PERCENT = 10  # of utilisation. A desktop at rest shows a few percent
 _SEVERAL_INSTANCES_FROM = 570  # the first driver under which a process sees more than one
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """A GPU, or one of the instances that MIG (Multi-Instance GPU) divides it into."""
 
     uuid: str
@@ -17,7 +17,7 @@ class Card:
     capability: tuple[int, int] | None = None
     processes: int | None = None
     throttling: tuple[str, ...] | None = None
-    instances: tuple["Card", ...] = ()
+    instances: tuple["GpuInfo", ...] = ()
     mig_ids: tuple[int, int] | None = None
     """Of an instance: the ids of its GPU instance and of its compute instance."""
     utilization: float | None = None
@@ -36,7 +36,7 @@ class Driver:
 
     version: str | None = None
     cuda_major: int | None = None
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[GpuInfo, ...] = ()
     error: str | None = None
 
     @property
@@ -44,48 +44,48 @@ class Driver:
         """Whether a driver is installed and does not answer. `error` is then NVML's reason."""
         return bool(self.error) and not re.search("not (found|loaded)", str(self.error), re.I)
 
-    def visible_cards(self, visible: str | None) -> list[Card]:
-        """Return the cards that `visible` (CUDA_VISIBLE_DEVICES) selects, or all if unsure.
+    def visible_gpus(self, visible: str | None) -> list[GpuInfo]:
+        """Return the GPUs that `visible` (CUDA_VISIBLE_DEVICES) selects, or all if unsure.
 
         Under MIG these are instances: their parent's readings say nothing of a process.
         """
         names = [name.strip() for name in (visible or "").split(",") if name.strip()]
         if named := [name.removeprefix("MIG-") for name in names if name.startswith("MIG-")]:
-            return [card for name in named for card in self._instances_called(name)]
-        kinds = {card.name for card in self.cards}
+            return [gpu for name in named for gpu in self._instances_called(name)]
+        kinds = {gpu.name for gpu in self.gpus}
         mixed = len(kinds) > 1 or UNNAMED in kinds  # then CUDA's order need not be NVML's
         if visible is not None and mixed and any(name.isdecimal() for name in names):
-            return [part for card in self.cards for part in card.instances or [card]]
+            return [part for gpu in self.gpus for part in gpu.instances or [gpu]]
         uuids = tuple(name.removeprefix("GPU-") for name in names if name.startswith("GPU-"))
         chosen = [
-            card
-            for index, card in enumerate(self.cards)
-            if visible is None or str(index) in names or card.uuid.startswith(uuids)
+            gpu
+            for index, gpu in enumerate(self.gpus)
+            if visible is None or str(index) in names or gpu.uuid.startswith(uuids)
         ]
-        usable = [part for card in chosen for part in _first_of_each(card.instances) or [card]]
+        usable = [part for gpu in chosen for part in _first_of_each(gpu.instances) or [gpu]]
         release = (self.version or "").partition(".")[0]
         if release.isdecimal() and int(release) < _SEVERAL_INSTANCES_FROM:
-            # There CUDA takes the first instance, and then sees no whole card.
-            return next(([card.instances[0]] for card in chosen if card.instances), usable)
+            # There CUDA takes the first instance, and then sees no whole GPU.
+            return next(([gpu.instances[0]] for gpu in chosen if gpu.instances), usable)
         return usable
 
-    def _instances_called(self, name: str) -> list[Card]:
+    def _instances_called(self, name: str) -> list[GpuInfo]:
         """Find an instance by the start of its UUID, or by the older form GPU-UUID/GI/CI."""
-        if self.cards and not any(card.instances for card in self.cards):
-            return [Card(name, "a MIG instance")]  # we may not list them, yet may read our own
+        if self.gpus and not any(gpu.instances for gpu in self.gpus):
+            return [GpuInfo(name, "a MIG instance")]  # we may not list them, yet may read our own
         parent, *ids = name.removeprefix("GPU-").split("/")
         return [
             instance
-            for card in self.cards
-            for instance in card.instances
+            for gpu in self.gpus
+            for instance in gpu.instances
             if instance.uuid.startswith(name)
-            or (card.uuid.startswith(parent) and ids == [*map(str, instance.mig_ids or "?")])
+            or (gpu.uuid.startswith(parent) and ids == [*map(str, instance.mig_ids or "?")])
         ]
 
 
-def _first_of_each(instances: tuple[Card, ...]) -> list[Card]:
+def _first_of_each(instances: tuple[GpuInfo, ...]) -> list[GpuInfo]:
     """Of each GPU instance, CUDA uses the first compute instance."""
-    first: dict[object, Card] = {}
+    first: dict[object, GpuInfo] = {}
     for instance in instances:
         first.setdefault(instance.mig_ids[0] if instance.mig_ids else instance.uuid, instance)
     return list(first.values())

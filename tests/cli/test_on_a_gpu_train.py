@@ -1,4 +1,4 @@
-"""`train` and `show` on a card."""
+"""`train` and `show` on a GPU."""
 
 import re
 import runpy
@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 
-from tests.support.commands import CARD_WORKLOAD, call, spawn
+from tests.support.commands import GPU_WORKLOAD, call, spawn
 
 pytestmark = pytest.mark.cuda
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cuda
 def train(folder, name, *settings, options=()):
     """Returns what it printed, and the weights that it saved."""
     overrides = [f"--set={setting}" for setting in settings]
-    done = spawn("train", CARD_WORKLOAD, *overrides, *options, f"--logdir={name}", cwd=folder)
+    done = spawn("train", GPU_WORKLOAD, *overrides, *options, f"--logdir={name}", cwd=folder)
     assert done.returncode == 0, done.stderr
     return done, torch.load(folder / name / "weights.pt")
 
@@ -29,11 +29,11 @@ def on_the_cpu(tmp_path_factory):
     [
         ("cuda:0", ["cuda_graph=true", "fused_optimizer=true", "data_on=device"]),
         pytest.param(
-            "cuda:1", ["cuda_graph=true", "fused_optimizer=true"], marks=pytest.mark.two_cards
+            "cuda:1", ["cuda_graph=true", "fused_optimizer=true"], marks=pytest.mark.two_gpus
         ),
-        pytest.param("cuda:0", ["parallel=ddp", "devices=2"], marks=pytest.mark.two_cards),
+        pytest.param("cuda:0", ["parallel=ddp", "devices=2"], marks=pytest.mark.two_gpus),
     ],
-    ids=["graph", "second card", "ddp"],
+    ids=["graph", "second GPU", "ddp"],
 )
 def test_train_saves_the_weights_that_the_cpu_gives(tmp_path, on_the_cpu, device, settings):
     done, weights = train(tmp_path, "logs", *settings, options=["--epochs=2", f"--device={device}"])
@@ -48,20 +48,20 @@ def test_train_with_max_takes_the_largest_batch_that_fits(tmp_path):
     done, weights = train(tmp_path, "logs", "batch_size=max", *limits)
     assert 24 <= int(re.search(r"batch_size=(\d+)", done.stderr)[1]) < 32
     assert re.search(r"epoch 1/1 .* GPU (\d+%|n/a)", done.stdout)
-    model = runpy.run_path(CARD_WORKLOAD)["workload"](torch.device("cpu")).model
+    model = runpy.run_path(GPU_WORKLOAD)["workload"](torch.device("cpu")).model
     assert not model.load_state_dict(weights).missing_keys
 
 
 def test_train_with_max_says_so_when_nothing_fits(tmp_path):
     settings = "batch_size=max", "args.mib_limit=256", "args.mib_per_sample=512"
-    done = spawn("train", CARD_WORKLOAD, *(f"--set={s}" for s in settings), cwd=tmp_path)
+    done = spawn("train", GPU_WORKLOAD, *(f"--set={s}" for s in settings), cwd=tmp_path)
     assert done.returncode == 2
     assert "no batch size runs. Out of memory" in done.stderr
 
 
-def test_show_counts_the_flops_of_a_model_on_the_card():
+def test_show_counts_the_flops_of_a_model_on_the_gpu():
     pytest.importorskip("torchinfo")
-    lines = call("show", CARD_WORKLOAD).stdout.splitlines()
+    lines = call("show", GPU_WORKLOAD).stdout.splitlines()
     assert lines[-2] == "Parameters: 307, of which 307 are trained"
     # Forward, 2 × (27 × 64 + 64 × 3). The input needs no gradient.
     assert lines[-1] == "FLOPs per sample: 3.84 k forward, 8.06 k with the backward pass"

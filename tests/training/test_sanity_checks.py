@@ -1,4 +1,4 @@
-"""Slips in porting a script."""
+"""Sanity checks of a ported script."""
 
 import dataclasses
 import multiprocessing

@@ -1,4 +1,4 @@
-"""`doctor` and `watch` on a card."""
+"""`doctor` and `watch` on a GPU."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.commands import CARD_WORKLOAD, COMMAND, on_own_cards, spawn, words
+from tests.support.commands import COMMAND, GPU_WORKLOAD, on_own_gpus, spawn, words
 
 pytestmark = pytest.mark.cuda
 
@@ -64,7 +64,7 @@ def watch(folder, device, command=COMMAND):
     return words(done.stderr), json.loads((folder / "w.json").read_text())
 
 
-def test_doctor_finds_the_card(tmp_path):
+def test_doctor_finds_the_gpu(tmp_path):
     done = spawn("doctor", cwd=tmp_path)
     assert done.returncode == 0
     assert f"CUDA ok Available: {torch.cuda.get_device_name(0)}" in words(done.stdout)
@@ -72,14 +72,14 @@ def test_doctor_finds_the_card(tmp_path):
     assert "NVML ok Available." in words(done.stdout)
 
 
-def test_doctor_names_the_variable_that_hides_the_card(tmp_path):
+def test_doctor_names_the_variable_that_hides_the_gpu(tmp_path):
     done = spawn("doctor", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert 'CUDA_VISIBLE_DEVICES="" hides every card' in words(done.stdout)
+    assert 'CUDA_VISIBLE_DEVICES="" hides every GPU' in words(done.stdout)
 
 
 @pytest.mark.simulated
-def test_doctor_tells_a_card_in_use_from_a_free_one(tmp_path):
-    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, "busy", *COMMAND, cards=2)
+def test_doctor_tells_a_gpu_in_use_from_a_free_one(tmp_path):
+    command = on_own_gpus(sys.executable, "-c", NEIGHBOUR, "busy", *COMMAND, gpus=2)
     found = words(spawn("doctor", cwd=tmp_path, command=command).stdout)
     assert found.count("1 other process(es) use") == found.count("None seen on") == 1
 
@@ -87,8 +87,8 @@ def test_doctor_tells_a_card_in_use_from_a_free_one(tmp_path):
 @pytest.mark.simulated
 @pytest.mark.parametrize("kind", ["idle", "busy"])
 def test_another_process_is_named_and_disturbs_only_if_it_works(tmp_path, kind):
-    (tmp_path / "s.toml").write_text(f'workload = "{CARD_WORKLOAD}"\nmin_time = 0.05')
-    command = on_own_cards(sys.executable, "-c", NEIGHBOUR, kind, *COMMAND)
+    (tmp_path / "s.toml").write_text(f'workload = "{GPU_WORKLOAD}"\nmin_time = 0.05')
+    command = on_own_gpus(sys.executable, "-c", NEIGHBOUR, kind, *COMMAND)
     done = spawn("run", "s.toml", "--repeats=1", "--out=r.json", cwd=tmp_path, command=command)
     readings = readings_in(tmp_path / "r.json")
     (name,) = readings["other_gpu_process_names"]
@@ -102,20 +102,20 @@ def test_a_scripts_second_process_is_its_own(tmp_path):
     (tmp_path / "train.py").write_text(HAS_A_HELPER)
     (tmp_path / "s.toml").write_text("min_time = 0.05\nrepeats = 1")
     arguments = "run", "s.toml", "--out=r.json", "--", sys.executable, "train.py"
-    done = spawn(*arguments, cwd=tmp_path, command=on_own_cards(*COMMAND))
+    done = spawn(*arguments, cwd=tmp_path, command=on_own_gpus(*COMMAND))
     assert done.returncode == 0, done.stderr
     assert readings_in(tmp_path / "r.json")["other_gpu_processes"] == 0
 
 
-def test_watch_sees_the_loader_of_a_program_on_the_card(tmp_path):
+def test_watch_sees_the_loader_of_a_program_on_the_gpu(tmp_path):
     printed, found = watch(tmp_path, "cuda")
     assert [loader["batches"] for loader in found["loaders"]] == [25]
     assert "DataLoader at starved.py" in printed
 
 
 @pytest.mark.simulated
-def test_watch_reads_only_the_card_in_use(tmp_path):
-    printed, found = watch(tmp_path, "cuda:1", on_own_cards(*COMMAND, cards=2))
+def test_watch_reads_only_the_gpu_in_use(tmp_path):
+    printed, found = watch(tmp_path, "cuda:1", on_own_gpus(*COMMAND, gpus=2))
     limit = None if found["disturbance"] else "input"
     assert (found["gpus"], found["bottleneck"]) == ([torch.cuda.get_device_name(0)], limit)
     assert found["gpu_memory_bytes"] > 256 * 2**20  # the context
@@ -125,7 +125,7 @@ def test_watch_reads_only_the_card_in_use(tmp_path):
 
 
 @pytest.mark.simulated
-def test_watch_says_when_the_card_is_left_unused(tmp_path):
-    printed, found = watch(tmp_path, "cpu", on_own_cards(*COMMAND))
+def test_watch_says_when_the_gpu_is_left_unused(tmp_path):
+    printed, found = watch(tmp_path, "cpu", on_own_gpus(*COMMAND))
     assert (found["used_gpu"], found["gpu_utilization"]) == (False, None)
     assert "This machine has a GPU, and the command did not use it." in printed

@@ -1,4 +1,4 @@
-"""What cannot run on a card is recorded with its cause, and the rest of the run goes on."""
+"""What cannot run on a GPU is recorded with its cause, and the rest of the run goes on."""
 
 import json
 from types import SimpleNamespace
@@ -91,7 +91,7 @@ def run(folder, grids, **variables):
 
 
 @pytest.fixture(scope="module")
-def on_one_card(tmp_path_factory):
+def on_one_gpu(tmp_path_factory):
     grids = [{"args.quirk": quirk, **settings} for quirk, (settings, _, _) in REFUSALS.items()]
     first = ENVIRONMENT.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     grids += [{"parallel": "dp"}, {"tf32": True}, {"args.quirk": "fits_once", "batch_size": "max"}]
@@ -99,32 +99,32 @@ def on_one_card(tmp_path_factory):
 
 
 @pytest.mark.parametrize("quirk", REFUSALS)
-def test_each_clash_is_recorded_with_its_cause(on_one_card, quirk):
-    (row,) = on_one_card.table[on_one_card.table["args.quirk"] == quirk].itertuples()
+def test_each_clash_is_recorded_with_its_cause(on_one_gpu, quirk):
+    (row,) = on_one_gpu.table[on_one_gpu.table["args.quirk"] == quirk].itertuples()
     _, status, cause = REFUSALS[quirk]
     assert (row.status, cause in row.reason) == (status, True), row.reason
 
 
-def test_the_other_cases_are_measured_and_dp_on_one_card_is_called_overhead(on_one_card):
-    measured = on_one_card.table[on_one_card.table.status == "ok"]
+def test_the_other_cases_are_measured_and_dp_on_one_gpu_is_called_overhead(on_one_gpu):
+    measured = on_one_gpu.table[on_one_gpu.table.status == "ok"]
     _, replicated, tf32, _ = measured.itertuples()
     assert "shows overhead, not scaling" in replicated.notes
     assert tf32.tf32
 
 
-def test_max_steps_back_from_a_batch_that_fits_only_at_first(on_one_card):
-    (row,) = on_one_card.table[on_one_card.table["args.quirk"] == "fits_once"].itertuples()
+def test_max_steps_back_from_a_batch_that_fits_only_at_first(on_one_gpu):
+    (row,) = on_one_gpu.table[on_one_gpu.table["args.quirk"] == "fits_once"].itertuples()
     assert row.status == "ok"
     assert 60 <= row.batch_size_used < 64
 
 
-def test_asking_for_a_hidden_card_is_an_error(tmp_path):
+def test_asking_for_a_hidden_gpu_is_an_error(tmp_path):
     done = spawn("run", "smoke", "--device=cuda", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, "it finds no usable GPU" in done.stderr) == (2, True)
 
 
 def test_trials_run_where_an_import_has_already_started_cuda(tmp_path):
-    """A forked child could not use the card then."""
+    """A forked child could not use the GPU then."""
     hook = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
     (tmp_path / "sitecustomize.py").write_text(hook)
     started = run(tmp_path, [], PYTHONPATH=f"{ENVIRONMENT['PYTHONPATH']}:{tmp_path}")

@@ -1,4 +1,4 @@
-"""Noticing the slips that let a ported script run, but not train as it did."""
+"""Noticing the mistakes that let a ported script run, but not train as it did."""
 
 import copy
 import inspect

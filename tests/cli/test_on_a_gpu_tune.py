@@ -1,4 +1,4 @@
-"""`tune` on a card. Each workload has a planted cost that only one move removes."""
+"""`tune` on a GPU. Each workload has a planted cost that only one move removes."""
 
 import shutil
 import sys
@@ -7,18 +7,18 @@ import textwrap
 import pytest
 
 import trainsweep
-from tests.support.commands import CARD_WORKLOAD, COMMAND, on_own_cards, spawn
+from tests.support.commands import COMMAND, GPU_WORKLOAD, on_own_gpus, spawn
 from trainsweep.sensors.machine import usable_cores
 
 pytestmark = pytest.mark.cuda
 
 # Sleeps in each sample, which the raw data avoids, and in each step, which a graph avoids.
 SLEEPER = """
-import card_workload
+import gpu_workload
 def workload(device):
-    return card_workload.workload(device, size=128, sample_seconds=0.006, step_seconds=0.03)
+    return gpu_workload.workload(device, size=128, sample_seconds=0.006, step_seconds=0.03)
 """
-# Keeps the card busy with idle work, unless it runs under ddp. AMP gets more, so TF32 is tried.
+# Keeps the GPU busy with idle work, unless it runs under ddp. AMP gets more, so TF32 is tried.
 BUSY = """
 import torch
 from trainsweep import Settings, Workload
@@ -44,7 +44,7 @@ def tune(folder, source, *options, **how):
 
 
 def test_a_graph_wins_and_the_lines_that_tune_prints_train_with_it(tmp_path):
-    shutil.copy(CARD_WORKLOAD, tmp_path)
+    shutil.copy(GPU_WORKLOAD, tmp_path)
     lines, flags, tried = tune(tmp_path, SLEEPER, "--allow=precision")
     assert set(tried.status) <= {"ok", "skipped"}, tried.reason.tolist()
     moves = ["sleep_on_sync", "pin_memory", "cudnn_benchmark", "channels_last", "compile"]
@@ -62,10 +62,10 @@ def test_a_graph_wins_and_the_lines_that_tune_prints_train_with_it(tmp_path):
 
 
 @pytest.mark.simulated
-@pytest.mark.two_cards
+@pytest.mark.two_gpus
 @pytest.mark.skipif(usable_cores() < 2, reason="tune tries ddp only with a core for each rank")
-def test_a_busy_card_is_given_a_second_and_the_lines_run_under_torchrun(tmp_path):
-    command = on_own_cards(*COMMAND, cards=2)
+def test_a_busy_gpu_is_given_a_second_and_the_lines_run_under_torchrun(tmp_path):
+    command = on_own_gpus(*COMMAND, gpus=2)
     lines, _, tried = tune(tmp_path, BUSY, "--allow=precision", command=command)
     assert tried.tf32.any()
     assert trainsweep.Settings.load(tmp_path / "out" / "best.toml").parallel == "ddp"

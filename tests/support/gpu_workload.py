@@ -1,4 +1,4 @@
-"""A user's small workload for whole commands on a card. Its arguments plant costs and faults."""
+"""A user's small workload for whole commands on a GPU. Its arguments plant costs and faults."""
 
 import time
 from functools import partial
@@ -40,7 +40,7 @@ def workload(
     leak_bytes=0,
 ):
     """The class is the brightest channel. Replays of a graph do not pay `step_seconds`."""
-    if mib_limit:  # so that any card, real or simulated, is this small
+    if mib_limit:  # so that any GPU, real or simulated, is this small
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(mib_limit * MIB / total, device)
     labels = torch.arange(size) % 3

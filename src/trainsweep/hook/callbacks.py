@@ -9,20 +9,20 @@ from typing import Any
 
 from trainsweep.hook import facts
 from trainsweep.hook.feeding import Opener
-from trainsweep.hook.loaders import Pass
+from trainsweep.hook.loaders import LoaderPass
 from trainsweep.hook.observer import Model, Observer
 
 _BY_PURPOSE = {
-    "watch": "errands:Watching",
-    "train": "applying:Training",
-    "describe": "trials:Describing",
-    "time": "trials:Timing",
-    "check": "check:Check",
-    "profile": "profile:Profile",
+    "watch": "callbacks:WatchCallback",
+    "train": "applying:TrainCallback",
+    "describe": "trials:DescribeCallback",
+    "time": "trials:TimingCallback",
+    "check": "check:CheckCallback",
+    "profile": "profile:ProfileCallback",
 }
 
 
-class Errand:
+class Callback:
     """Does nothing. The observer calls each method at the moment that its name gives."""
 
     is_trial = False
@@ -35,7 +35,7 @@ class Errand:
     def before_length(self, loader: Any) -> None:
         pass
 
-    def before_pass(self, current: Pass) -> Opener | None:
+    def before_pass(self, current: LoaderPass) -> Opener | None:
         return None
 
     def found_model(self, model: Model, module: Any) -> None:
@@ -72,10 +72,10 @@ class Errand:
         self.link.send("fault", reason=f"{type(error).__name__} at {place}: {str(error)[:300]}")
 
 
-class Watching(Errand):
+class WatchCallback(Callback):
     def after_step(self) -> None:
         if self.observer.steps == 1 and facts.device_of(self.observer).type == "cuda":
-            self.link.send("card")
+            self.link.send("gpu")
 
     def now_and_then(self) -> None:
         records = [record for record in self.observer.loaders.records.values() if record.batches]
@@ -94,9 +94,9 @@ class Watching(Errand):
             )
 
 
-def errand_for(observer: Observer) -> Errand:
+def callback_for(observer: Observer) -> Callback:
     """Each is imported only when it is wanted, since some need more than torch."""
-    errand: Errand = pkgutil.resolve_name(
-        f"trainsweep.hook.{_BY_PURPOSE[observer.orders.purpose]}"
+    callback: Callback = pkgutil.resolve_name(
+        f"trainsweep.hook.{_BY_PURPOSE[observer.config.purpose]}"
     )(observer)
-    return errand
+    return callback
