@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.hooked import under_hook
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
+from trainsweep.runtime.checks.rounding import Trained
 from trainsweep.script import checking
-from trainsweep.training.checks.rounding import Trained
 
 LOOPS = """
 import numpy, torch, torch._dynamo

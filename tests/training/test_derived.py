@@ -17,10 +17,10 @@ from torchvision.transforms import v2
 
 from tests.support.workloads import assert_same, images, train, weights
 from trainsweep.errors import Unsupported
-from trainsweep.training.derived.derive import derive
-from trainsweep.training.derived.verify import PinnedDraws
-from trainsweep.training.derived.workloads import has_raw_data
-from trainsweep.training.randomness import drawn_from, generator_states
+from trainsweep.runtime.derived.derive import derive
+from trainsweep.runtime.derived.verify import PinnedDraws
+from trainsweep.runtime.randomness import drawn_from, generator_states
+from trainsweep.training.raw_data import has_raw_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from tests.support.workloads import assert_same, classify, images, train, weights
 from trainsweep import Settings, Trainer, Workload
 from trainsweep.errors import Unsupported
-from trainsweep.training.capture import CudaCapture, idle_pool_bytes
+from trainsweep.runtime.capture import CudaCapture, idle_pool_bytes
 
 pytestmark = pytest.mark.cuda
 FUSED = {"fused_optimizer": True}

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from tests.support.workloads import assert_same, images, train
 from trainsweep.hook import resident
-from trainsweep.training.capture import CudaCapture
+from trainsweep.runtime.capture import CudaCapture
 from trainsweep.training.step_trace import StepTrace
 
 pytestmark = pytest.mark.cuda

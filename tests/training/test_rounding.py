@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from trainsweep.training.checks.finding import CannotTell, Differs
-from trainsweep.training.checks.rounding import Trained, require_alike
+from trainsweep.runtime.checks.finding import CannotTell, Differs
+from trainsweep.runtime.checks.rounding import Trained, require_alike
 
 
 def trained(weights_apart=0.0, loss_apart=0.0):

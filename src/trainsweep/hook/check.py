@@ -18,17 +18,17 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainsweep.errors import Unsupported
 from trainsweep.hook import facts
-from trainsweep.hook.feeding import FEED_SETTINGS, WORKER_SETTINGS, Opener, set_workers
+from trainsweep.hook.feeding import FEED_SETTINGS, JOBS, WORKER_SETTINGS, Opener, set_workers
 from trainsweep.hook.link import MOST_SKIPS, MOVED_FILE
 from trainsweep.hook.loaders import LoaderPass, LoaderRecord, first_tensor
 from trainsweep.hook.observer import Model, Observer
 from trainsweep.hook.resident import make_feed, sampler_copy
 from trainsweep.hook.trials import TrialCallback
-from trainsweep.training.batches import digest, leaves
-from trainsweep.training.checks import reads
-from trainsweep.training.checks.dropout import without_dropout_calls, zero_dropout_rates
-from trainsweep.training.checks.finding import CannotTell, Differs
-from trainsweep.training.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.runtime.batches import digest, leaves
+from trainsweep.runtime.checks import reads
+from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
+from trainsweep.runtime.checks.finding import CannotTell, Differs
+from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
 
 UPDATES = 3
 _KEPT_VALUES = 16_384  # of each weight
@@ -197,7 +197,7 @@ class _Reader:
     def _fields(self, loader: Any, side: dict[str, Any]) -> Any:
         groups = self._groups
         keys = [key for group in groups for key in group]
-        wanted = {key: side[key] for key in FEED_SETTINGS if side.get(key) == "device"}
+        wanted = [JOBS[key] for key in FEED_SETTINGS if side.get(key) == "device"]
         feed = make_feed(loader, wanted, self._observer, keys) if wanted else None
 
         def feeder(batches: reads.Groups) -> Any:

@@ -13,9 +13,10 @@ from torch.utils.data import IterableDataset
 
 from trainsweep.hook import models
 from trainsweep.hook.feeding import LoaderSettings
-from trainsweep.hook.loaders import LoaderPass, batch_samplers, is_shuffled, length, settings_of
+from trainsweep.hook.loaders import LoaderPass, batch_samplers, is_shuffled, settings_of
 from trainsweep.hook.observer import Observer, compiled_graphs
 from trainsweep.hook.places import is_users, library_folders
+from trainsweep.runtime.datasets import length
 
 _FRAMEWORKS = {
     "transformers": "transformers.trainer",

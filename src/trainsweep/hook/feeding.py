@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 WORKER_SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 FEED_SETTINGS = ("transform_on", "data_on", "reuse_batch")
+JOBS = {"transform_on": "transform", "data_on": "hold", "reuse_batch": "reuse"}
 _USUAL = {"transform_on": "cpu", "data_on": "cpu", "reuse_batch": False}
 
 Opener = Callable[[Callable[[Any], Any]], Any]
@@ -102,7 +103,9 @@ class LoaderSettings:
             from trainsweep.hook.resident import make_feed
 
             if record not in self.feeds:
-                self.feeds[record] = make_feed(loader, self._feed, self._observer)
+                self.feeds[record] = make_feed(
+                    loader, [JOBS[k] for k in self._feed], self._observer
+                )
             self.feeds[record].require_current(loader)
         except Exception as error:
             known = isinstance(error, Unsupported)

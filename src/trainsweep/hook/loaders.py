@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
 from trainsweep.hook.places import Place, is_users, users_frames, users_line
+from trainsweep.runtime.datasets import length
 
 LOADER_SETTINGS = (
     "batch_size",
@@ -137,13 +138,6 @@ def is_shuffled(loader: Any) -> bool:
 def _likeness(loader: Any) -> tuple[bool, bool, float]:
     size = length(loader.dataset)
     return size is None or is_shuffled(loader), bool(loader.drop_last), size or float("inf")
-
-
-def length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except Exception:
-        return None
 
 
 def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:

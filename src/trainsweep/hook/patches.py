@@ -31,8 +31,9 @@ from trainsweep.hook.callbacks import callback_for
 from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
 from trainsweep.hook.link import HookConfig, Link
-from trainsweep.hook.loaders import LoaderPass, length, samples_in
+from trainsweep.hook.loaders import LoaderPass, samples_in
 from trainsweep.hook.observer import Observer
+from trainsweep.runtime.datasets import length
 
 _compiler = getattr(torch, "compiler", None)
 _is_compiling: Callable[[], bool] = getattr(_compiler, "is_compiling", bool)

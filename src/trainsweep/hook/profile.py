@@ -21,7 +21,7 @@ from trainsweep.hook.observer import Observer, compiled_graphs
 from trainsweep.hook.operators import BUILT_AT, LineLook, OperatorLook
 from trainsweep.hook.places import Place, users_line
 from trainsweep.hook.trials import TrialCallback
-from trainsweep.training.counts import noting_waits
+from trainsweep.runtime.counts import noting_waits
 
 _MOST_STEPS, _MOST_SECONDS = 3, 0.5  # of each look
 _SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)

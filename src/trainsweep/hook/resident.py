@@ -8,7 +8,7 @@ import hashlib
 import os
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +20,22 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from trainsweep.errors import Unsupported
 from trainsweep.hook.observer import Observer
 from trainsweep.hook.state import state_of
-from trainsweep.training.batches import digest, map_leaves, to_device, with_leaves
-from trainsweep.training.columns import (
+from trainsweep.runtime.batches import digest, map_leaves, to_device, with_leaves
+from trainsweep.runtime.columns import (
     CHUNK_SAMPLES,
     FREE_MEMORY_SHARE,
     Ragged,
     bytes_in,
     stack_columns,
 )
-from trainsweep.training.derived.copies import with_transforms
-from trainsweep.training.randomness import (
+from trainsweep.runtime.datasets import epoch_followers, fetch
+from trainsweep.runtime.derived.copies import with_transforms
+from trainsweep.runtime.randomness import (
     default_generator,
     drawn_from,
     generator_states,
     generators_kept,
 )
-from trainsweep.training.reading import fetch
-from trainsweep.training.sampling import epoch_followers
 
 _CPU = torch.device("cpu")
 _PROBED_SAMPLES, _WATCHED_SAMPLES = 64, 8
@@ -179,22 +178,22 @@ class _Iterator(_BaseDataLoaderIter):
 
 
 def make_feed(
-    loader: Any, wanted: dict[str, Any], observer: Observer, keys: Sequence[int] | None = None
+    loader: Any, jobs: Collection[str], observer: Observer, keys: Sequence[int] | None = None
 ) -> LoaderStandIn:
-    """The feed that these settings ask for. It holds only `keys`, where they are given."""
+    """The stand-in that does these jobs: "hold", "transform" or "reuse". It holds only `keys`."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         raise Unsupported("Its data set is a stream, or makes its own batches.")
-    if epoch_followers(loader.dataset) and not wanted.get("reuse_batch"):
+    if epoch_followers(loader.dataset) and "reuse" not in jobs:
         raise Unsupported("The data set has a set_epoch, which would not reach its copy.")
     device, options = _device_of(observer), observer.config.options
     with generators_kept(_CPU):
-        feed = LoaderStandIn(loader, device, transforms=wanted.get("transform_on") == "device")
-        if wanted.get("reuse_batch"):
+        feed = LoaderStandIn(loader, device, transforms="transform" in jobs)
+        if "reuse" in jobs:
             first = fetch(feed.dataset, next(iter(sampler_copy(loader))))
             batch = to_device(loader.collate_fn(first), device)
             feed.read = lambda _: _copy(batch)
             feed.reuses = True
-        elif wanted.get("data_on") == "device":
+        elif "hold" in jobs:
             _require_whole_numbers(loader)
             cache = observer.config.cache if keys is None else None
             held = range(len(loader.dataset)) if keys is None else keys
@@ -213,7 +212,7 @@ def derived(loader: Any, device: torch.device) -> tuple[Any, Callable[[Any], Any
     if setup is not None and "seed" not in name and name != "pl_worker_init_function":
         raise Unsupported("Its worker_init_fn would not reach the data set's copy.")
     try:
-        from trainsweep.training.derived.derive import derive
+        from trainsweep.runtime.derived.derive import derive
 
         return derive(loader.dataset, device)
     except Unsupported as refusal:

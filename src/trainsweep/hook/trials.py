@@ -116,7 +116,7 @@ class TimingCallback(TrialCallback):
         self._counting.close()
         if seen.steps == COUNTED_STEP - 1 and not compiled_graphs():  # counting runs it uncompiled
             with contextlib.suppress(Exception):
-                from trainsweep.training.counts import Counts
+                from trainsweep.runtime.counts import Counts
 
                 counts = Counts(on_gpu=seen.ticks.gpu is not None, is_paused=self._is_no_step)
                 self._counting.enter_context(counts.counting())

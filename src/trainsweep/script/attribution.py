@@ -22,7 +22,8 @@ _PHASES = {  # by the hook's function that is on the stack
     "checkpoint": "checkpoint",
 }
 _PLUMBING_FILES = (
-    *("/trainsweep/hook/", "/trainsweep/training/", "/trainsweep/trial/", "/torch/_tensor.py"),
+    *(f"/trainsweep/{own}/" for own in ("hook", "optimizations", "runtime", "training", "trial")),
+    "/torch/_tensor.py",
     *("/nn/modules/module.py", "/nn/modules/container.py", "/utils/_contextlib.py"),
     *("/data/dataloader.py", "/data/_utils/fetch.py", "/data/_utils/worker.py", "<"),
 )

@@ -13,14 +13,14 @@ from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import AXES
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Check, Checked, Launch
-from trainsweep.script.session import Session
-from trainsweep.training.checks.finding import CannotTell, Differs
-from trainsweep.training.checks.rounding import (
+from trainsweep.runtime.checks.finding import CannotTell, Differs
+from trainsweep.runtime.checks.rounding import (
     LAYOUT_OR_DTYPE,
     Trained,
     precision_of,
     require_alike,
 )
+from trainsweep.script.session import Session
 
 _OF_DATA = {key for key, axis in AXES.items() if axis.feeds}
 Run = tuple[dict[str, Any], Trained]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from trainsweep.sensors.gpus import UNNAMED, Driver, GpuInfo
+from trainsweep.sensors.driver import UNNAMED, Driver, GpuInfo
 from trainsweep.sensors.processes import in_host_namespace, label
 
 __all__ = ["Driver", "Gpu", "GpuInfo", "GpuSample", "read_driver"]

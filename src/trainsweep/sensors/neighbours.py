@@ -10,8 +10,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from trainsweep.sensors.driver import BUSY_PERCENT
 from trainsweep.sensors.gpu import Gpu
-from trainsweep.sensors.gpus import BUSY_PERCENT
 from trainsweep.sensors.processes import ProcessTree, in_host_namespace, label
 
 _LAG_SECONDS = 2.0  # utilisation is that of the last whole period, which takes up to a second

@@ -14,16 +14,17 @@ from torch.utils.data import DataLoader, default_collate
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
-from trainsweep.training.batches import digest, leaves, map_leaves, to_device
+from trainsweep.runtime.batches import digest, leaves, map_leaves, to_device
+from trainsweep.runtime.datasets import epoch_followers, is_stream, length
 from trainsweep.training.group import Group
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.packing import Packing
 from trainsweep.training.reading import without_workers
-from trainsweep.training.sampling import Sampling, epoch_followers, set_epoch
+from trainsweep.training.sampling import Sampling, set_epoch
 from trainsweep.training.shared_epoch import share_epoch
 from trainsweep.training.workers import CountingCollate, read, worker_options
-from trainsweep.training.workload import Workload, is_stream, length
+from trainsweep.training.workload import Workload
 
 Counted = tuple[int, Any]
 """A batch, after the number of samples that went into it on all ranks."""

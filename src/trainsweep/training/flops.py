@@ -8,8 +8,8 @@ from torch.utils import flop_counter
 from torch.utils.data import default_collate
 
 from trainsweep.errors import InputError
-from trainsweep.training.batches import to_device
-from trainsweep.training.counts import ATTENTION_ON_CPU
+from trainsweep.runtime.batches import to_device
+from trainsweep.runtime.counts import ATTENTION_ON_CPU
 from trainsweep.training.objective import Objective
 from trainsweep.training.reading import read_example
 from trainsweep.training.workload import Workload

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
-from trainsweep.training import capture
-from trainsweep.training.batches import is_text, leaves, leaves_like, map_leaves, with_leaves
+from trainsweep.runtime import capture
+from trainsweep.runtime.batches import is_text, leaves, leaves_like, map_leaves, with_leaves
+from trainsweep.runtime.randomness import seed_rnn_dropout
 from trainsweep.training.graph_checks import (
     ReplayCheck,
     Step,
@@ -23,7 +24,6 @@ from trainsweep.training.graph_checks import (
 from trainsweep.training.learner import Learner
 from trainsweep.training.packing import Packing
 from trainsweep.training.preparation import captures_update
-from trainsweep.training.randomness import seed_rnn_dropout
 from trainsweep.training.snapshot import Snapshot
 
 # One to build the optimizer's state, one to compile and tune, and one to look for waits.

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import tensors
+from trainsweep.runtime.batches import tensors
+from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.training.learner import Learner
-from trainsweep.training.randomness import default_generator, drawn_from, generator_states
 from trainsweep.training.step_trace import StepTrace
 
 _ON_DEVICE = "Keep it in a tensor on the device and change it in place"

@@ -9,15 +9,13 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainsweep.errors import InputError, Unsupported
-from trainsweep.training.batches import digest
-from trainsweep.training.columns import CHUNK_SAMPLES, FREE_MEMORY_SHARE, bytes_in, stack_columns
-from trainsweep.training.derived.workloads import has_raw_data
+from trainsweep.runtime.batches import digest
+from trainsweep.runtime.columns import CHUNK_SAMPLES, FREE_MEMORY_SHARE, bytes_in, stack_columns
+from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream, length
+from trainsweep.runtime.randomness import drawn_from, generator_states
 from trainsweep.training.feeds import Source
 from trainsweep.training.preparation import free_memory
-from trainsweep.training.randomness import drawn_from, generator_states
-from trainsweep.training.reading import fetch
-from trainsweep.training.sampling import epoch_followers
-from trainsweep.training.workload import is_stream, length
+from trainsweep.training.raw_data import has_raw_data
 
 _PROBED_SAMPLES = 64
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainsweep.training.batches import channels_last, map_leaves
+from trainsweep.runtime.batches import channels_last, map_leaves
 from trainsweep.training.feeds import Source
 from trainsweep.training.objective import Objective
 from trainsweep.training.pacing import Pacer

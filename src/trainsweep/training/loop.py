@@ -10,8 +10,9 @@ from torch import Tensor
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.plan.settings import Settings, effective
 from trainsweep.plan.support import replica_count, skip_reason
-from trainsweep.training.batches import digest
-from trainsweep.training.derived.workloads import with_raw_data
+from trainsweep.runtime.batches import digest
+from trainsweep.runtime.datasets import is_stream
+from trainsweep.runtime.randomness import generators_kept
 from trainsweep.training.feeds import Feed, LoaderFeed, Source
 from trainsweep.training.graph import GraphedLearner
 from trainsweep.training.group import join
@@ -20,12 +21,12 @@ from trainsweep.training.order import Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import replica_devices
 from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
-from trainsweep.training.randomness import generators_kept
+from trainsweep.training.raw_data import with_raw_data
 from trainsweep.training.reading import without_workers
 from trainsweep.training.resident import ReusedFeed, resident_feed
 from trainsweep.training.sanity_checks import schedule_warning
 from trainsweep.training.validation import ValidationBatches
-from trainsweep.training.workload import Workload, is_stream
+from trainsweep.training.workload import Workload
 
 _UPDATES_OF_AN_ENDLESS_EPOCH = 200
 

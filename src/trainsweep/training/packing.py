@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainsweep.training.batches import leaves_like
+from trainsweep.runtime.batches import leaves_like
 
 _ALIGNMENT_BYTES = 512  # as the allocator aligns tensors, which compiled kernels rely on
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import is_text, map_leaves, tensors, to_device
+from trainsweep.runtime.batches import is_text, map_leaves, tensors, to_device
+from trainsweep.runtime.randomness import generators_kept
 from trainsweep.training.objective import Objective
 from trainsweep.training.preparation import has_lazy_modules
-from trainsweep.training.randomness import generators_kept
 from trainsweep.training.replica import ReplicaMode
 from trainsweep.training.snapshot import Snapshot
 from trainsweep.training.weighting import weight_of

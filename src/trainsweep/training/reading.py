@@ -8,15 +8,9 @@ from typing import Any
 import torch
 
 from trainsweep.errors import InputError, Unsupported
+from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.training.sampling import Sampling
-from trainsweep.training.workload import Workload, is_stream
-
-
-def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
-    """What `collate` is given for these keys. `__getitems__` need not make that a list."""
-    if getattr(dataset, "__getitems__", None):
-        return dataset.__getitems__(list(keys))
-    return [dataset[key] for key in keys]
+from trainsweep.training.workload import Workload
 
 
 def read_example(workload: Workload, dataset: Any, count: int) -> tuple[int, Any]:

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainsweep.training.batches import map_leaves
+from trainsweep.runtime.batches import map_leaves
 
 
 class ReplicaMode(TorchFunctionMode):

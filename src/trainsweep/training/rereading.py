@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.training.feeds import Source
 from trainsweep.training.order import Pass
-from trainsweep.training.reading import fetch
-from trainsweep.training.workload import is_stream
 
 _SAMPLES = 8
 _MOST_SECONDS = 0.25

@@ -13,21 +13,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
-from trainsweep.training import holding
-from trainsweep.training.batches import (
+from trainsweep.runtime.batches import (
     channels_last,
     map_leaves,
     tensors,
     to_device,
 )
-from trainsweep.training.columns import Ragged, nested_batches
-from trainsweep.training.derived.operations import BatchTransform
+from trainsweep.runtime.columns import Ragged, nested_batches
+from trainsweep.runtime.datasets import fetch, is_stream
+from trainsweep.runtime.derived.operations import BatchTransform
+from trainsweep.runtime.randomness import generator_states
+from trainsweep.training import holding
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.packing import Packing
-from trainsweep.training.randomness import generator_states
-from trainsweep.training.reading import fetch
-from trainsweep.training.workload import is_stream
 
 _BLOCK_BYTES = 16 * 2**20
 

@@ -13,22 +13,13 @@ import torch
 from numpy.typing import NDArray
 
 from trainsweep.errors import InputError
+from trainsweep.runtime.datasets import epoch_followers, length
+from trainsweep.runtime.randomness import default_generator
 from trainsweep.training.order import WARM_UP_EPOCH
-from trainsweep.training.randomness import default_generator
-from trainsweep.training.workload import Workload, length
+from trainsweep.training.workload import Workload
 
 _ENDLESS_FROM = 100  # times the data set's size, for a sampler that has no length
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def epoch_followers(holder: Any) -> list[Any]:
-    """What has a `set_epoch`: this data set or sampler, or else those that it wraps."""
-    if callable(getattr(holder, "set_epoch", None)):
-        return [holder]
-    own = getattr(holder, "__dict__", {})
-    inner = [own[name] for name in ("dataset", "sampler", "batch_sampler") if name in own]
-    inner += own["datasets"] if isinstance(own.get("datasets"), list | tuple) else []
-    return list({id(found): found for part in inner for found in epoch_followers(part)}.values())
 
 
 def set_epoch(holder: Any, epoch: int) -> None:

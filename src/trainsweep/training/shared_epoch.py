@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from trainsweep.training.reading import fetch
+from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.training.sampling import set_epoch
-from trainsweep.training.workload import is_stream
 
 
 class SharedEpoch(Dataset[Any]):

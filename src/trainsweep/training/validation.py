@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import channels_last, map_leaves, to_device
+from trainsweep.runtime.batches import channels_last, map_leaves, to_device
 from trainsweep.training.feeds import Source
 from trainsweep.training.workers import CountingCollate, read, worker_options
 

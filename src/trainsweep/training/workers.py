@@ -16,9 +16,9 @@ from unittest.mock import patch
 from torch.utils.data import DataLoader, get_worker_info
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import tensors
+from trainsweep.runtime.batches import tensors
 
-_IN_WORKERS = ("trainsweep.data", "trainsweep.training.batches", "trainsweep.cli.app")
+_IN_WORKERS = ("trainsweep.data", "trainsweep.runtime.batches", "trainsweep.cli.app")
 _ON_THE_GPU = (
     "The data set or collate uses the GPU, and {}. Keep them on the CPU, or set num_workers = 0"
     " and pin_memory = false."

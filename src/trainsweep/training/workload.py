@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset
 
 from trainsweep.errors import InputError, UnknownField, choices_hint
 from trainsweep.plan.axes import checked, number, one_of, whole_number
 from trainsweep.plan.settings import AXES, Settings
+from trainsweep.runtime.datasets import is_stream, length
 
 _FUNCTIONS = {
     "loss": "lambda model, batch: cross_entropy(model(batch[0]), batch[1])",
@@ -144,17 +144,6 @@ def _naming_unknown_fields(init: Callable[..., None]) -> Callable[..., None]:
 
 
 Workload.__init__ = _naming_unknown_fields(Workload.__init__)  # type: ignore[method-assign]
-
-
-def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset)
-
-
-def length(dataset: Any) -> int | None:
-    try:
-        return len(dataset) if isinstance(dataset, Sized) else None
-    except (TypeError, NotImplementedError):  # streams that define __len__ only to refuse it
-        return None
 
 
 def _check_dataset(name: str, dataset: Any) -> None:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from trainsweep.plan.settings import AXES, Settings, from_flat
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Check, Checked
+from trainsweep.runtime.checks.finding import CannotTell, Differs
+from trainsweep.runtime.datasets import is_stream
 from trainsweep.training.checks.batches import compare_batches
-from trainsweep.training.checks.finding import CannotTell, Differs
 from trainsweep.training.checks.streams import compare_streams
 from trainsweep.training.checks.updates import compare_updates
 from trainsweep.training.loading import build_workload, supplied_arguments
 from trainsweep.training.loop import Loop
-from trainsweep.training.workload import Workload, is_stream
+from trainsweep.training.workload import Workload
 from trainsweep.trial.setup import device_for
 
 _DATA_SETTINGS = [key for key, axis in AXES.items() if axis.feeds]

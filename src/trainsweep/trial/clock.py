@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from trainsweep.process.jobs import Channel
+from trainsweep.runtime.datasets import is_stream
 from trainsweep.sensors.poller import largest
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.workload import is_stream
 
 LONGEST_WHOLE_EPOCH_SECONDS = 5.0
 _LONGEST_WHOLE_STREAM_SECONDS = 20.0  # a stream cannot be sampled beyond its start

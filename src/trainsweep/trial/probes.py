@@ -17,8 +17,8 @@ from trainsweep.process.failures import is_users
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import DescribeWorkload, DeviceFacts
 from trainsweep.process.torch_facts import torch_facts
-from trainsweep.training.batches import digest
-from trainsweep.training.derived.workloads import has_raw_data
+from trainsweep.runtime.batches import digest
+from trainsweep.runtime.datasets import length
 from trainsweep.training.loading import (
     argument_defaults,
     check_arguments,
@@ -26,8 +26,8 @@ from trainsweep.training.loading import (
     supplied_arguments,
 )
 from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.raw_data import has_raw_data
 from trainsweep.training.reading import read_example
-from trainsweep.training.workload import length
 from trainsweep.trial.setup import workload_for
 
 _FINGERPRINTED_SAMPLES = 8

@@ -12,6 +12,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings, from_flat, to_flat
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.result.files import replacing
+from trainsweep.runtime.datasets import length
 from trainsweep.sensors.machine import usable_cores
 from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.group import rank_device, under_torchrun
@@ -19,7 +20,7 @@ from trainsweep.training.loading import build_workload
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import WARM_UP_EPOCH, Pass
 from trainsweep.training.preparation import choose_device, free_memory, shares_host_memory
-from trainsweep.training.workload import Workload, length
+from trainsweep.training.workload import Workload
 
 _MOST_WARM_UP_PASSES = 16  # fp16's loss scale halves from 2**16 until an update gets through
 

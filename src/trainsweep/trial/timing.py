@@ -18,10 +18,10 @@ from trainsweep.process.failures import cuda_memory_summary
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Timed, TimeTrial
 from trainsweep.result.readings import Readings
+from trainsweep.runtime.batches import to_device
+from trainsweep.runtime.capture import idle_pool_bytes
+from trainsweep.runtime.counts import Counts
 from trainsweep.sensors.processes import ProcessTree
-from trainsweep.training.batches import to_device
-from trainsweep.training.capture import idle_pool_bytes
-from trainsweep.training.counts import Counts
 from trainsweep.training.flops import count_flops, example_batch
 from trainsweep.training.learner import without_cudnn_search
 from trainsweep.training.loading import seed_everything

@@ -1,1 +1,1 @@
-"""Checks that a case trains as its baseline does: on the same data, with the same updates."""
+"""Runs a workload under two settings, to collect what `runtime/checks/` compares."""

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from trainsweep.plan.settings import Settings
-from trainsweep.training.checks.fields import Field
-from trainsweep.training.checks.reads import (
+from trainsweep.runtime.checks.fields import Field
+from trainsweep.runtime.checks.reads import (
     LARGEST_BATCH,
     SHARED_FILES,
     Groups,
@@ -18,10 +18,10 @@ from trainsweep.training.checks.reads import (
     in_groups,
     read_fields,
 )
+from trainsweep.runtime.datasets import fetch
+from trainsweep.runtime.randomness import drawn_from, generator_states
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.randomness import drawn_from, generator_states
-from trainsweep.training.reading import fetch
 from trainsweep.training.sampling import Sampling
 from trainsweep.training.workload import Workload
 

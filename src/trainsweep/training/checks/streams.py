@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from trainsweep.plan.settings import Settings
-from trainsweep.training.batches import digest, leaves
+from trainsweep.runtime.batches import digest, leaves
+from trainsweep.runtime.checks.fields import REPEATED_DRAWS, SURE, moments
+from trainsweep.runtime.checks.finding import CannotTell, Differs
+from trainsweep.runtime.checks.reads import EPOCHS, SPLIT_STREAM, as_rows
+from trainsweep.runtime.datasets import length
 from trainsweep.training.checks.batches import (
     MakeLoop,
     delivered,
     remedy_for,
 )
-from trainsweep.training.checks.fields import REPEATED_DRAWS, SURE, moments
-from trainsweep.training.checks.finding import CannotTell, Differs
-from trainsweep.training.checks.reads import EPOCHS, SPLIT_STREAM, as_rows
 from trainsweep.training.order import Pass
-from trainsweep.training.workload import Workload, length
+from trainsweep.training.workload import Workload
 
 _SECONDS = 4.0, 0.5  # for the first epoch, and for the start of the second
 _KEPT_SAMPLES = 4096

@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from trainsweep.plan.settings import Settings
-from trainsweep.training.checks.batches import MakeLoop
-from trainsweep.training.checks.dropout import without_dropout_calls, zero_dropout_rates
-from trainsweep.training.checks.finding import CannotTell
-from trainsweep.training.checks.rounding import (
+from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
+from trainsweep.runtime.checks.finding import CannotTell
+from trainsweep.runtime.checks.rounding import (
     LAYOUT_OR_DTYPE,
     Trained,
     precision_of,
     require_alike,
 )
+from trainsweep.runtime.randomness import generator_states
+from trainsweep.training.checks.batches import MakeLoop
 from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.loading import seed_everything
 from trainsweep.training.order import Pass
 from trainsweep.training.preparation import has_lazy_modules
-from trainsweep.training.randomness import generator_states
 from trainsweep.training.reading import read_example
 from trainsweep.training.workload import Workload
 

@@ -1,5 +1,7 @@
 """Splits a data set into a raw data set and a function that transforms its batches."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
@@ -9,14 +11,14 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from trainsweep.errors import Unsupported
-from trainsweep.training.batches import digest
-from trainsweep.training.derived.copies import with_transforms
-from trainsweep.training.derived.operations import BatchTransform
-from trainsweep.training.derived.raw import DOES_MORE, RETURN_AS_IS, RawDataset, images_in
-from trainsweep.training.derived.refusal import refuse
-from trainsweep.training.derived.steps import batched, split_steps
-from trainsweep.training.derived.verify import require_same
-from trainsweep.training.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.runtime.batches import digest
+from trainsweep.runtime.derived.copies import with_transforms
+from trainsweep.runtime.derived.operations import BatchTransform
+from trainsweep.runtime.derived.raw import DOES_MORE, RETURN_AS_IS, RawDataset, images_in
+from trainsweep.runtime.derived.refusal import refuse
+from trainsweep.runtime.derived.steps import batched, split_steps
+from trainsweep.runtime.derived.verify import require_same
+from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
 
 _PROBED_SAMPLES = 8
 _CPU = torch.device("cpu")

@@ -1,5 +1,7 @@
 """Copies of a data set that share its data, and hold other transforms."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from trainsweep.training.derived.steps import is_stock
+from trainsweep.runtime.derived.steps import is_stock
 
 _MOST_SEARCHED_ITEMS = 1024  # a longer list holds samples, not transforms or data sets
 

@@ -4,6 +4,8 @@ The samples are read several times in each of two epochs, by different workers. 
 fields are random, how much they vary, and whether workers or epochs repeat their draws.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainsweep.training.batches import digest, is_text, leaves
-from trainsweep.training.checks.fields import Field, compare_field
-from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.runtime.batches import digest, is_text, leaves
+from trainsweep.runtime.checks.fields import Field, compare_field
+from trainsweep.runtime.checks.finding import CannotTell, Differs
 
 EPOCHS = 2
 LARGEST_BATCH = 32
@@ -74,7 +76,7 @@ def read_fields(feeder: Feeder, groups: Groups, copies: Groups, workers: int) ->
         raise CannotTell("the same samples come in other shapes each time that they are read")
     fields = []
     names = list(batch) if isinstance(batch, Mapping) and len(batch) == len(exact) else []
-    for number, rows in enumerate(zip(*batches, strict=True)):
+    for number, rows in enumerate(zip(*batches)):
         width = max(row.shape[1] for row in rows)  # a collate may pad each batch to its own
         padded = torch.stack([torch.nn.functional.pad(r, (0, width - r.shape[1])) for r in rows])
         values = padded.unflatten(0, (EPOCHS, len(groups), reads)).transpose(1, 2)
@@ -97,5 +99,5 @@ def compare_fields(
     if [field.shape for field in found] != [field.shape for field in wanted]:
         shapes = [[field.shape for field in side] for side in (found, wanted)]
         raise Differs(f"Its samples have the shapes {shapes[0]}, not {shapes[1]}. {remedy}")
-    for ours, theirs in zip(found, wanted, strict=True):
+    for ours, theirs in zip(found, wanted):
         compare_field(ours, theirs, remedy, draws=draws, loaded=loaded)

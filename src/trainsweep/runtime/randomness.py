@@ -1,5 +1,7 @@
 """Noticing when code draws random numbers, and putting the generators back."""
 
+from __future__ import annotations
+
 import contextlib
 import pickle
 import random

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch.utils.data import default_collate
 
-from trainsweep.training.derived.derive import derive
-from trainsweep.training.derived.refusal import refuse
-from trainsweep.training.sampling import epoch_followers
+from trainsweep.runtime.datasets import epoch_followers
+from trainsweep.runtime.derived.derive import derive
+from trainsweep.runtime.derived.refusal import refuse
 from trainsweep.training.workload import Workload
 
 

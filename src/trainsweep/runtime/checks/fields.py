@@ -1,5 +1,7 @@
 """Tests of whether repeated reads of one field show the same samples and the same randomness."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainsweep.training.checks.finding import Differs
+from trainsweep.runtime.checks.finding import Differs
 
 _ROUNDING = 0.01  # of a field's spread, as between PIL's arithmetic and torch's
 SURE = 6.0  # standard errors

@@ -1,5 +1,7 @@
 """The one wording for transforms that cannot be batched."""
 
+from __future__ import annotations
+
 from typing import NoReturn
 
 from trainsweep.errors import Unsupported

@@ -1,5 +1,7 @@
 """The raw data set: the user's own, with its transform cut short."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trainsweep.training.batches import leaves, map_leaves
-from trainsweep.training.derived.copies import with_transforms
-from trainsweep.training.derived.operations import Place
-from trainsweep.training.derived.refusal import refuse
-from trainsweep.training.derived.steps import as_tensor
+from trainsweep.runtime.batches import leaves, map_leaves
+from trainsweep.runtime.derived.copies import with_transforms
+from trainsweep.runtime.derived.operations import Place
+from trainsweep.runtime.derived.refusal import refuse
+from trainsweep.runtime.derived.steps import as_tensor
 
 DOES_MORE = "the data set does more to the image after its transform"
 RETURN_AS_IS = "Return the transform's result as it is"
@@ -25,7 +27,7 @@ def images_in(inputs: Any) -> list[Any]:
         leaf
         for leaf in leaves(inputs)
         if isinstance(leaf, Image.Image)
-        or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 1)
+        or (isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim > 1)
     ]
 
 
@@ -115,6 +117,6 @@ class _FirstSteps:
 def _places(sample: Any, image: Tensor) -> Iterator[Place]:
     if sample is image:
         yield ()
-    elif isinstance(sample, Mapping | tuple | list):
+    elif isinstance(sample, (Mapping, tuple, list)):
         for key, field in sample.items() if isinstance(sample, Mapping) else enumerate(sample):
             yield from ((key, *place) for place in _places(field, image))

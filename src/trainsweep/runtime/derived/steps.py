@@ -3,6 +3,8 @@
 Transforms are known by module and name, so torchvision is imported only once one has been met.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trainsweep.training.derived import operations
-from trainsweep.training.derived.operations import Operation
-from trainsweep.training.derived.refusal import refuse
+from trainsweep.runtime.derived import operations
+from trainsweep.runtime.derived.operations import Operation
+from trainsweep.runtime.derived.refusal import refuse
 
 _FLIPS = {"RandomHorizontalFlip": -1, "RandomVerticalFlip": -2}
 _RANDOM = {"RandomCrop", *_FLIPS}
@@ -59,7 +61,7 @@ def batched(steps: Sequence[Any], example: Any) -> list[Operation]:
 
 def as_tensor(image: Any) -> Tensor:
     """The image's own values as a plain tensor, channels first."""
-    if isinstance(image, Image.Image | np.ndarray):
+    if isinstance(image, (Image.Image, np.ndarray)):
         return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
     plain: Tensor = image.as_subclass(Tensor)
     return plain

@@ -1,5 +1,7 @@
 """The calls into CUDA that graph capture needs."""
 
+from __future__ import annotations
+
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator

@@ -4,6 +4,8 @@ None changes its input, makes a tensor on the host or waits for the device, so a
 record them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainsweep.training.batches import map_leaves, to_device
+from trainsweep.runtime.batches import map_leaves, to_device
 
 Operation = partial[Tensor]
 """A function of this file, with everything but the images given by keyword."""
@@ -37,7 +39,7 @@ class BatchTransform:
             images = operation(images)
         return map_leaves(batch, lambda leaf: images if any(leaf is f for f in fields) else leaf)
 
-    def to(self, device: torch.device) -> "BatchTransform":
+    def to(self, device: torch.device) -> BatchTransform:
         """The same transform, for batches on that device."""
         moved = [partial(o.func, **to_device(o.keywords, device)) for o in self.operations]
         return replace(self, operations=moved)

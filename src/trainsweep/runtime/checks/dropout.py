@@ -1,5 +1,7 @@
 """Turning dropout off for a check: its mask depends on the layout and on how a batch is split."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock

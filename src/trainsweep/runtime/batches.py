@@ -1,5 +1,7 @@
 """Batches: any nesting of tuples, lists and mappings."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
@@ -18,7 +20,7 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     """The same nesting, in the same container types, with each leaf changed."""
     if isinstance(batch, Tensor) or is_text(batch):
         return change(batch)
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, (tuple, list)):
         items = [map_leaves(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
@@ -35,7 +37,7 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
 def leaves(batch: Any) -> list[Any]:
     if isinstance(batch, Tensor) or is_text(batch):
         return [batch]
-    if isinstance(batch, tuple | list | Mapping):
+    if isinstance(batch, (tuple, list, Mapping)):
         items = batch.values() if isinstance(batch, Mapping) else batch
         return [leaf for item in items for leaf in leaves(item)]
     return [batch]
@@ -43,13 +45,13 @@ def leaves(batch: Any) -> list[Any]:
 
 def leaves_like(template: Any, batch: Any) -> list[Any] | None:
     """The batch's leaves in the template's order, or None if its keys or lengths are others."""
-    if is_text(template) or not isinstance(template, tuple | list | Mapping):
+    if is_text(template) or not isinstance(template, (tuple, list, Mapping)):
         return [batch]
     if isinstance(template, Mapping):
         if not isinstance(batch, Mapping) or batch.keys() != template.keys():
             return None
         template, batch = list(template.values()), [batch[key] for key in template]
-    if not isinstance(batch, tuple | list) or len(batch) != len(template):
+    if not isinstance(batch, (tuple, list)) or len(batch) != len(template):
         return None
     found = []
     for part in map(leaves_like, template, batch):
@@ -93,7 +95,7 @@ def digest(batch: Any, depth: int = 3) -> str:
             hashed.update(flat.clone().view(torch.uint8).numpy().tobytes())
         elif hasattr(leaf, "tobytes"):  # an array, or an image
             hashed.update(leaf.tobytes())
-        elif leaf is None or isinstance(leaf, str | bytes | int | float) or is_text(leaf):
+        elif leaf is None or isinstance(leaf, (str, bytes, int, float)) or is_text(leaf):
             hashed.update(repr(leaf).encode())
         else:
             names = (

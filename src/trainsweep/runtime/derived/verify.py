@@ -1,5 +1,7 @@
 """Compares a derivation with the data set that it came from, with the random draws pinned."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
-from trainsweep.training.batches import digest, leaves
-from trainsweep.training.derived.raw import DOES_MORE, RETURN_AS_IS
-from trainsweep.training.derived.refusal import refuse
+from trainsweep.runtime.batches import digest, leaves
+from trainsweep.runtime.derived.raw import DOES_MORE, RETURN_AS_IS
+from trainsweep.runtime.derived.refusal import refuse
 
 # Both ends show all the padding, and each side of every flip.
 _FRACTIONS = (0.0, 0.4, 0.9999)

@@ -1,5 +1,7 @@
 """Whether two trainings' first updates are further apart than their precision explains."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainsweep.training.checks.finding import CannotTell, Differs
+from trainsweep.runtime.checks.finding import CannotTell, Differs
 
 # By precision: the relative error of one operation, and how far apart the weights' movements and
 # the losses may be without a closer look. Convolutions on a GPU use TF32 by default.
@@ -30,12 +32,12 @@ class Trained:
     """How far each weight moved."""
     is_random: bool
 
-    def apart_from(self, other: "Trained") -> tuple[float, float]:
+    def apart_from(self, other: Trained) -> tuple[float, float]:
         """The relative distance of the weights' movements, and that of the losses."""
         if self.moved.shape != other.moved.shape:
             raise Differs("It trains other parameters than the baseline. Build one model for both.")
         scale = sum(map(abs, other.losses)) / len(other.losses) or 1
-        losses = max(abs(a - b) for a, b in zip(self.losses, other.losses, strict=True)) / scale
+        losses = max(abs(a - b) for a, b in zip(self.losses, other.losses)) / scale
         weights = _norm(self.moved - other.moved) / max(_norm(other.moved), 1e-30)
         return (weights, losses) if math.isfinite(weights + losses) else (math.inf, math.inf)
 
@@ -86,11 +88,11 @@ def require_alike(
 
 
 def _within(apart: tuple[float, float], limits: list[float]) -> bool:
-    return all(gap <= limit for gap, limit in zip(apart, limits, strict=True))
+    return all(gap <= limit for gap, limit in zip(apart, limits))
 
 
 def _widened(limits: list[float], amplified: tuple[float, float]) -> list[float]:
     """The limits for the weights and the losses, given how far a control has strayed."""
-    weights, losses = (max(a, _CLOSER_LOOK * b) for a, b in zip(limits, amplified, strict=True))
+    weights, losses = (max(a, _CLOSER_LOOK * b) for a, b in zip(limits, amplified))
     # One control's loss can stay close by luck, while its weights have gone their own way.
     return [weights, max(losses, amplified[0] if amplified[0] > _CHAOTIC else 0)]

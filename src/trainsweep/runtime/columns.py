@@ -1,5 +1,7 @@
 """A whole data set as one tensor for each field of its samples."""
 
+from __future__ import annotations
+
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainsweep.training.batches import is_text, leaves, map_leaves, with_leaves
+from trainsweep.runtime.batches import is_text, leaves, map_leaves, with_leaves
 
 CHUNK_SAMPLES = 1024
 FREE_MEMORY_SHARE = 0.8  # the model, its gradients and its activations need the rest
@@ -53,7 +55,7 @@ def stack_columns(
                 else TextColumn(type(f))
                 for f in fields
             ]
-        for column, field in zip(columns, fields, strict=True):
+        for column, field in zip(columns, fields):
             column[filled : filled + len(chunk)] = field
         filled += len(chunk)
     return template, [c[:filled] if isinstance(c, Tensor) else c for c in columns]
@@ -61,9 +63,9 @@ def stack_columns(
 
 def _layout(sample: Any) -> Any:
     """A sample's nesting, types and shapes, without its values."""
-    if isinstance(sample, Tensor | np.ndarray):
+    if isinstance(sample, (Tensor, np.ndarray)):
         return sample.dtype, sample.shape
-    if isinstance(sample, tuple | list):
+    if isinstance(sample, (tuple, list)):
         return type(sample), *map(_layout, sample)
     if isinstance(sample, Mapping):
         return type(sample), *sample, *map(_layout, sample.values())
@@ -78,9 +80,9 @@ def nested_batches(template: Any, columns: Sequence[Sequence[Any]]) -> Iterator[
         if node is None:
             return iter(next(remaining))
         if type(node) in (list, tuple) and node:
-            return map(type(node), zip(*map(build, node), strict=True))
+            return map(type(node), zip(*map(build, node)))
         if type(node) is dict and node:
-            values = zip(*map(build, node.values()), strict=True)
+            values = zip(*map(build, node.values()))
             return map(dict, map(zip, itertools.repeat(node), values))
         own = [next(remaining) for _ in leaves(node)]
         return (with_leaves(node, [c[n] for c in own]) for n in range(len(columns[0])))
