@@ -1,17 +1,25 @@
 import pytest
 
-from trainsweep.analysis.remedies import COPY_REMEDY, remedy_for_line
+from trainsweep.analysis.remedies import remedy_for_line
+from trainsweep.plan.next_steps import Training
 
 
 @pytest.mark.parametrize(
     ("code", "causes", "remedy"),
     [
         ("trainer.fit(model)", ["scaler"], "fused=True"),
-        ("static.copy_(x)", [None], COPY_REMEDY),
+        ("static.copy_(x)", [None], "pin_memory"),
         ("graph.replay()", [], "a cheaper model"),
     ],
 )
 def test_a_lines_remedy_fits_what_it_waits_for(code, causes, remedy):
     line = {"file": "train.py", "line": 1, "code": code, "phase": "other"}
     waits = [line | {"cause": cause} for cause in causes]
-    assert remedy in remedy_for_line(line, {"settings": {}, "gpu": "H100", "waits": waits})
+    assert remedy in remedy_for_line(line, waits, Training(settings={}, machine={"gpu": "H100"}))
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_layer_is_advised_bf16_only_where_that_is_native(is_native):
+    line = {"code": "self.conv(x)", "phase": "forward", "beneath": {"Conv2d": 1}}
+    training = Training(settings={}, machine={"cpu_bf16": is_native}, is_script=True)
+    assert ("bf16" in remedy_for_line(line, [], training)) == is_native

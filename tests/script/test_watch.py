@@ -105,7 +105,7 @@ def test_the_verdict_covers_the_training_and_the_gpu_in_use(
     link.send("loaders", loaders=[loader | {"first": 10, "last": 20}])
     summary = watched.summary()
     assert (summary["gpus"], summary["gpu_utilization"]) == (["B"], busy)
-    assert verdict(summary, 8)["bottleneck"] == name
+    assert verdict(summary, {"gpu": "B"})["bottleneck"] == name
 
 
 NO_LOADER = """
@@ -142,5 +142,8 @@ def test_the_verdict_needs_no_loader(own, used_gpu, busy, name):
     phases = {"forward": 1 - own, "other": own, "data": 0, "validation": 0, "checkpoint": 0}
     summary = {"training_seconds": 9, "phases": phases, "loaders": [], "cpu_cores": 1}
     assert (
-        verdict(summary | {"used_gpu": used_gpu, "gpu_utilization": busy}, 8)["bottleneck"] == name
+        verdict(summary | {"used_gpu": used_gpu, "gpu_utilization": busy}, {"gpu": used_gpu})[
+            "bottleneck"
+        ]
+        == name
     )

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from tests.support.workloads import assert_same, classify, images, train, weights
 from trainsweep import Settings, Trainer
 from trainsweep.errors import InputError, Unsupported
-from trainsweep.training.preparation import set_backends
+from trainsweep.training.loop import Loop
 
 Pair = namedtuple("Pair", "image label")
 
@@ -229,8 +229,8 @@ def test_settings_that_the_workload_applies_by_itself_get_a_note():
     assert "amp off, but" in trainer._loop.notes()[1]
 
 
-def test_switches_that_the_workload_set_are_overruled_cleanly():
-    set_backends(Settings())
+def test_switches_that_the_workload_set_are_overruled_cleanly(device):
     torch.set_float32_matmul_precision("high")
-    assert set_backends(Settings()) == ["tf32"]
+    notes = Loop(images(), Settings(batch_size=8), torch.device(device), 0).notes()
+    assert ["turns tf32 on by itself" in note for note in notes] == [True] * (device == "cuda")
     assert torch.get_float32_matmul_precision() == "highest"

@@ -26,7 +26,9 @@ def edits(tmp_path, monkeypatch):
             "model": [None],
             "optimizer": [[str(file), 3]],
         }
-        seen = SimpleNamespace(files=[str(file)], frameworks=frameworks, places=places, uuids=[])
+        seen = SimpleNamespace(
+            files=[str(file)], frameworks=frameworks, places=places, uuids=[], evidence={}
+        )
         return edit_lines(changes, seen)
 
     return lines

@@ -11,6 +11,7 @@ import pytest
 from tests.support.results import MACHINE
 from trainsweep import Settings
 from trainsweep.analysis.ranking import changed
+from trainsweep.plan.next_steps import Training, moves
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, skip_reason
@@ -18,10 +19,10 @@ from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.tasks import Learned, Profiled
 from trainsweep.report.blocks import plain_text
 from trainsweep.result.journal import Trial
+from trainsweep.run.target import WorkloadTarget
 from trainsweep.tuning import budget as trial_budget
 from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
-from trainsweep.tuning.moves import loader_changes
 from trainsweep.tuning.search import Search
 from trainsweep.tuning.snippets import best_scenario, flag_lines
 
@@ -51,12 +52,12 @@ class Machine:
         self.rates, self.seconds, self.breaks, self.spoils = rates, seconds, breaks, spoils
         self.now, self.rng, self.compiled = 12.0, np.random.default_rng(seed), False
         self.scenario = Scenario(name="tune", source="", workloads=(WorkloadRef("/x/net.py"),))
-        facts = WorkloadFacts(
-            to_flat(baseline), {}, {"size": 50_000}, True, True, True, has_score=True
-        )
+        facts = WorkloadFacts(to_flat(baseline), {}, {"size": 50_000}, True, {}, has_score=True)
         self.facts, self.hardware, self.machine = lambda _: facts, Hardware(1, 9), MACHINE
         self.plan, self.began = self, 0
-        self.targets = dict.fromkeys(self.scenario.workloads)
+        self.targets = {
+            ref: WorkloadTarget(facts, None, self.scenario, ref) for ref in self.scenario.workloads
+        }
         self.header = lambda cases: None
 
     def monotonic(self):
@@ -109,7 +110,9 @@ class Machine:
 def tuned(monkeypatch, tmp_path):
     def run(rates=small_network, baseline=None, budget=120, allow=(), limits=None, **options):
         machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
-        monkeypatch.setattr(trial_budget, "profile_case", lambda *_: Profiled({"lines": []}, []))
+        monkeypatch.setattr(
+            trial_budget, "profile_case", lambda *_: Profiled({"lines": []}, [], {}, {})
+        )
         for module in (trial_budget, tune):
             monkeypatch.setattr(module, "time", machine)
         monkeypatch.setattr(tune, "open_journal", lambda *_: mock.Mock())
@@ -205,8 +208,9 @@ def test_one_change_gets_one_figure(tuned):
 
 def test_workers_that_others_starve_are_not_taken_for_sleeping_ones():
     readings = {"data_wait_share": 0.8, "cpu_cores": 0.6, "other_cpu_cores": 1.4, "disturbed": True}
-    at = mock.Mock(settings={"num_workers": 4}, readings=readings, headroom=9, cores=2)
-    assert loader_changes(at)["num_workers"] <= 4
+    machine = {"usable_cores": 2}
+    at = Training(settings={"num_workers": 4}, machine=machine, readings=readings, headroom=9)
+    assert not any("num_workers" in move.options[0] for move in moves(at))
 
 
 def test_noise_alone_is_rarely_called_a_gain(tuned):
@@ -248,7 +252,8 @@ def test_a_commands_change_that_lost_to_drift_gets_a_second_look(monkeypatch):
     machine = Machine(rates, Settings(batch_size=64))
     script = WorkloadRef("/x/train.py", command=("python", "train.py"))
     machine.scenario = Scenario(name="tune", source="", workloads=(script,))
-    machine.hardware = Hardware()
+    machine.hardware, machine.machine = Hardware(), {"usable_cores": 2}
+    machine.targets = {script: SimpleNamespace(is_script=True)}
     monkeypatch.setattr(trial_budget, "time", machine)
     trials = trial_budget.TrialBudget(machine, mock.Mock(), deadline=600)
     search = Search(trials, trials.start(), trial_budget.ResourceLimits(), frozenset())

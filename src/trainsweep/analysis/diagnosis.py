@@ -1,18 +1,19 @@
 """What holds a case back, the evidence, and what to try next."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 from trainsweep.analysis.ranking import Ranking, changed, differences, training_of
 from trainsweep.analysis.reliability import doubt_about
 from trainsweep.analysis.statistics import Ratio, speedup, times
-from trainsweep.plan.settings import DEFAULTS, from_flat
-from trainsweep.plan.support import Hardware, skip_reason
+from trainsweep.optimizations.reuse_batch import CEILING
+from trainsweep.plan.next_steps import Training, in_words, moves
 from trainsweep.result.records import CaseResult
 
 BUSY_PERCENT = 80
+PROFILE = "`trainsweep profile`, which names the costliest lines"
 _WAITING_SHARE = 0.25
 _RIVALS = 30
 
@@ -79,75 +80,14 @@ def bottleneck_of(case: CaseResult, machine: Mapping[str, Any]) -> str | None:
     return diagnosis.bottleneck if diagnosis else None
 
 
-def remedy(
-    bottleneck: str | None,
-    settings: Mapping[str, Any],
-    machine: Mapping[str, Any],
-    refused: Sequence[Set[tuple[str, Any]]] = (),
-) -> str:
-    """Suggest the first of the usual next steps that this machine would not skip.
-
-    Each of `refused` holds settings with which this workload was already seen to be skipped.
-    """
-    gpus = max(len(machine.get("gpus") or ()), 1) if machine.get("gpu") else 0
-    capability = int(float(machine.get("compute_capability") or 8))
-    hardware = Hardware(gpus, capability, machine.get("nodes") or 1)
-    own = {key: value for key, value in settings.items() if key in DEFAULTS}
-    for words, changes in _steps(bottleneck, DEFAULTS | own, hardware, machine.get("usable_cores")):
-        after = own | changes
-        seen = any(items <= after.items() for items in refused)
-        if not seen and not skip_reason(from_flat(after), hardware):
-            return words
-    return "a profiler on the step"
-
-
-def _steps(
-    bottleneck: str | None, settings: Mapping[str, Any], hardware: Hardware, cores: int | None
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The usual next steps, best first: each in words, and as the settings that it changes."""
-    workers, spare = settings["num_workers"], (cores or 5) - 1
-    graph = {"fused_optimizer": True, "cuda_graph": True}
-    if bottleneck is None:
-        yield "reuse_batch, which shows what the model could do without a loader", {}
-    elif bottleneck == "input" and settings["data_on"] == "device":
-        yield "a cheaper collate, since the data is already on the device", {}
-    elif bottleneck == "input":
-        if not workers:
-            yield f"num_workers={(count := max(min(spare, 8), 2))}", {"num_workers": count}
-        more = "more workers" if 0 < workers < spare else "cheaper samples"
-        words = f"data_on=device with transform_on=device if the data fits, or else {more}"
-        yield words, {"data_on": "device", "transform_on": "device"}
-        yield more, {}
-    elif bottleneck == "host" and not hardware.gpus:
-        why = "which sleeps or waits for something other than its loader"
-        yield f"a profiler on the step, {why}", {}
-    elif bottleneck == "host":
-        if settings["parallel"] == "dp":
-            why = "DataParallel copies the model in every step"
-            ranks = {"parallel": "ddp", "devices": max(hardware.gpus * hardware.nodes, 2)}
-            yield f"one GPU, or parallel=ddp: {why}", ranks
-            yield f"parallel=none: {why}", {"parallel": "none"}
-        if settings["data_on"] != "device" and not settings["pin_memory"]:
-            for words, changes in (
-                ("data_on=device or pin_memory", {"data_on": "device", "pin_memory": True}),
-                ("data_on=device", {"data_on": "device"}),
-                ("pin_memory", {"pin_memory": True}),
-            ):
-                if not settings["cuda_graph"]:
-                    yield f"{words}, then fused_optimizer with cuda_graph", changes | graph
-                yield words, changes
-        if not settings["cuda_graph"]:
-            yield "fused_optimizer with cuda_graph", graph
-        if not settings["fused_optimizer"]:
-            yield "fused_optimizer", {"fused_optimizer": True}
-    else:
-        for amp in ("bf16", "fp16") if settings["amp"] == "off" else ():
-            both = {"amp": amp, "channels_last": True}
-            yield f"amp={amp} with channels_last for convolutions, which changes precision", both
-            yield f"amp={amp}, which changes precision", {"amp": amp}
-        if not settings["compile"]:
-            yield "compile", {"compile": True}
-    yield "a larger batch_size", {}
+def remedy(training: Training) -> str:
+    """The first next step for its bottleneck, in words."""
+    if training.bottleneck is None:
+        return f"{' '.join(CEILING)}, which shows what the model could do without a loader"
+    sleeps = training.bottleneck == "host" and not training.machine.get("gpu")
+    if not sleeps and (found := moves(training, helping=training.bottleneck)):
+        return in_words(found[0])
+    return "cheaper samples, or a cheaper collate" if training.bottleneck == "input" else PROFILE
 
 
 def _refused(ranking: Ranking) -> list[Set[tuple[str, Any]]]:
@@ -175,8 +115,17 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
         sure = {row.case.id for row in ranking.rows if row.differs}
         gains = [(peer, r) for peer, r in gains if r.p_value is None or peer.id in sure]
     if not gains:
-        step = remedy(bottleneck_of(case, machine), case.settings, machine, _refused(ranking))
-        return f"Try {step} (a rule of thumb)."
+        names = "data_wait_share", "cpu_cores", "epoch_samples"
+        known = Training(
+            settings=case.settings,
+            machine=machine,
+            bottleneck=bottleneck_of(case, machine),
+            readings={**case.readings, **{name: case.number(name) for name in names}},
+            evidence=dict.fromkeys(case.readings.get("unfit_settings") or (), False),
+            is_script=case.is_command,
+            refused=_refused(ranking),
+        )
+        return f"Try {remedy(known)} (a rule of thumb)."
     nearest, ratio = max(
         gains,
         key=lambda g: math.log(g[1].value) / max(len(changed(g[0].settings, case.settings)), 1),

@@ -64,6 +64,10 @@ class Tick(NamedTuple):
     """Seconds, in the order of `PHASES`."""
 
 
+def rank() -> int:
+    return int(os.environ.get("RANK") or 0)
+
+
 class Link:
     """Either end of the folder. Events are JSON lines on a named pipe that all processes share."""
 

@@ -7,24 +7,18 @@ without gradients does.
 from __future__ import annotations
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
-from trainsweep.hook.places import Place, is_users, users_frames, users_line
 from trainsweep.runtime.datasets import length
+from trainsweep.runtime.loaders import batch_samplers, options_of
+from trainsweep.runtime.places import Place, is_users, users_frames, users_line
 
-LOADER_SETTINGS = (
-    "batch_size",
-    "num_workers",
-    "prefetch_factor",
-    "pin_memory",
-    "persistent_workers",
-)
 _MOST_RECORDS = 1000
 
 
@@ -53,8 +47,8 @@ class LoaderPass:
     record: LoaderRecord
     loader: Any
     length: int | None
-    finish: Callable[[Any], Any] | None = None
-    """What a setting does to each batch."""
+    feeding: Any = None
+    """What starts the pass and finishes each batch, where a setting needs that."""
     began: Any = None
     """The tick of its start, until it proves to be training's."""
     delivered: int = 0
@@ -88,12 +82,12 @@ class Loaders:
         if not is_users(caller):  # a framework's copy of the user's loader
             twins = (other for other in self._alive.values() if other.dataset is loader.dataset)
             place = next((vars(twin)["_trainsweep"][0] for twin in twins), place)
-        vars(loader)["_trainsweep"] = place, site, self._built[site], settings_of(loader)
+        vars(loader)["_trainsweep"] = place, site, self._built[site], options_of(loader)
         self._built[site] += 1
         self._alive[id(loader)] = loader
 
     def record_of(self, loader: Any) -> LoaderRecord:
-        blank = None, (), 0, settings_of(loader)
+        blank = None, (), 0, options_of(loader)
         place, site, turn, settings = vars(loader).get("_trainsweep", blank)
         size = length(loader.dataset)
         key = site, turn, size, tuple(settings.values())
@@ -112,21 +106,6 @@ class Loaders:
     def is_likeliest(self, loader: Any) -> bool:
         """Whether no loader that exists looks more like the training's."""
         return _likeness(loader) >= max(map(_likeness, [loader, *self._alive.values()]))
-
-
-def settings_of(loader: Any) -> dict[str, Any]:
-    settings = {name: getattr(loader, name, None) for name in LOADER_SETTINGS}
-    sizes = (getattr(sampler, "batch_size", None) for sampler in batch_samplers(loader))
-    settings["batch_size"] = next((size for size in sizes if isinstance(size, int)), None)
-    return settings
-
-
-def batch_samplers(loader: Any) -> Iterator[Any]:
-    """A loader's batch sampler, and those that it wraps."""
-    sampler = loader.batch_sampler
-    while sampler is not None:
-        yield sampler
-        sampler = getattr(sampler, "batch_sampler", None)
 
 
 def is_shuffled(loader: Any) -> bool:
@@ -153,10 +132,9 @@ def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
     return None
 
 
-def samples_in(batch: Any, iterator: Any) -> int:
+def samples_in(batch: Any, keys: Any, iterator: Any) -> int:
     """The number of keys that were drawn for the batch or, failing that, its rows."""
-    drawn: deque[int | None] | None = vars(iterator).get("_trainsweep_drawn")
-    count = drawn.popleft() if drawn else None
+    count = length(keys)
     if count is not None and not isinstance(iterator._dataset, IterableDataset):
         return count
     if (tensor := first_tensor(batch)) is None:

@@ -6,23 +6,20 @@ CUDA graph captures is kept, and counts each time that the graph is replayed.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections import deque
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 
 from trainsweep.hook import phases
+from trainsweep.hook.callback import Callback, Model
 from trainsweep.hook.link import HookConfig, Link, Tick
 from trainsweep.hook.loaders import LoaderPass, Loaders, first_tensor
-from trainsweep.hook.places import Place, users_line
 from trainsweep.hook.ticks import TICK_SECONDS, Stamped, Ticks
-
-if TYPE_CHECKING:
-    from trainsweep.hook.callbacks import Callback
+from trainsweep.runtime.machine import compiled_graphs
+from trainsweep.runtime.places import Place, users_line
 
 _LAST_LOSSES = 10
 _SECONDS_BETWEEN_LOSSES = 0.002  # copying one takes a GPU's host some microseconds
@@ -34,17 +31,6 @@ _TOKEN_TYPES = (torch.int32, torch.int64)
 
 Captured = list[tuple[Callable[..., Any], tuple[Any, ...]]]
 """The observer's methods that a graph's capture put off, each with its arguments."""
-
-
-@dataclass(eq=False)
-class Model:
-    """A module with parameters that the program calls directly."""
-
-    module: weakref.ref[Any]
-    place: Place | None
-    trains: bool = False
-    call: Callable[..., Any] | None = None
-    """What runs in its place, where a setting needs that."""
 
 
 class Observer:
@@ -80,7 +66,8 @@ class Observer:
         """Those of each of the last steps that kept any, and then of the one that is under way."""
         self._keeps_losses, self._next_losses = True, 0.0
         self._captures = self._backwards_at_step = self._backwards_at_skip = 0
-        self.stepping = 0
+        self.stepping: list[Any] = []
+        """The optimizers that are in their `step`. One may wrap another."""
         self._pending: list[LoaderPass] = []
         self._pending_rows = self._pending_tokens = 0
         self._evaluated: LoaderPass | None = None
@@ -237,6 +224,8 @@ class Observer:
             if not self.stepping:
                 self.captured.append((Observer.end_backward, ()))
             return
+        if self.stepping:  # a closure has made the gradients
+            self.callback.before_update(self.stepping[-1])
         passes = self.backwards - self._backwards_at_skip
         by_hand = not self.optimizers or passes > _PASSES_TO_IGNORE_OPTIMIZERS
         if not self.updates and by_hand and not self.driven and not self.stepping:
@@ -387,8 +376,3 @@ class Observer:
         self.phases.decide(current.take_pending()[2], phases.VALIDATION)
         if current in self._pending:
             self._pending.remove(current)
-
-
-def compiled_graphs() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters["stats"]["unique_graphs"]) if "stats" in counters else 0

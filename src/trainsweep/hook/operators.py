@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainsweep.hook import phases
 from trainsweep.hook.observer import Observer
-from trainsweep.hook.places import Place, users_line
+from trainsweep.runtime.places import Place, users_line
 
 BUILT_AT = "_trainsweep_place"
 """The attribute in which a module has the line that made it."""

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import gc
 import os
+import pkgutil
 import sys
 from collections import deque
 from functools import wraps
@@ -27,14 +28,22 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainsweep.hook import phases
-from trainsweep.hook.callbacks import callback_for
 from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
 from trainsweep.hook.link import HookConfig, Link
 from trainsweep.hook.loaders import LoaderPass, samples_in
 from trainsweep.hook.observer import Observer
 from trainsweep.runtime.datasets import length
+from trainsweep.runtime.loaders import DRAWN
 
+_CALLBACKS = {  # each is imported only when it is wanted, since some need more than torch
+    "watch": "trainsweep.hook.real_runs:WatchCallback",
+    "train": "trainsweep.hook.real_runs:TrainCallback",
+    "describe": "trainsweep.hook.trials:DescribeCallback",
+    "time": "trainsweep.hook.trials:TimingCallback",
+    "check": "trainsweep.hook.check:CheckCallback",
+    "profile": "trainsweep.hook.profile:ProfileCallback",
+}
 _compiler = getattr(torch, "compiler", None)
 _is_compiling: Callable[[], bool] = getattr(_compiler, "is_compiling", bool)
 _is_traced: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _is_compiling)
@@ -49,7 +58,7 @@ def install(link: Link, config: HookConfig) -> Observer:
         global observer
         observer = Observer(link, config)
         never_free(observer)  # a forked child replaces it
-        observer.callback = callback_for(observer)
+        observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)
 
     begin()
     os.register_at_fork(after_in_child=begin)
@@ -196,13 +205,14 @@ def _patch_optimizers() -> None:
 
     def before_update(optimizer: Any, *_: Any) -> None:
         if _is_outermost():
-            observer.stepping += 1  # one optimizer may wrap another
+            observer.stepping.append(optimizer)
             observer.phases.switch(phases.UPDATE)
             _safely(observer.callback.before_update, optimizer)
 
     def after_update(optimizer: Any, *_: Any) -> None:
         if _is_outermost() and observer.stepping:
-            observer.stepping -= 1
+            observer.stepping.pop()
+            _safely(observer.callback.after_update, optimizer)
             if not observer.stepping:
                 observer.phases.switch(phases.OTHER)
                 _safely(observer.end_update, id(optimizer), vars(optimizer).get("found_inf"))
@@ -293,15 +303,15 @@ def _patch_loaders() -> None:
             return start(loader)
         with _inside(seen, on_thread):  # what a setting prepares is no part of an epoch
             current = _safely(new_pass, loader)
-            opener = current and _safely(seen.callback.before_pass, current)
-        if current is None:
+            _safely(seen.callback.before_pass, current)
+        if current is None or _off:
             return start(loader)
         current.began = _safely(seen.stamp, "epoch")
         before = seen.phases.switch(phases.UNDECIDED) if on_thread else None
         began = seen.phases.now
         try:
             with _inside(seen, on_thread):
-                iterator = opener(start) if opener else start(loader)
+                iterator = current.feeding.start(start) if current.feeding else start(loader)
         finally:
             if before is not None:
                 seen.phases.switch(before)
@@ -331,8 +341,9 @@ def _patch_loaders() -> None:
         try:
             trains = current.record.trains or seen.feeding is None
             batch = advance(iterator) if trains else validation(iterator)
-            if current.finish is not None:
-                batch = current.finish(batch)
+            keys = waiting.popleft() if (waiting := vars(iterator).get(DRAWN)) else None
+            if current.feeding is not None:
+                batch = current.feeding.finish(batch, keys)
         except StopIteration:
             ended = not current.spent
             raise
@@ -343,7 +354,7 @@ def _patch_loaders() -> None:
             seconds = seen.phases.now - began if on_thread else 0.0
             if ended:
                 _safely(seen.pass_ended, current, seconds)
-        _safely(seen.batch_arrived, current, _safely(samples_in, batch, iterator), seconds)
+        _safely(seen.batch_arrived, current, _safely(samples_in, batch, keys, iterator), seconds)
         return batch
 
     def validation(iterator: Any) -> Any:
@@ -352,13 +363,13 @@ def _patch_loaders() -> None:
     @wraps(draw)
     def drawn(iterator: Any) -> Any:
         keys = draw(iterator)
-        count = length(keys) if iterator._auto_collation else None
-        vars(iterator).setdefault("_trainsweep_drawn", deque(maxlen=2**16)).append(count)
+        if iterator._auto_collation:
+            vars(iterator).setdefault(DRAWN, deque(maxlen=2**12)).append(keys)
         return keys
 
     @wraps(reset)
     def was_reset(iterator: Any, *arguments: Any, **options: Any) -> None:
-        vars(iterator).pop("_trainsweep_drawn", None)
+        vars(iterator).pop(DRAWN, None)
         reset(iterator, *arguments, **options)
 
     for holder, name, wrapper in (

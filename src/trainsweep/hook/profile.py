@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import threading
 from collections import Counter
 from functools import wraps
@@ -16,12 +15,13 @@ from typing import Any
 import torch
 
 from trainsweep.hook import sampler
-from trainsweep.hook.link import STEPS_TO_KNOW, TRACE_FILE
-from trainsweep.hook.observer import Observer, compiled_graphs
+from trainsweep.hook.link import STEPS_TO_KNOW, TRACE_FILE, rank
+from trainsweep.hook.observer import Observer
 from trainsweep.hook.operators import BUILT_AT, LineLook, OperatorLook
-from trainsweep.hook.places import Place, users_line
 from trainsweep.hook.trials import TrialCallback
 from trainsweep.runtime.counts import noting_waits
+from trainsweep.runtime.machine import compiled_graphs
+from trainsweep.runtime.places import Place, users_line
 
 _MOST_STEPS, _MOST_SECONDS = 3, 0.5  # of each look
 _SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
@@ -65,7 +65,7 @@ class ProfileCallback(TrialCallback):
                 self._go_on_freely()
         elif self._is_asked and not look and self._free_steps is None:
             self._end_free_steps()
-            traces = seen.config.options["trace"] and not int(os.environ.get("RANK") or 0)
+            traces = seen.config.options["trace"] and not rank()
             self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))
 
     def asked_to_finish(self) -> None:
@@ -117,6 +117,7 @@ class ProfileCallback(TrialCallback):
 
     def finish(self) -> None:
         self._end_free_steps()  # reading the losses waits for the GPU too
+        self.run.may_read_samples = not self.observer.driven
         super().finish()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.hook.imports import when_imported
-from trainsweep.hook.link import VARIABLE, HookConfig, Link
+from trainsweep.hook.link import VARIABLE, HookConfig, Link, rank
 
 
 def start() -> None:
@@ -26,7 +26,7 @@ def start() -> None:
 
         redirect_imports(*config.redirect)
     if config.seed is not None:
-        seed = (config.seed + int(os.environ.get("RANK") or 0)) % 2**32
+        seed = (config.seed + rank()) % 2**32
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))
         when_imported("torch", lambda torch: torch.manual_seed(seed))

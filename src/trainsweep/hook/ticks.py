@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from typing import Any
 
 import torch
 
 from trainsweep.hook.forks import Event
-from trainsweep.hook.link import Link, Tick
+from trainsweep.hook.link import Link, Tick, rank
 
 TICK_SECONDS = 0.2
 _LEAST_SECONDS_BETWEEN_SENDS = 0.1
@@ -60,6 +59,5 @@ class Ticks:
             self.waiting.popleft()
             self._sent, self._sent_at = (tick, event), now
             ready.append(tick)
-        rank = int(os.environ.get("RANK") or 0)
         for begin in range(0, len(ready), _TICKS_IN_AN_EVENT):
-            self._link.send("ticks", rank=rank, ticks=ready[begin : begin + _TICKS_IN_AN_EVENT])
+            self._link.send("ticks", rank=rank(), ticks=ready[begin : begin + _TICKS_IN_AN_EVENT])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
 
 import torch
 
 from trainsweep.hook import facts, phases
 from trainsweep.hook.applying import SettingsCallback
-from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW
-from trainsweep.hook.observer import Observer, compiled_graphs
+from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW, rank
+from trainsweep.hook.observer import Observer
+from trainsweep.runtime.machine import compiled_graphs, device_facts
 
 
 class TrialCallback(SettingsCallback):
@@ -31,12 +31,12 @@ class TrialCallback(SettingsCallback):
             seen.ticks.gpu = device
         self.link.send_large(
             "settled",
-            rank=int(os.environ.get("RANK") or 0),
-            settings=self.in_use(),
-            unapplied=self.unapplied(),
-            loader=seen.feeding and facts.loader_facts(seen.feeding, self.loaders),
+            rank=rank(),
+            settings=self.run.in_use(),
+            unapplied=self.run.unapplied(),
+            loader=seen.feeding and facts.loader_facts(seen.feeding, self.run.stand_in),
             **facts.program_facts(seen),
-            **facts.machine_facts(seen),
+            **device_facts(device),
         )
 
     def now_and_then(self) -> None:
@@ -68,13 +68,15 @@ class TrialCallback(SettingsCallback):
     def finish(self) -> None:
         if not self._finished:
             self._finished, seen = True, self.observer
-            readings = facts.closing_readings(seen, self.models.amp)
+            readings = facts.closing_readings(seen, is_scaled=torch.float16 in self.run.dtypes)
             files = facts.program_facts(seen)["files"]
             self.link.send_large(
                 "finished",
                 readings=readings,
-                unapplied=self.unapplied(),
+                unapplied=self.run.unapplied(),
                 files=files,
+                notes=self.run.notes,
+                evidence=self.run.evidence(),
                 **self.answer(),
             )
 
@@ -83,15 +85,9 @@ class TrialCallback(SettingsCallback):
 
 
 class DescribeCallback(TrialCallback):
-    def answer(self) -> dict[str, Any]:
-        try:
-            from trainsweep.hook.resident import derived
-
-            assert self.observer.feeding is not None
-            derived(self.observer.feeding.loader, torch.device("cpu"))
-        except Exception:
-            return {"has_raw_data": False}
-        return {"has_raw_data": True}
+    def finish(self) -> None:
+        self.run.may_read_samples = True
+        super().finish()
 
 
 class TimingCallback(TrialCallback):

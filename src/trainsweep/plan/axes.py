@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -31,10 +31,6 @@ class Axis:
     read: Reader
     changes: Change
     help: str
-    needs_cuda: tuple[Any, ...] = ()
-    """The values that a CPU cannot run."""
-    needs_capability: Mapping[Any, int] = field(default_factory=dict)
-    """For a value, the least major compute capability of a GPU that runs it."""
     idle_if: Callable[[Mapping[str, Any]], bool] | None = None
     """Whether the other settings leave it without effect."""
     feeds: bool = False

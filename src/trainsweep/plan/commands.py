@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.errors import InputError
+from trainsweep.optimizations import BY_SETTING
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.settings import AXES, DEFAULTS, Flat, idle_axes
 from trainsweep.plan.workloads import WorkloadRef
@@ -15,9 +16,6 @@ from trainsweep.plan.workloads import WorkloadRef
 SETUP_TIMEOUT = 120.0
 """Seconds for a command to reach its first forward pass, unless it is given more."""
 _LAUNCHERS = ("torch.distributed", "accelerate", "deepspeed", "coverage")
-_NOT_FROM_OUTSIDE = ("accumulation_steps", "cuda_graph", "sleep_on_sync", "parallel", "devices")
-_ONLY_TURNED_ON = ("channels_last", "compile")
-_OF_LOADERS = ("batch_size", "reuse_batch", *(key for key, axis in AXES.items() if axis.feeds))
 
 
 def find_command(words: Sequence[str], beside: Path = Path()) -> WorkloadRef:
@@ -82,24 +80,17 @@ def to_apply(chosen: Flat) -> dict[str, Any]:
     if reason := outside_skip_reason({k: v for k, v in settings.items() if v != DEFAULTS[k]}):
         raise InputError(reason)
     idle = idle_axes(DEFAULTS | {"num_workers": 1} | settings)
-    return {k: v for k, v in settings.items() if k not in (*idle, *_NOT_FROM_OUTSIDE)}
+    return {k: v for k, v in settings.items() if k not in idle and BY_SETTING[k].for_scripts}
 
 
 def outside_skip_reason(changes: Mapping[str, Any], *, has_loader: bool = True) -> str | None:
     """Why these changes cannot be made to a script from outside, or None if they can."""
     for key, value in changes.items():
-        if key in _OF_LOADERS and not has_loader:
-            cause = "the script trains without a DataLoader"
-        elif (key, value) == ("amp", "fp16"):
-            cause = "fp16 needs loss scaling in the script's own loop"
-        elif (key, value) == ("batch_size", "max"):
-            cause = "the largest batch is searched only for workloads"
-        elif key in _NOT_FROM_OUTSIDE or (key in _ONLY_TURNED_ON and not value) or value == "off":
-            cause = "the script's own code decides that"
-        else:
-            continue
-        return (
-            f"{key} = {json.dumps(value)} cannot be applied from outside: {cause}. If the script"
-            " has a flag for it, write {NAME} in the command, and sweep args.NAME."
-        )
+        kind = BY_SETTING[key]
+        lacks = kind.needs_loader and not has_loader and "the script trains without a DataLoader"
+        if cause := lacks or kind.script_refusal(value):
+            return (
+                f"{key} = {json.dumps(value)} cannot be applied from outside: {cause}. If the"
+                " script has a flag for it, write {NAME} in the command, and sweep args.NAME."
+            )
     return None

@@ -8,8 +8,10 @@ from trainsweep import suite
 from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import ARG_PREFIX, NUMBERS, checked, flag
 from trainsweep.plan.commands import SETUP_TIMEOUT, find_command
-from trainsweep.plan.scenario_file import Grid, flatten, read_baseline, read_grid, read_toml
+from trainsweep.plan.scenario_file import Grid, read_grid
+from trainsweep.plan.settings import read_baseline
 from trainsweep.plan.thresholds import read_gate
+from trainsweep.plan.toml import flatten, read_toml
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 from trainsweep.textfile import expand_home
 

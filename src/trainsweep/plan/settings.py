@@ -6,8 +6,10 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import (
     ARG_PREFIX,
+    NUMBERS,
     Axis,
     Change,
     Reader,
@@ -17,6 +19,7 @@ from trainsweep.plan.axes import (
     one_of,
     whole_number,
 )
+from trainsweep.plan.toml import flatten, read_toml
 
 Flat = Mapping[str, Any]
 """Settings by name, with `args.NAME` for each argument."""
@@ -27,10 +30,8 @@ def _axis(default: Any, read: Reader, changes: Change, help: str, **rules: Any) 
     return field(default=default, metadata={"axis": Axis(read, changes, help, **rules)})
 
 
-def _switch(changes: Change, help: str, *, cuda: bool = False, since: int = 0, **rules: Any) -> Any:
-    """Declare an on/off setting. If on, it may need `cuda`, or compute capability `since`."""
-    needs = {"needs_cuda": (True,) if cuda else (), "needs_capability": {True: since}}
-    return _axis(False, flag, changes, help, **needs, **rules)
+def _switch(changes: Change, help: str, **rules: Any) -> Any:
+    return _axis(False, flag, changes, help, **rules)
 
 
 def _no_loader(values: Flat) -> bool:
@@ -59,7 +60,7 @@ class Settings:
     prefetch_factor: int = _axis(
         2, whole_number(1), _SPEED, "batches that each worker keeps ready", **_WORKERS
     )
-    pin_memory: bool = _switch(_SPEED, "copy batches without waiting", cuda=True, **_LOADER)
+    pin_memory: bool = _switch(_SPEED, "copy batches without waiting", **_LOADER)
     persistent_workers: bool = _switch(_SPEED, "keep workers between epochs", **_WORKERS)
     transform_on: Literal["cpu", "device"] = _axis(
         "cpu",
@@ -77,21 +78,17 @@ class Settings:
         feeds=True,
     )
     amp: Literal["off", "fp16", "bf16"] = _axis(
-        "off",
-        one_of("off", "fp16", "bf16"),
-        _PRECISION,
-        "mixed precision",
-        needs_capability={"bf16": 8},  # older GPUs only emulate it
+        "off", one_of("off", "fp16", "bf16"), _PRECISION, "mixed precision"
     )
-    tf32: bool = _switch(_PRECISION, "TF32 for matrix products", cuda=True, since=8)
+    tf32: bool = _switch(_PRECISION, "TF32 for matrix products")
     channels_last: bool = _switch(_SPEED, "the memory layout that suits convolutions")
-    cudnn_benchmark: bool = _switch(_SPEED, "search for the fastest convolution kernels", cuda=True)
+    cudnn_benchmark: bool = _switch(_SPEED, "search for the fastest convolution kernels")
     fused_optimizer: bool = _switch(_SPEED, "update all weights in one kernel")
-    compile: bool = _switch(_SPEED, "torch.compile the model and loss", since=7)  # Triton's floor
-    cuda_graph: bool = _switch(_SPEED, "record the step once, and replay it", cuda=True)
-    sleep_on_sync: bool = _switch(_SPEED, "sleep while waiting for the GPU", cuda=True)
+    compile: bool = _switch(_SPEED, "torch.compile the model and loss")
+    cuda_graph: bool = _switch(_SPEED, "record the step once, and replay it")
+    sleep_on_sync: bool = _switch(_SPEED, "sleep while waiting for the GPU")
     parallel: Literal["none", "dp", "ddp"] = _axis(
-        "none", one_of("none", "dp", "ddp"), _SPEED, "how to use several GPUs", needs_cuda=("dp",)
+        "none", one_of("none", "dp", "ddp"), _SPEED, "how to use several GPUs"
     )
     devices: int | Literal["all"] = _axis(
         "all",
@@ -112,8 +109,6 @@ class Settings:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
         """Read the `[baseline]` table of a scenario file. Other settings keep their defaults."""
-        from trainsweep.plan.scenario_file import read_baseline, read_toml  # a circular import
-
         return from_flat(read_baseline(read_toml(Path(path)), str(path)))
 
 
@@ -159,3 +154,24 @@ def is_idle(key: str, values: Flat) -> bool:
 
 def axes_that_change(change: Change) -> list[str]:
     return [key for key, axis in AXES.items() if axis.changes is change]
+
+
+def reader_for(key: str, where: str) -> Reader:
+    if key.startswith(ARG_PREFIX) and key.removeprefix(ARG_PREFIX).isidentifier():
+        return argument
+    if key in NUMBERS or key in ("data", "whole_epochs"):
+        raise InputError(f"{where} is not a setting. It goes at the top of a scenario file.")
+    if key not in AXES:
+        raise InputError(f"{where} is not a setting. {choices_hint(key, [*AXES, 'args.NAME'])}")
+    return AXES[key].read
+
+
+def read_baseline(document: dict[str, Any], file: str) -> dict[str, Any]:
+    baseline = {}
+    for key, value in flatten(document.get("baseline", {}), f"{file}: baseline").items():
+        where = f"{file}: baseline.{key}"
+        read = reader_for(key, where)
+        if isinstance(value, list):
+            raise InputError(f"{where} is a list, but a baseline is one case. Move it to a grid.")
+        baseline[key] = checked(read, value, where)
+    return baseline

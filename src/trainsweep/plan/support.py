@@ -1,8 +1,11 @@
 """Which settings a machine can run, decided before any process is spent on them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from trainsweep.optimizations import BY_SETTING
 from trainsweep.plan.settings import AXES, DEFAULTS, Flat, Settings
 
 
@@ -14,6 +17,13 @@ class Hardware:
     """The major number of the GPU's compute capability."""
     nodes: int = 1
 
+    @classmethod
+    def of(cls, machine: Mapping[str, Any]) -> "Hardware":
+        """From a machine's facts, as a result stores them."""
+        gpus = max(len(machine.get("gpus") or ()), 1) if machine.get("gpu") else 0
+        capability = int(float(machine.get("compute_capability") or 8)) if gpus else 0
+        return cls(gpus, capability, machine.get("nodes") or 1)
+
 
 def skip_reason(settings: Settings, hardware: Hardware) -> str | None:
     """Why these settings cannot take effect on this hardware, or None if they can."""
@@ -22,10 +32,10 @@ def skip_reason(settings: Settings, hardware: Hardware) -> str | None:
     values = {key: getattr(settings, key) for key in AXES}
     names = {key: key if value is True else f'{key} = "{value}"' for key, value in values.items()}
     if not hardware.gpus:
-        needed = [names[key] for key, axis in AXES.items() if values[key] in axis.needs_cuda]
+        needed = [names[key] for key in AXES if values[key] in BY_SETTING[key].needs_cuda]
         return f"A CUDA device is needed for {', '.join(needed)}." if needed else None
-    for key, axis in AXES.items():
-        if hardware.capability < (least := axis.needs_capability.get(values[key], 0)):
+    for key in AXES:
+        if hardware.capability < (least := BY_SETTING[key].needs_capability.get(values[key], 0)):
             has = f"this GPU has {hardware.capability}"
             return f"{names[key]} needs compute capability {least}; {has}."
     return _data_parallel_skip_reason(settings, hardware) if settings.parallel == "dp" else None
@@ -34,12 +44,12 @@ def skip_reason(settings: Settings, hardware: Hardware) -> str | None:
 def lacking(baseline: Flat, hardware: Hardware) -> dict[str, str]:
     """The baseline's settings that this hardware lacks, each with a warning that it is left out."""
     found = {}
-    for key, axis in AXES.items():
+    for key in AXES:
         value = baseline.get(key, DEFAULTS[key])
-        least, gpus = axis.needs_capability.get(value, 0), hardware.gpus
+        least, gpus = BY_SETTING[key].needs_capability.get(value, 0), hardware.gpus
         if key == "devices" and baseline.get("parallel") == "ddp":
             gpus *= hardware.nodes
-        if not gpus and value in axis.needs_cuda:
+        if not gpus and value in BY_SETTING[key].needs_cuda:
             need = "a CUDA device"
         elif gpus and hardware.capability < least:
             need = f"compute capability {least}"

@@ -41,8 +41,8 @@ class WorkloadFacts:
     arg_defaults: Mapping[str, Any]
     data: Mapping[str, Any]
     shuffled: bool = True
-    has_raw_data: bool = False
-    has_convolutions: bool = False
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """By setting: what its optimisation detected, or False where it does not apply."""
     has_score: bool = False
     has_epochs: bool = True
     code: str | None = None

@@ -24,7 +24,6 @@ class DeviceFacts:
     torch: Mapping[str, Any]
     uuids: Sequence[str]
     """Of the usable GPUs, from the chosen one on."""
-    capability: int
     other_accelerator: str | None
 
 
@@ -68,13 +67,11 @@ class Observed:
     settings: Mapping[str, Any]
     machine: Mapping[str, Any]
     uuids: Sequence[str]
-    capability: int
     files: Sequence[str]
     has_loader: bool
     size: int | None
     shuffled: bool
-    has_raw_data: bool
-    has_convolutions: bool
+    evidence: Mapping[str, Any]
     timed: str
     """The most that comes round soon enough for each trial to span it: see `Launch.timed`."""
     frameworks: Sequence[str]
@@ -121,6 +118,8 @@ class Profiled:
     """As `profile --format json` prints it."""
     stacks: list[Any]
     """For a flame graph: each stack's frames from the outermost on, and its share of the time."""
+    machine: dict[str, Any]
+    evidence: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

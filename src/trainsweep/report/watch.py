@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainsweep.analysis.diagnosis import BUSY_PERCENT, diagnose, limit_word, remedy
+from trainsweep.analysis.diagnosis import BUSY_PERCENT, PROFILE, diagnose, limit_word, remedy
 from trainsweep.analysis.reliability import REMEDY
+from trainsweep.analysis.remedies import BY_HAND
 from trainsweep.plan.cases import spell
+from trainsweep.plan.next_steps import Training
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item
 from trainsweep.report.findings import LIMITS
@@ -15,87 +17,54 @@ from trainsweep.report.profile import PHASE_WORDS, phase_words
 
 _LEAST_SECONDS = 1.0
 _LARGE_SHARE = 0.3
-_BESIDE_TRAINING = {
-    "validation": "validating less often, or with larger batches",
-    "checkpoint": "saving less often, or from a background thread",
-}
+_BESIDE_TRAINING = ("validation", "checkpoint")
 
 
-def verdict(
-    summary: Mapping[str, Any], usable_cores: int, capability: int | None = None
-) -> dict[str, Any]:
-    """The bottleneck, its evidence and a next step. `capability` is the GPU's major number."""
-    if summary["training_seconds"] < _LEAST_SECONDS:
-        return {"bottleneck": None, "evidence": "it ran too briefly", "advice": None}
-    if cause := summary.get("disturbance"):
-        evidence = f"it was disturbed, as {cause}. {REMEDY.removesuffix('.')}"
-        return {"bottleneck": None, "evidence": evidence, "advice": None}
-    phases, loaders = summary.get("phases"), summary["loaders"]
-    for name, cure in _BESIDE_TRAINING.items():
-        if phases and phases[name] >= max(_LARGE_SHARE, phases["data"]):
-            evidence = f"{phases[name]:.0%} of the time goes to {PHASE_WORDS[name]}"
-            return {"bottleneck": name, "evidence": evidence, "advice": cure}
-    if phases and not loaders:
-        return _without_loader(summary, phases, capability)
-    found = diagnose(
-        on_gpu=summary["used_gpu"],
-        utilization=summary["gpu_utilization"],
-        wait_share=summary["data_wait_share"],
-        cores=summary["cpu_cores"],
-    )
-    if (
-        phases
-        and found.bottleneck == "device"
-        and not summary["used_gpu"]
-        and phases["other"] >= 0.5
-    ):
-        return _own_code(phases)
-    own = (
-        next((loader for loader in loaders if loader.get("trains")), loaders[0])["settings"]
-        if loaders
-        else {}
-    )
-    gpus = summary.get("gpus", [])
-    settings = {
-        "num_workers": min(int(own.get("num_workers") or 0), usable_cores),
-        "pin_memory": bool(own.get("pin_memory") and summary["used_gpu"]),
-        "parallel": "ddp" if len(gpus) > 1 else "none",
-    }
-    machine = {"gpu": summary["used_gpu"], "gpus": gpus, "usable_cores": usable_cores}
-    machine["compute_capability"] = capability
-    advice = remedy(found.bottleneck, settings, machine) if found.bottleneck else None
-    return {"bottleneck": found.bottleneck, "evidence": found.evidence, "advice": advice}
-
-
-def _without_loader(
-    summary: Mapping[str, Any], phases: Mapping[str, float], capability: int | None
-) -> dict[str, Any]:
-    """Such a script makes its batches in its own code, which the phases call the rest."""
-    busy, cores = summary["gpu_utilization"], summary["cpu_cores"]
-    if phases["other"] >= _LARGE_SHARE and not summary["used_gpu"]:
-        return _own_code(phases)
-    found = diagnose(on_gpu=summary["used_gpu"], utilization=busy, wait_share=0, cores=cores)
-    evidence = f"{1 - phases['other']:.0%} of the time goes to the model and its updates"
-    if summary["used_gpu"]:
-        evidence = (
-            "GPU utilisation was not read"
-            if busy is None
-            else f"the GPU is {math.floor(busy)}% busy"
+def verdict(summary: Mapping[str, Any], machine: Mapping[str, Any]) -> dict[str, Any]:
+    """The bottleneck, its evidence and a next step. `machine` has the GPUs that were used."""
+    name, evidence, advice = _bottleneck(summary)
+    if name and not advice:
+        known = Training(
+            settings=summary.get("settings") or {},
+            machine=machine,
+            bottleneck=name,
+            readings=summary,
+            evidence=summary.get("applies") or {},
+            is_script=True,
         )
+        advice = remedy(known)
+    return {"bottleneck": name, "evidence": evidence, "advice": advice}
+
+
+def _bottleneck(summary: Mapping[str, Any]) -> tuple[str | None, str, str | None]:
+    """Its name and evidence, and the advice where that is no setting."""
+    if summary["training_seconds"] < _LEAST_SECONDS:
+        return None, "it ran too briefly", None
+    if cause := summary.get("disturbance"):
+        return None, f"it was disturbed, as {cause}. {REMEDY.removesuffix('.')}", None
+    phases, on_gpu, busy = summary.get("phases"), summary["used_gpu"], summary["gpu_utilization"]
+    for name in _BESIDE_TRAINING:
+        if phases and phases[name] >= max(_LARGE_SHARE, phases["data"]):
+            return (
+                name,
+                f"{phases[name]:.0%} of the time goes to {PHASE_WORDS[name]}",
+                BY_HAND[name],
+            )
+    # A script without a loader makes its batches in its own code, which the phases call the rest.
+    is_unfed, cores = phases and not summary["loaders"], summary["cpu_cores"]
+    waiting = 0 if is_unfed else summary["data_wait_share"]
+    found = diagnose(on_gpu=on_gpu, utilization=busy, wait_share=waiting, cores=cores)
+    own = phases["other"] if phases and not on_gpu else 0
+    if own >= (_LARGE_SHARE if is_unfed else 0.5 if found.bottleneck == "device" else math.inf):
+        return "host", f"{own:.0%} of the time goes to its own code around the model", PROFILE
+    if not is_unfed:
+        return found.bottleneck, found.evidence, None
+    evidence = f"{1 - own:.0%} of the time goes to the model and its updates"
+    if on_gpu:
+        evidence = found.evidence.rpartition(", and ")[0]
     elif found.bottleneck == "host":
         evidence = f"only {cores:.2f} cores work, although {evidence}"
-    advice = "`trainsweep profile`, which names the costliest lines"
-    if found.bottleneck == "device" and (capability or 8) >= 8:
-        advice = "amp=bf16, which changes precision, or compile"
-    return {"bottleneck": found.bottleneck, "evidence": evidence, "advice": advice}
-
-
-def _own_code(phases: Mapping[str, float]) -> dict[str, Any]:
-    return {
-        "bottleneck": "host",
-        "evidence": f"{phases['other']:.0%} of the time goes to its own code around the model",
-        "advice": "`trainsweep profile`, which names the costliest lines",
-    }
+    return found.bottleneck, evidence, None if found.bottleneck == "device" else PROFILE
 
 
 def watch_blocks(

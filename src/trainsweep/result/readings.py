@@ -109,6 +109,7 @@ READINGS = {
     "scores": _detail("score"),
     "timeline": _detail("series"),
     "imports": _detail("files"),
+    "unfit_settings": _detail("settings"),
     "unit": _detail("text"),
     **dict.fromkeys(("missing_sensors", "memory_summary", "start_method"), _detail("text")),
     **dict.fromkeys(("overhead_only", "batch_norm", "repeats_samples"), _detail("yes or no")),

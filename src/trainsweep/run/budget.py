@@ -13,6 +13,7 @@ from statistics import fmean, median, median_low
 from trainsweep.analysis.gaps import sample_of
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed
 from trainsweep.analysis.statistics import LEAST_TRIALS, times
+from trainsweep.optimizations import BY_SETTING
 from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import AXES, to_flat
@@ -174,8 +175,10 @@ class Schedule:
             if gain := gains[case.id]:
                 return (0 if gain >= WORTHWHILE_GAIN else 2), -gain
             # Most is gained where no loader runs, and settings add up. Compiling takes long.
-            own, count = case.settings, len(self._changes[case.id])
-            return 1, own.compile, own.data_on != "device", -count, -own.num_workers
+            kinds = [BY_SETTING[key] for key in self._changes[case.id] if key in AXES]
+            setup = sum(kind.first_trial_seconds for kind in kinds)
+            own = case.settings
+            return 1, setup, own.data_on != "device", -len(self._changes[case.id]), -own.num_workers
 
         def lead(case: Case) -> tuple[float, ...]:
             gain = gains[case.id] or 0

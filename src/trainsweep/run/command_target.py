@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ class CommandTarget:
     observed: Observed
     template: Job
     launch: Launch
+    is_script = True
 
     @classmethod
     def describe(
@@ -61,8 +62,7 @@ class CommandTarget:
             arg_defaults={},
             data={"kind": "script", "size": observed.size, "fingerprint": None},
             shuffled=observed.shuffled,
-            has_raw_data=observed.has_raw_data,
-            has_convolutions=observed.has_convolutions,
+            evidence=observed.evidence,
             code=sources.fingerprint(hashes),
             files=files,
         )
@@ -87,6 +87,16 @@ class CommandTarget:
             baseline_changes=self.changes(task.baseline) if isinstance(task, Check) else {},
         )
         return replace(self.template, task=task, settings=settings, launch=launch)
+
+    def train_words(self, options: Sequence[str]) -> list[str]:
+        return ["train", *options, "--", *self.launch.words]
+
+    def scenario_keys(self, relative: Callable[[Any], str]) -> dict[str, Any]:
+        allowed = {"allow_write": list(map(relative, self.launch.allowed))}
+        return {"command": list(self.launch.words), **(allowed if self.launch.allowed else {})}
+
+    def to_store(self, settings: Flat) -> dict[str, Any]:
+        return self.changes(settings) | {k: v for k, v in settings.items() if k not in DEFAULTS}
 
     def follow(self, readings: Readings) -> None:
         if timed := readings.get("timed"):

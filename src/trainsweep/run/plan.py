@@ -46,8 +46,10 @@ class RunPlan:
     def facts(self, workload: WorkloadRef) -> WorkloadFacts:
         return self.targets[workload].facts
 
-    def baseline(self, workload: WorkloadRef) -> Case:
-        return make_case(workload, self.facts(workload), self.scenario.baseline, {})
+    def baseline(self, workload: WorkloadRef, like: Case | None = None) -> Case:
+        """With the `args` of the case that it is `like`: a script's settings depend on them."""
+        args = {ARG_PREFIX + k: v for k, v in like.settings.args.items()} if like else {}
+        return make_case(workload, self.facts(workload), self.scenario.baseline, args)
 
     def skip_reason(self, case: Case) -> str | None:
         """Why the case will be skipped, where that is known without trying it."""
@@ -97,24 +99,22 @@ def make_plan(
         targets[ref] = command = CommandTarget.describe(
             ref, scenario, template, partial(ask, where=f"{ref.name}: ")
         )
-        seen = command.observed
-        device = DeviceFacts(seen.machine, {}, seen.uuids, seen.capability, None)
-        left_out = list(seen.warnings)
+        device = DeviceFacts(command.observed.machine, {}, command.observed.uuids, None)
+        hardware = Hardware.of(device.machine)
+        left_out = [*command.observed.warnings, *lacking(scenario.baseline, hardware).values()]
     else:
         device, left_out = ask(blank), []
         scenario = resolve_scenario(request, "default" if device.uuids else "cpu")
         template = replace(template, device=device.machine["device"])
-    hardware = Hardware(len(device.uuids), device.capability, request.nodes.nodes)
-    for ref in () if targets else scenario.workloads:
-        where = f"{scenario.source}: "
-        target = WorkloadTarget.describe(ref, scenario, template, partial(ask, where=where))
-        lacks = lacking({**target.facts.baseline, **scenario.baseline}, hardware)
-        left_out += [f"{ref.name}: {warning}" for warning in lacks.values()]
-        baseline = {**target.facts.baseline, **{key: DEFAULTS[key] for key in lacks}}
-        targets[ref] = replace(target, facts=replace(target.facts, baseline=baseline))
+        hardware = Hardware.of({**device.machine, "nodes": request.nodes.nodes})
+        for ref in scenario.workloads:
+            where = f"{scenario.source}: "
+            target = WorkloadTarget.describe(ref, scenario, template, partial(ask, where=where))
+            lacks = lacking({**target.facts.baseline, **scenario.baseline}, hardware)
+            left_out += [f"{ref.name}: {warning}" for warning in lacks.values()]
+            baseline = {**target.facts.baseline, **{key: DEFAULTS[key] for key in lacks}}
+            targets[ref] = replace(target, facts=replace(target.facts, baseline=baseline))
     lacks = lacking(scenario.baseline, hardware)
-    if scenario.workloads[0].command:
-        left_out += lacks.values()
     kept = {key: value for key, value in scenario.baseline.items() if key not in lacks}
     scenario = replace(scenario, baseline=kept)
     cases = expand(scenario, {ref.name: target.facts for ref, target in targets.items()})

@@ -12,9 +12,10 @@ from trainsweep.analysis.remedies import most_gain, remedy_for_line, remedy_for_
 from trainsweep.errors import InputError
 from trainsweep.plan import commands
 from trainsweep.plan.cases import Case
+from trainsweep.plan.next_steps import Training
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.scratch import SCRATCH_VARIABLE, cache_variables
-from trainsweep.plan.settings import effective, from_flat
+from trainsweep.plan.settings import AXES, effective, from_flat
 from trainsweep.process.confinement import unenforced
 from trainsweep.process.jobs import Failure, Job
 from trainsweep.process.launcher import Launcher, TimeLimits
@@ -24,6 +25,7 @@ from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.runner import Runner
 from trainsweep.sensors.checkup import load_findings
 from trainsweep.sensors.disturbance import load_now
+from trainsweep.sensors.machine import describe_host
 from trainsweep.textfile import warn
 
 
@@ -37,7 +39,8 @@ def profile_case(
     """The case's profile, with each finding's gain and remedy, and files relative to `root`."""
     if reason := runner.plan.skip_reason(case):
         return Failure("skipped", reason)
-    if case.settings.parallel == "ddp" and not case.workload.command:
+    is_script = runner.plan.targets[case.workload].is_script
+    if case.settings.parallel == "ddp" and not is_script:
         case = replace(case, settings=replace(case.settings, parallel="none", devices="all"))
     if isinstance(size := runner.batch_size(case, limits), Failure):
         return size
@@ -45,19 +48,28 @@ def profile_case(
         return found
     document = found.document
     document["case"] = case.id
-    if not case.workload.command:
-        own = {key: getattr(case.settings, key) for key in ("data_on", "num_workers", "compile")}
-        document["settings"] |= own
+    if not is_script:
+        document["settings"] = {key: getattr(case.settings, key) for key in AXES}
         document["scope"] = "Timed over steps. A workload's validation is not part of it."
-    return _completed(found, root or Path.cwd())
+    found = replace(found, evidence=dict(runner.plan.facts(case.workload).evidence))
+    return _completed(found, root or Path.cwd(), is_script=is_script)
 
 
-def _completed(found: Profiled, root: Path) -> Profiled:
+def _completed(found: Profiled, root: Path, *, is_script: bool) -> Profiled:
     document, root = found.document, root.resolve()
+    waits = document["waits"] or []
+    training = Training(
+        settings=document["settings"],
+        machine=describe_host() | found.machine,
+        readings={"data_wait_share": document["phases"]["data"]},
+        evidence=found.evidence,
+        is_script=is_script,
+    )
     for line in document["lines"]:
-        line |= {"most_gain": most_gain(line["share"]), "remedy": remedy_for_line(line, document)}
-    for wait in document["waits"] or ():
-        wait["remedy"] = remedy_for_wait(wait)
+        line["most_gain"] = most_gain(line["share"])
+        line["remedy"] = remedy_for_line(line, waits, training)
+    for wait in waits:
+        wait["remedy"] = remedy_for_wait(wait, training)
     for entry in (*document["lines"], *(document["waits"] or ())):
         if (file := Path(os.path.normpath(entry["file"]))).is_relative_to(root):
             entry["file"] = str(file.relative_to(root))
@@ -101,4 +113,4 @@ def _profile_command(scenario: Scenario, device: str, task: TakeProfile) -> Prof
     if isinstance(found, Failure):
         return found
     found.document["case"] = Case(ref, effective(from_flat(chosen | found.document["settings"]))).id
-    return _completed(found, Path.cwd())
+    return _completed(found, Path.cwd(), is_script=True)

@@ -1,7 +1,6 @@
 """The last lines of a run: what to use, its gain, and the command that trains with it."""
 
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -14,7 +13,6 @@ from trainsweep.analysis.reliability import REMEDY
 from trainsweep.plan.axes import ARG_PREFIX, Change
 from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.settings import to_flat
-from trainsweep.plan.workloads import DEFAULT_FUNCTION, WorkloadRef
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading
 from trainsweep.result.records import Result
@@ -63,25 +61,16 @@ def train_command(case: Case, plan: RunPlan) -> str:
     workload, settings = case.workload, to_flat(case.settings)
     args = {key: value for key, value in settings.items() if key.startswith(ARG_PREFIX)}
     own = make_case(workload, plan.facts(workload), {}, args).settings
-    words = ["train"] if workload.command else ["train", _name(workload)]
+    options = []
     for key, value in (changed(settings, to_flat(own)) | args).items():
         text = value if isinstance(value, str) and key not in args else json.dumps(value)
-        words += ["--set", f"{key}={text}"]
-    if plan.scenario.data:
-        words += ["--data", str(plan.scenario.data)]
+        options += ["--set", f"{key}={text}"]
     if plan.request.device != "auto":
-        words += ["--device", plan.request.device]
-    words += ["--", *workload.command] if workload.command else []
-    elsewhere = workload.command and Path(workload.folder).resolve() != Path.cwd()
+        options += ["--device", plan.request.device]
+    words = plan.targets[workload].train_words(options)
+    elsewhere = Path(workload.folder).resolve() != Path.cwd()
     before = f"cd {shlex.quote(workload.folder)} && " if elsewhere else ""
     return f"{before}{_program()} {shlex.join(words)}"
-
-
-def _name(workload: WorkloadRef) -> str:
-    file = Path(workload.file)
-    if workload.function != DEFAULT_FUNCTION:
-        return f"{os.path.relpath(file)}:{workload.function}"
-    return workload.name if file in suite.workloads().values() else os.path.relpath(file)
 
 
 def _program() -> str:

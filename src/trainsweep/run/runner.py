@@ -15,8 +15,7 @@ from typing import Self, cast
 
 from trainsweep.errors import Edited, InputError
 from trainsweep.hook.redirect import RepoCopy
-from trainsweep.plan.axes import ARG_PREFIX
-from trainsweep.plan.cases import Case, make_case
+from trainsweep.plan.cases import Case
 from trainsweep.plan.scratch import cache_variables
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.sources import edited_files
@@ -127,6 +126,8 @@ class Runner:
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)
         if edited := edited_files(facts.files):
             raise Edited(f"{', '.join(edited)} changed while {case.workload.name} was measured.")
+        if isinstance(found, Timed):
+            found.readings["unfit_settings"] = [k for k, v in facts.evidence.items() if v is False]
         require_listed(found.readings)
         trial = partial(Trial, case=case.id, number=number, readings=found.readings)
         if isinstance(found, Failure):
@@ -144,12 +145,7 @@ class Runner:
 
     def check(self, case: Case, seconds_per_sample: float, limits: TimeLimits) -> Readings:
         """Compare the case's batches and first updates with its baseline's."""
-        size, baseline = self.batch_size(case, limits), self.plan.baseline(case.workload)
-        if case.workload.command:  # whose own settings depend on its `args`
-            args = {ARG_PREFIX + name: value for name, value in case.settings.args.items()}
-            baseline = make_case(
-                case.workload, self.plan.facts(case.workload), self.plan.scenario.baseline, args
-            )
+        size, baseline = self.batch_size(case, limits), self.plan.baseline(case.workload, case)
         slowest = max(seconds_per_sample, self._baseline_seconds.get(case.workload, 0))
         task = isinstance(size, int) and checking.check_for(case, baseline, size, slowest)
         return checking.readings_of(self.ask(case, task, limits)) if task else {}
@@ -226,7 +222,7 @@ class Runner:
         if not isinstance(found, Failure):
             return self._with_time_to_target(case, task.number, found, limits)
         advises = size == case.settings.batch_size and size > 1 and not self._exploring
-        advises = advises and not case.workload.command
+        advises = advises and not self.plan.targets[case.workload].is_script
         if found.status == "out_of_memory" and advises and self.plan.hardware.nodes == 1:
             attempt = partial(self._try_fit, case, limits)
             advice = accumulation_advice(attempt, size, case.settings.accumulation_steps)

@@ -79,11 +79,18 @@ def to_device(batch: Any, device: torch.device, *, non_blocking: bool = False) -
     return map_leaves(batch, move)
 
 
-def channels_last(leaf: Any) -> Any:
-    """A 4-D tensor in the channels-last layout. Anything else is returned as it is."""
-    if isinstance(leaf, Tensor) and leaf.dim() == 4:
-        return leaf.contiguous(memory_format=torch.channels_last)
-    return leaf
+def map_results(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A model's result with its tensors changed, or that very result if none is."""
+    if isinstance(result, Tensor):
+        return change(result)
+    own = leaves(result)
+    new = [change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in own]
+    return result if all(a is b for a, b in zip(own, new)) else with_leaves(result, new)
+
+
+def own_copy(batch: Any) -> Any:
+    """A copy that a collate or a loss may change in place."""
+    return map_leaves(batch, lambda v: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v))
 
 
 def digest(batch: Any, depth: int = 3) -> str:

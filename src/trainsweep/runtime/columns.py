@@ -14,9 +14,6 @@ from torch.utils.data import default_collate
 
 from trainsweep.runtime.batches import is_text, leaves, map_leaves, with_leaves
 
-CHUNK_SAMPLES = 1024
-FREE_MEMORY_SHARE = 0.8  # the model, its gradients and its activations need the rest
-
 
 class Ragged(Exception):
     """The samples do not stack into one tensor for each field."""

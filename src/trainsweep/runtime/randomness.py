@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,12 @@ def generator_states() -> dict[str, bytes]:
         "numpy": pickle.dumps(np.random.get_state()),  # noqa: NPY002
         "Python": pickle.dumps(random.getstate()),
     }
+
+
+def torch_states() -> tuple[Any, ...]:
+    """Those of torch's generators on the host and, once CUDA has started, on the GPU."""
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state().tolist(), on_gpu
 
 
 def drawn_from(before: dict[str, bytes]) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainsweep.hook.places import Place, is_users
+from trainsweep.runtime.places import Place, is_users
 from trainsweep.script.stacks import Frame, StackSample
 
 _PHASES = {  # by the hook's function that is on the stack

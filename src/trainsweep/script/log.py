@@ -83,6 +83,7 @@ class Log:
             "cpu_cores": readings.get("cpu_cores"),
             "data_wait_share": None if waited is None else min(waited / span, 1),
             **self._reports.steps(),
+            **self._reports.settled,
             "loaders": merged(loaders, span),
             "disturbance": self._disturbance(inside[0], inside[-1]) if readings else None,
         }

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.hook.link import TRACE_FILE, HookConfig
-from trainsweep.hook.places import Place, is_users
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch, Profiled, TakeProfile
+from trainsweep.runtime.places import Place, is_users
 from trainsweep.script.attribution import LineCost, costs_of, is_plumbing, name_of
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, choose, warm_ticks
@@ -122,7 +122,7 @@ def _profile(
             **_operators(session, answer, task),
             "waits": waits if facts["uuids"] else None,
         }
-        return Profiled(document, _stacks(costs, libraries))
+        return Profiled(document, _stacks(costs, libraries), facts["machine"], answer["evidence"])
 
 
 def _without_validation(costs: Sequence[LineCost]) -> list[LineCost]:

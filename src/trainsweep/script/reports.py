@@ -12,6 +12,8 @@ class Reports:
         self._link = link
         self.on_gpu = False
         """Whether a process trains on a GPU, which NVML cannot show on every GPU."""
+        self.settled: Readings = {"settings": None, "applies": None}
+        """The settings that the training has, and the evidence for each optimisation."""
         self._loaders: dict[int, list[Readings]] = {}
         self._ticks: dict[int, tuple[Tick, Tick]] = {}
         """For each process that trains as rank 0, its first step's tick and its latest."""
@@ -21,6 +23,8 @@ class Reports:
             pid = event["pid"]
             if event["event"] == "gpu":
                 self.on_gpu = True
+            elif event["event"] == "settled":
+                self.settled = {"settings": event.get("settings"), "applies": event.get("evidence")}
             elif event["event"] == "loaders":
                 self._loaders[pid] = event["loaders"]
             elif event["event"] == "ticks" and not event["rank"]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import psutil
 
-from trainsweep.hook.link import HookConfig, Link, Tick
+from trainsweep.hook.link import HookConfig, Link, Tick, rank
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch
@@ -153,7 +153,7 @@ class Session:
         if name == "progress" or (name == "training" and name not in self._seen):
             self._heard = time.monotonic()
         self._seen.add(name)
-        if name in ("ticks", "settled") and event["rank"] == _first_rank():
+        if name in ("ticks", "settled") and event["rank"] == rank():
             if (
                 self.leader is not None
                 and pid != self.leader
@@ -215,10 +215,6 @@ class Session:
 
     def _command_seconds(self) -> float:
         return self.tree.cpu_seconds() - time.process_time()
-
-
-def _first_rank() -> int:
-    return int(os.environ.get("RANK") or 0)
 
 
 def _require_applied(event: Mapping[str, Any]) -> None:

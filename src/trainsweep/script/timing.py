@@ -67,13 +67,11 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         settings=facts["settings"],
         machine=facts["machine"],
         uuids=facts["uuids"],
-        capability=facts["capability"],
         files=[outward(file) for file in answer["files"]],
         has_loader=bool(loader),
         size=loader.get("size"),
         shuffled=loader.get("shuffled", True),
-        has_raw_data=answer["has_raw_data"],
-        has_convolutions=facts["has_convolutions"],
+        evidence=answer["evidence"],
         timed=next(
             (name for name, cycle in _CYCLES.items() if span and span.cycle == cycle), "steps"
         ),
@@ -196,6 +194,7 @@ def _timed(
     }
     notes = [
         scope_note(span, timed != "steps"),
+        *answer["notes"],
         *([scrub(about_blocked(session.blocked))] if session.blocked else []),
     ]
     return Timed(seconds / samples, weights, samples, readings, notes)

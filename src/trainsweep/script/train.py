@@ -11,7 +11,9 @@ from trainsweep.errors import InputError
 from trainsweep.hook.link import HookConfig, Link
 from trainsweep.plan import commands
 from trainsweep.plan.scenario import read_command, read_texts
-from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
+from trainsweep.plan.scenario_file import read_single_overrides
+from trainsweep.plan.settings import read_baseline
+from trainsweep.plan.toml import read_toml
 from trainsweep.script.command import Command
 from trainsweep.sensors.containers import available_memory
 from trainsweep.textfile import warn

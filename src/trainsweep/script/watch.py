@@ -14,7 +14,7 @@ from trainsweep.result.readings import Readings
 from trainsweep.script.command import Command
 from trainsweep.script.log import Log
 from trainsweep.script.reports import Reports
-from trainsweep.sensors.machine import usable_cores
+from trainsweep.sensors.machine import describe_host
 from trainsweep.sensors.processes import ProcessTree
 
 POLL_SECONDS = 0.25
@@ -46,7 +46,9 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
     from trainsweep.report.watch import verdict, watch_blocks
 
     used = [c.capability[0] for c in log.gpus if c.capability and c.name in document["gpus"]]
-    document |= verdict(document, usable_cores(), min(used, default=None))
+    gpus = {"gpu": document["used_gpu"], "gpus": document["gpus"]}
+    machine = describe_host() | gpus | {"compute_capability": min(used, default=None)}
+    document |= verdict(document, machine)
     sys.stderr.write(f"\n{plain_text(watch_blocks(document, bool(log.gpus), command))}")
     return document | {"exit_status": child.status, "watch_cores": own_cores, "timeline": timeline}
 

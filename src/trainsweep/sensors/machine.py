@@ -16,6 +16,7 @@ from trainsweep.sensors.containers import cpu_quota, read
 def describe_host() -> dict[str, Any]:
     return {
         "cpu": cpu_name(),
+        "cpu_bf16": bool(re.search(r"bf16\b", read(Path("/proc/cpuinfo")))),
         "cores": os.cpu_count(),
         "usable_cores": usable_cores(),
         "cpu_quota": cpu_quota(),

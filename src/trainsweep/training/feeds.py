@@ -15,14 +15,15 @@ from torch.utils.data import DataLoader, default_collate
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings
 from trainsweep.runtime.batches import digest, leaves, map_leaves, to_device
-from trainsweep.runtime.datasets import epoch_followers, is_stream, length
+from trainsweep.runtime.datasets import is_stream, length
+from trainsweep.runtime.kept_workers import KeptWorkers
+from trainsweep.runtime.loaders import USUAL_WAYS, options_of
 from trainsweep.training.group import Group
-from trainsweep.training.order import Order, Pass
+from trainsweep.training.order import WARM_UP_EPOCH, Order, Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.packing import Packing
 from trainsweep.training.reading import without_workers
 from trainsweep.training.sampling import Sampling, set_epoch
-from trainsweep.training.shared_epoch import share_epoch
 from trainsweep.training.workers import CountingCollate, read, worker_options
 from trainsweep.training.workload import Workload
 
@@ -89,6 +90,13 @@ class Source:
         counts = self.workload.batch_sampler and self.order(len(self.dataset)).counts
         return bool(counts and 2 * counts.count(self.batch_size) < len(counts))
 
+    def with_other(self, workload: Workload, settings: Settings) -> "Source":
+        """The same data by another way. Its sampler goes on where it was."""
+        other = replace(self, workload=workload, settings=settings)
+        vars(other)["_sampling"] = self._sampling
+        other._begun[:] = self._begun if other.dataset is self.dataset else []
+        return other
+
     @cached_property
     def _sampling(self) -> Sampling:
         return Sampling(self.workload, self.batch_size, self.seed, self.device)
@@ -128,6 +136,11 @@ class Feed:
         self.notes: set[str] = set()
         """What batches that decode themselves had to say."""
 
+    def in_use(self) -> dict[str, Any]:
+        """How its batches arrive, by setting."""
+        on = self.source.settings.transform_on
+        return {**USUAL_WAYS, "batch_size": self.source.batch_size, "transform_on": on}
+
     def batches(self, plan: Pass) -> Iterator[Counted]:
         arrivals = self._arrivals(plan)
         while True:
@@ -147,10 +160,11 @@ class Feed:
 
 
 class LoaderFeed(Feed):
-    def __init__(self, source: Source, pacer: Pacer) -> None:
+    def __init__(self, source: Source, pacer: Pacer, allows: Callable[[str, str], bool]) -> None:
         super().__init__(source)
         settings = source.settings
-        self._pacer = pacer
+        self._pacer, self._allows = pacer, allows
+        self._kept: KeptWorkers | None = None
         self._decodes: bool | None = None
         self._pinning_checked = not settings.pin_memory
         self._copies_checked = settings.num_workers < 2
@@ -167,12 +181,8 @@ class LoaderFeed(Feed):
             options |= {"batch_size": source.batch_size, "drop_last": source.workload.drop_last}
         else:
             self._sampler = options["batch_sampler"] = _Sampler()
-        self._shared = None
-        if settings.persistent_workers and epoch_followers(source.dataset):
-            self._shared = share_epoch(source.dataset)
-            options["worker_init_fn"] = replace(options["worker_init_fn"], unwraps=True)
         self._loader = DataLoader(
-            source.dataset if self._shared is None else self._shared,
+            source.dataset,
             collate_fn=CountingCollate(source.collate),
             pin_memory=settings.pin_memory,
             generator=self._generator,
@@ -182,9 +192,8 @@ class LoaderFeed(Feed):
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
         source = self.source
         self._generator.manual_seed(hash((source.seed, plan.epoch, source.group.rank)) % 2**63)
-        if self._shared is not None:
-            self._shared.epoch.fill_(plan.epoch)
-            self._shared.told = plan.epoch  # workers that start now copy a data set that knows
+        if self._loader.persistent_workers:
+            self._keep_workers(plan.epoch)
         if self._sampler is not None:
             self._sampler.begin(source.order(len(source.dataset), plan.epoch), plan)
         alone = not source.settings.num_workers
@@ -194,6 +203,18 @@ class LoaderFeed(Feed):
             else:
                 for _, batch in read(self._loader):
                     yield self._sampler.counts.popleft(), batch
+
+    def in_use(self) -> dict[str, Any]:
+        return options_of(self._loader) | super().in_use()
+
+    def _keep_workers(self, epoch: int) -> None:
+        loader, workload = self._loader, self.source.workload
+        if self._kept is not None and self._kept.may_stay(loader, self._allows):
+            self._kept.renew(loader, epoch % WARM_UP_EPOCH)
+            return
+        self._kept = KeptWorkers(loader.num_workers, workload.collate, workload.worker_init_fn)
+        start = worker_options(loader.num_workers, self._kept.worker_init_fn)["worker_init_fn"]
+        loader._iterator, loader.worker_init_fn = None, start
 
     def _stream(self, plan: Pass) -> Iterator[Counted]:
         first = None

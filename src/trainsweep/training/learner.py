@@ -1,14 +1,13 @@
 """The work of one step, run eagerly: forward, backward and update."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainsweep.runtime.batches import channels_last, map_leaves
 from trainsweep.training.feeds import Source
 from trainsweep.training.objective import Objective
 from trainsweep.training.pacing import Pacer
@@ -19,20 +18,15 @@ from trainsweep.training.preparation import (
     needs_closure,
     require_sparse_support,
 )
+from trainsweep.training.run import WorkloadRun
 from trainsweep.training.sanity_checks import check_first_loss, check_optimizer
 from trainsweep.training.weighting import Weighting
 
 _AS_IT_IS = contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def without_cudnn_search() -> Iterator[None]:
-    """Turn cuDNN's search off, for a batch size too rare to repay its several seconds."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
+def _called(module: nn.Module, *arguments: Any) -> Any:
+    return module(*arguments)
 
 
 class Learner:
@@ -41,13 +35,13 @@ class Learner:
     That is what lets a CUDA graph record it once and replay it.
     """
 
-    def __init__(self, source: Source, replicas: list[int], pacer: Pacer) -> None:
+    def __init__(self, source: Source, replicas: list[int], pacer: Pacer, run: WorkloadRun) -> None:
         self.workload = workload = source.workload
         self.settings = settings = source.settings
         self.device = device = source.device
         self.batch_size = source.batch_size
         self.objective = Objective(workload, settings, device)
-        self.optimizer = make_optimizer(workload, settings)
+        self.optimizer = run.optimizer = make_optimizer(workload, settings, run)
         self.scaler = torch.amp.GradScaler(device.type) if settings.amp == "fp16" else None
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.last_scale = torch.tensor(self.scaler.get_scale() if self.scaler else 1.0).to(device)
@@ -71,7 +65,8 @@ class Learner:
         self._ranks: DistributedDataParallel | None = None
         if settings.parallel == "ddp":
             self._ranks = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
-        self._compiled: Callable[[Any], Tensor] | None = None
+        self._run, self._whole = run, self._replicated or self._ranks or self.objective
+        self._call = run.wrap(self._whole, _called)
         self._sizes_vary = source.sizes_vary
         self._first_step = True
         self.notes: list[str] = []
@@ -87,8 +82,6 @@ class Learner:
         """Train on one batch of `count` samples and then, if asked, update the weights."""
         if self.settings.transform_on == "device" and self.workload.batch_transform:
             batch = self.workload.batch_transform(batch)
-        if self.settings.channels_last:
-            batch = map_leaves(batch, channels_last)
         if self._closure_batches is not None:
             self._closure_batches.append((batch, count))
         # It must cover the forward pass too, or every batch would be reduced.
@@ -96,12 +89,19 @@ class Learner:
         with contextlib.ExitStack() as stack:
             if self._ranks and not update:
                 stack.enter_context(self._ranks.no_sync())
-            if self.settings.cudnn_benchmark and count != self.batch_size:
-                stack.enter_context(without_cudnn_search())
+            if count != self.batch_size and not self._sizes_vary:
+                stack.enter_context(self.odd_batch())
             loss, _ = self._backward(batch, count)
         if update:
             self.update(correction)
         return loss
+
+    @contextlib.contextmanager
+    def odd_batch(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in self._run.turned_on:
+                stack.enter_context(each.on_odd_batch(self._run) or _AS_IT_IS)
+            yield
 
     def update(self, correction: float = 1.0) -> None:
         """Update the weights. `correction` scales a short update's gradient back to a mean."""
@@ -139,23 +139,14 @@ class Learner:
         return loss.detach(), term
 
     def _forward(self, batch: Any, count: int) -> Tensor:
-        loss: Tensor
         if self._replicated is not None:
-            loss = self._replicated(batch, count).sum()
-        elif self._compiled is not None and (count == self.batch_size or self._sizes_vary):
-            loss = self._compiled(batch)  # a short last batch is not worth a second compilation
-        else:
-            loss = (self._ranks or self.objective)(batch)
-        return loss
+            return cast(Tensor, self._call(self._whole, batch, count).sum())
+        return cast(Tensor, self._call(self._whole, batch))
 
     def _after_first_forward(self, loss: Tensor) -> None:
-        """Check the first loss, and only then compile, so that the checks see the model itself."""
         self.notes += check_first_loss(loss, self.workload, self._parameters)
         self._first_step = self.objective.checks_precision = False
-        if self.settings.compile:
-            # Past its limit of variants, compile would fall back to eager with only a log line.
-            torch._dynamo.config.fail_on_recompile_limit_hit = True
-            self._compiled = torch.compile(self._ranks or self.objective)
+        self._run.dtypes |= self.objective.dtypes
 
     def _finish_gradients(self, correction: float) -> float | Tensor:
         """Make the gradients a mean, and clip them. Returns the factor that made them a mean."""

@@ -13,18 +13,17 @@ from trainsweep.plan.support import replica_count, skip_reason
 from trainsweep.runtime.batches import digest
 from trainsweep.runtime.datasets import is_stream
 from trainsweep.runtime.randomness import generators_kept
-from trainsweep.training.feeds import Feed, LoaderFeed, Source
+from trainsweep.training.feeds import Feed, Source
 from trainsweep.training.graph import GraphedLearner
 from trainsweep.training.group import join
 from trainsweep.training.learner import Learner
 from trainsweep.training.order import Pass
 from trainsweep.training.pacing import Pacer
 from trainsweep.training.parallel import replica_devices
-from trainsweep.training.preparation import captures_update, hardware_of, place_model, set_backends
-from trainsweep.training.raw_data import with_raw_data
-from trainsweep.training.reading import without_workers
-from trainsweep.training.resident import ReusedFeed, resident_feed
+from trainsweep.training.preparation import captures_update, hardware_of, place_model
+from trainsweep.training.run import WorkloadRun
 from trainsweep.training.sanity_checks import schedule_warning
+from trainsweep.training.supply import Supply
 from trainsweep.training.validation import ValidationBatches
 from trainsweep.training.workload import Workload
 
@@ -33,28 +32,40 @@ _UPDATES_OF_AN_ENDLESS_EPOCH = 200
 
 class Loop:
     def __init__(
-        self, workload: Workload, settings: Settings, device: torch.device, seed: int
+        self,
+        workload: Workload,
+        settings: Settings,
+        device: torch.device,
+        seed: int,
+        *,
+        is_real: bool = False,
     ) -> None:
+        """If it `is_real`, it leaves off what could change the training. A trial notes that."""
         self.settings = settings = effective(settings)
         self.source = _source(workload, settings, device, seed)
+        self.run = run = WorkloadRun(workload, settings, device, is_real=is_real)
         if workload.has_sampler:
             _check_sampler(self.source)
-        self._overruled = set_backends(settings)
         place_model(workload.model, settings, device)
-        self.pacer = Pacer(device, sleep=settings.sleep_on_sync)
+        run.require_fit()
+        run.start()
+        self.pacer = run.pacer = Pacer(device, sleep=settings.sleep_on_sync)
         self.replicas: list[int] = []
         """The GPU that each copy of the model runs on."""
         if device.type == "cuda":
             count = replica_count(settings, hardware_of(device)) if settings.parallel == "dp" else 1
             self.replicas = replica_devices(device, count)
         self.group = self.source.group
+        run.counts, run.passes = (
+            (self.group.size, len(self.replicas) or 1),
+            settings.accumulation_steps,
+        )
         if self.group.rank:  # or every rank would draw the same dropout and crops
             torch.manual_seed(hash((seed, self.group.rank)) % 2**63)
-        self.learner = Learner(self.source, self.replicas, self.pacer)
+        self.learner = Learner(self.source, self.replicas, self.pacer, run)
         self.objective = self.learner.objective
-        self.feed = _feed(self.source, self.pacer)
-        packing = self.feed.packing
-        self.graph = GraphedLearner(self.learner, packing) if settings.cuda_graph else None
+        self._supply = Supply(self.source, self.pacer, run, self._follow_supply)
+        self._follow_supply()
         self.samples = 0
         self.updates = 0
         self._scheduler = workload.scheduler(self.learner.optimizer) if workload.scheduler else None
@@ -66,6 +77,17 @@ class Loop:
         self._count = self.source.batch_size
         self._pending_batches = self._pending_samples = 0
 
+    def _follow_supply(self) -> None:
+        self.source = source = self._supply.source
+        self.learner.workload, self.learner.settings = source.workload, source.settings
+        graphs = self.settings.cuda_graph
+        self.graph = GraphedLearner(self.learner, self.feed.packing) if graphs else None
+        self.run.graph = self.graph
+
+    @property
+    def feed(self) -> Feed:
+        return self._supply.feed
+
     @property
     def skipped_updates(self) -> int:
         """How many of `updates` fp16's loss scaling skipped. Reading it waits for the device."""
@@ -73,16 +95,12 @@ class Loop:
 
     def notes(self) -> list[str]:
         """What someone who reads this training's figures should know."""
-        notes = [
-            f"The workload turns {key} on by itself, and this case turned it off. Put it in the"
-            " baseline's Settings instead."
-            for key in self._overruled
-            if self.replicas
-        ]
+        run = self.run
+        notes = [*run.notes, *(f"{key} is off. {why}" for key, why in run.refusals.items())]
         unsaid = {
             "fused_optimizer": not self.settings.fused_optimizer
             and any(group.get("fused") for group in self.learner.optimizer.param_groups),
-            "amp": self.objective.has_own_half_precision,
+            "amp": self.settings.amp == "off" and self.objective.dtypes,
         }
         notes += [
             f"This case has {key} off, but the workload does the same by itself. Put it in the"
@@ -109,13 +127,16 @@ class Loop:
             notes.append("The update ran outside the graph: fp16 needs fused_optimizer for that.")
         return [*self.warnings, *notes, *self.learner.notes, *self.feed.notes]
 
+    def begin(self, epoch: int) -> None:
+        self._supply.begin(epoch)
+
     def batches(self, plan: Pass) -> Iterator[Any]:
         """Yield one pass's batches. At its end, those too few for a full update still make one."""
-        self.source.begin(plan.epoch)
+        self.begin(plan.epoch)
         if self.graph is not None:
             self.graph.begin_pass()
         empty = True
-        for count, batch in self.feed.batches(plan):
+        for count, batch in self._supply.batches(plan):
             self._count, empty = count, False
             yield batch
         if empty:
@@ -206,8 +227,6 @@ def _source(workload: Workload, settings: Settings, device: torch.device, seed: 
         raise Unsupported(reason)
     if settings.parallel == "ddp" and is_stream(workload.dataset):
         raise Unsupported('parallel = "ddp" cannot split a stream. Give a data set with indexes.')
-    if settings.transform_on == "device":
-        workload = with_raw_data(workload, device)
     if settings.batch_size == "max":
         raise Unsupported(
             'batch_size = "max" is found by `trainsweep run` and `trainsweep train`, in processes'
@@ -243,10 +262,3 @@ def _check_sampler(source: Source) -> None:
                 f"{key} works on batches of batch_size, and batch_sampler gives most another size."
                 f" Make them one size, or leave {key} off."
             )
-
-
-def _feed(source: Source, pacer: Pacer) -> Feed:
-    if not source.settings.reuse_batch and source.settings.data_on == "cpu":
-        return LoaderFeed(source, pacer)
-    with without_workers(source.workload):
-        return ReusedFeed(source) if source.settings.reuse_batch else resident_feed(source)

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainsweep.errors import InputError, Unsupported
+from trainsweep.optimizations import amp
 from trainsweep.plan.settings import Settings
 from trainsweep.training.workload import Workload
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {name: getattr(torch, dtype) for name, dtype in amp.DTYPES.items()}
 _CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
@@ -30,14 +31,10 @@ class Objective(nn.Module):
         self._device_type = device.type
         self._cache_casts = not settings.cuda_graph  # a cached cast would outlive its capture
         self.checks_precision = True
-        self._own_dtypes: set[torch.dtype] = set()  # a set, so that replicas share it
+        self.dtypes: set[torch.dtype] = set()  # a set, so that replicas share it
+        """The 16-bit types that the first pass computed in."""
         self.uneven_means: set[str] = set()
         """What the first pass took a mean over, where that was not the samples."""
-
-    @property
-    def has_own_half_precision(self) -> bool:
-        """Whether the first pass computed in 16 bits although AMP was off."""
-        return bool(self._own_dtypes)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._amp == "off":
@@ -61,9 +58,8 @@ class Objective(nn.Module):
         with _FirstPassWatch() as watch:
             loss = self._loss(self.model, batch)
         self.uneven_means |= watch.uneven_means
-        if self._amp == "off":
-            self._own_dtypes |= watch.seen & set(DTYPES.values())
-        elif DTYPES[self._amp] not in watch.seen:
+        self.dtypes |= watch.seen & set(DTYPES.values())
+        if self._amp != "off" and DTYPES[self._amp] not in watch.seen:
             seen = sorted(str(d).removeprefix("torch.") for d in watch.seen if d.is_floating_point)
             raise Unsupported(
                 f"amp = {self._amp} has no effect: the forward pass computed in"

@@ -19,7 +19,7 @@ class Pacer:
     def __init__(self, device: torch.device, *, sleep: bool) -> None:
         self._on_gpu = device.type == "cuda"
         self._device = device
-        self._sleep = sleep
+        self.sleeps = sleep
         self._stride = 1
         self._steps = 0
         self._last_event: torch.cuda.Event | None = None
@@ -41,7 +41,7 @@ class Pacer:
 
     def before_blocking_call(self) -> None:
         """Sleep until the GPU is idle, if asked to: PyTorch's next call would spin instead."""
-        if self._sleep:
+        if self.sleeps:
             self.wait()
 
     def wait(self) -> None:
@@ -50,6 +50,6 @@ class Pacer:
             self._record().synchronize()
 
     def _record(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(blocking=self._sleep)
+        event = torch.cuda.Event(blocking=self.sleeps)
         event.record(torch.cuda.current_stream(self._device))
         return event

@@ -1,19 +1,18 @@
 """Making the device, the model and the optimizer what the settings ask, or saying why not."""
 
 import inspect
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from trainsweep.errors import InputError, Unsupported
+from trainsweep.optimizations.run import Run
 from trainsweep.plan.settings import Settings
 from trainsweep.plan.support import Hardware
+from trainsweep.runtime.fusion import hide_flags
 from trainsweep.sensors.containers import available_memory
 from trainsweep.training.workload import Workload
-
-_OURS: dict[str, bool] = {}  # the switches as an earlier training in this process left them
 
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
@@ -65,50 +64,17 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def set_backends(settings: Settings) -> list[str]:
-    """Set the process-wide switches. Returns those turned off that the user's code had on.
-
-    The old TF32 flag is written and the new one read. After a new-style write, old-style reads
-    raise, and Inductor still makes some. Convolutions keep PyTorch's default, which allows TF32.
-    """
-    cudnn = torch.backends.cudnn
-    found = {"tf32": tf32_in_use()["tf32_matmul"], "cudnn_benchmark": cudnn.benchmark}
-    overruled = [k for k, on in found.items() if on and not (_OURS.get(k) or getattr(settings, k))]
-    torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
-    cudnn.benchmark = settings.cudnn_benchmark
-    _OURS.update({key: getattr(settings, key) for key in found})
-    return overruled
-
-
-def tf32_in_use() -> dict[str, bool]:
-    cudnn: Any = torch.backends.cudnn
-    return {
-        "tf32_matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        "tf32_convolution": cudnn.conv.fp32_precision == "tf32",
-    }
-
-
 def has_lazy_modules(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def place_model(model: nn.Module, settings: Settings, device: torch.device) -> None:
     model.to(device)
-    ranks = {p.dim() for p in model.parameters() if not nn.parameter.is_lazy(p)}
-    needs_shapes = settings.channels_last or settings.cudnn_benchmark or settings.parallel == "ddp"
-    if needs_shapes and has_lazy_modules(model):
+    if settings.parallel == "ddp" and has_lazy_modules(model):
         raise Unsupported(
-            "channels_last, cudnn_benchmark and ddp need the weights' shapes, and this model has"
-            " lazy modules. Run one batch through it in the workload's function."
+            "ddp needs the weights' shapes, and this model has lazy modules. Run one batch"
+            " through it in the workload's function."
         )
-    if settings.channels_last:
-        if 4 not in ranks:
-            raise Unsupported("channels_last has no effect: the model has no 2-D convolution.")
-        for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.dim() == 4:
-                tensor.data = tensor.data.to(memory_format=torch.channels_last)
-    if settings.cudnn_benchmark and max(ranks, default=0) < 3:
-        raise Unsupported("cudnn_benchmark has no effect: the model has no convolution.")
     if not model.training:  # as from_pretrained leaves it
         _start_training(model)
 
@@ -122,7 +88,7 @@ def _start_training(module: nn.Module) -> None:
             _start_training(child)
 
 
-def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
+def make_optimizer(workload: Workload, settings: Settings, run: Run) -> Optimizer:
     parameters = [p for p in workload.model.parameters() if p.requires_grad]
     if not parameters:
         raise InputError("model has no parameter that requires a gradient. Unfreeze some.")
@@ -140,11 +106,13 @@ def make_optimizer(workload: Workload, settings: Settings) -> Optimizer:
             raise Unsupported(_rejected(options, "ignores it"))
         return optimizer
 
-    options = {"fused": True} if settings.fused_optimizer else {}
+    options = {k: v for each in run.chosen for k, v in each.optimizer_options(run).items()}
     optimizer = build(**options)
     # SGD has no such option and needs none: it keeps no step count on the host.
     if captures_update(settings) and optimizer.defaults.get("capturable") is False:
-        optimizer = build(**options, capturable=True)
+        optimizer = build(**(options := {**options, "capturable": True}))
+    if options:
+        hide_flags(optimizer, list(options))
     evaluates_once = settings.cuda_graph or settings.amp == "fp16" or settings.parallel == "ddp"
     if needs_closure(optimizer) and evaluates_once:
         raise Unsupported(

@@ -1,10 +1,9 @@
 """Feeds whose data stays on the device: the whole set, or one batch."""
 
-import contextlib
-import copy
 import itertools
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,40 +13,64 @@ from torch import Tensor
 
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.runtime.batches import (
-    channels_last,
     map_leaves,
     tensors,
     to_device,
 )
-from trainsweep.runtime.columns import Ragged, nested_batches
-from trainsweep.runtime.datasets import fetch, is_stream
-from trainsweep.runtime.derived.operations import BatchTransform
-from trainsweep.runtime.randomness import generator_states
-from trainsweep.training import holding
+from trainsweep.runtime.columns import nested_batches
+from trainsweep.runtime.datasets import fetch, is_stream, length
+from trainsweep.runtime.held import CHUNK_SAMPLES, Held, on_device
+from trainsweep.runtime.keeping import Guard
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.packing import Packing
+from trainsweep.training.preparation import free_memory
+from trainsweep.training.raw_data import has_raw_data
 
 _BLOCK_BYTES = 16 * 2**20
 
 
-def resident_feed(source: Source) -> Feed:
-    size = holding.held_size(source)
+def resident_feed(source: Source, guard: Guard) -> Feed:
+    size = source.epoch_samples if is_stream(source.dataset) else len(source.dataset)
+    if size is None:
+        raise Unsupported(
+            'data_on = "device" cannot hold a stream that may never end. Give the data set a'
+            " __len__, or the workload steps_per_epoch."
+        )
     if source.workload.has_sampler:
         _indices(source.order(size), Pass(0), size)
-    probed, before = holding.probe(source, size), generator_states()
-    feed: Feed | None = None
-    if source.workload.collate is None:
-        with contextlib.suppress(Ragged):
-            feed = _ColumnFeed(source, size)
-    if feed is None and source.device.type == "cuda" and not tensors(probed):
-        raise Unsupported(
-            'data_on = "device" has nothing to move: the samples hold no tensors. Return tensors'
-            " from the data set."
+
+    def remedy() -> str:
+        if source.settings.transform_on == "cpu" and has_raw_data(source.workload):
+            return 'Also set transform_on = "device".'
+        return (
+            "Give a raw_dataset that is not random and a batch_transform, and set"
+            ' transform_on = "device".'
         )
-    feed = feed or _SampleFeed(source, size)
-    holding.require_no_draws(source, before)  # for samples that the probe passed over
-    return feed
+
+    held = Held(source.dataset, range(size), source.collate, source.device)
+    held.fill(
+        guard,
+        free_memory(source.device),
+        remedy=remedy,
+        keeps_effects=not source.workload.baseline.num_workers,
+        chunks=partial(_stream_chunks, source, size) if is_stream(source.dataset) else None,
+    )
+    return _ColumnFeed(source, held) if held.columns else _SampleFeed(source, held)
+
+
+def _stream_chunks(source: Source, size: int) -> Iterator[list[Any]]:
+    stream, steps = iter(source.dataset), source.workload.steps_per_epoch
+    wanted = itertools.islice(stream, size)
+    while chunk := list(itertools.islice(wanted, CHUNK_SAMPLES)):
+        yield chunk
+    if not steps or size < steps * source.batch_size:  # then the loader would read on
+        dropped = source.batch_size - 1 if source.workload.drop_last else 0
+        if list(itertools.islice(stream, dropped, dropped + 1)):
+            raise Unsupported(
+                f'data_on = "device" would lose samples: the stream goes on past its length of'
+                f" {length(source.dataset):,}. Correct its __len__."
+            )
 
 
 def _indices(order: Order, plan: Pass, size: int) -> NDArray[np.int64]:
@@ -63,13 +86,21 @@ def _indices(order: Order, plan: Pass, size: int) -> NDArray[np.int64]:
     return np.asarray(indices % size)
 
 
-class _ColumnFeed(Feed):
+class _HeldFeed(Feed):
+    def __init__(self, source: Source, held: Held) -> None:
+        super().__init__(source)
+        self._held = held
+
+    def in_use(self) -> dict[str, Any]:
+        return super().in_use() | {"data_on": "device"}
+
+
+class _ColumnFeed(_HeldFeed):
     """One tensor for each field. Many batches are gathered at once, then handed out as views."""
 
-    def __init__(self, source: Source, size: int) -> None:
-        super().__init__(source)
-        self._template, self._columns = holding.read_columns(source, size)
-        self._size = len(self._columns[0])
+    def __init__(self, source: Source, held: Held) -> None:
+        super().__init__(source, held)
+        self._template, self._columns, self._size = held.template, held.columns, len(held)
         row_bytes = sum(column[0].nbytes for column in tensors(self._columns))
         batches = _BLOCK_BYTES // max(row_bytes * source.own_batch_size, 1)
         self._block_rows = min(max(batches, 1), 256) * source.own_batch_size
@@ -78,13 +109,13 @@ class _ColumnFeed(Feed):
             for column in self._columns
         ):
             example = (c.new_empty(source.batch_size, *c.shape[1:]) for c in self._columns)
-            self.packing = Packing([self._laid_out(field) for field in example])
+            self.packing = Packing(list(example))
 
     def batches(self, plan: Pass) -> Iterator[Counted]:
         began, packing, batch_size = time.perf_counter(), self.packing, self.source.batch_size
         order = self.source.order(self._size, plan.epoch)
         indices = _indices(order, plan, self._size)
-        on_device = _to_device_without_waiting(indices, self.source.device)
+        placed = on_device(indices, self.source.device)
         full_rows = 0 if order.counts else order.size // batch_size * self.source.own_batch_size
         self.wait_seconds += time.perf_counter() - began
         block: Iterator[tuple[Any, Any]] = iter(())
@@ -96,7 +127,7 @@ class _ColumnFeed(Feed):
                 began = time.perf_counter()
                 ahead = min(begin + self._block_rows, full_rows) if full else 0
                 rows = slice(begin, max(ahead, end))
-                block = self._block(on_device[rows], indices[rows], end - begin, full)
+                block = self._block(placed[rows], indices[rows], end - begin, full)
                 found = next(block)
                 self.wait_seconds += time.perf_counter() - began
             if packing:
@@ -105,15 +136,15 @@ class _ColumnFeed(Feed):
             yield count, found[0]
 
     def _block(
-        self, on_device: Tensor, on_host: Any, size: int, full: bool
+        self, placed: Tensor, on_host: Any, size: int, full: bool
     ) -> Iterator[tuple[Any, Any]]:
         """Each batch of these samples, with what `Packing.latest` must hold for it."""
         if self.packing and full:
-            rows, *fields = self.packing.pack([c.index_select(0, on_device) for c in self._columns])
+            rows, *fields = self.packing.pack([c.index_select(0, placed) for c in self._columns])
             packed = zip(rows, *fields, strict=True)
             return zip(nested_batches(self._template, fields), packed, strict=True)
         gathered = [
-            self._laid_out(column.index_select(0, on_device)).split(size)
+            column.index_select(0, placed).split(size)
             if isinstance(column, Tensor)
             else [
                 column.kind(column[i] for i in on_host[b : b + size])
@@ -121,49 +152,15 @@ class _ColumnFeed(Feed):
             ]
             for column in self._columns
         ]
-        return zip(nested_batches(self._template, gathered), itertools.repeat((on_device,)))
-
-    def _laid_out(self, rows: Tensor) -> Any:
-        # A derived transform is fastest on channels first, and the learner lays out its result.
-        derived = isinstance(self.source.workload.batch_transform, BatchTransform)
-        return channels_last(rows) if self.source.settings.channels_last and not derived else rows
+        return zip(nested_batches(self._template, gathered), itertools.repeat((placed,)))
 
 
-def _to_device_without_waiting(indices: NDArray[np.int64], device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.from_numpy(indices)
-    pinned = torch.empty(len(indices), dtype=torch.int64, pin_memory=True)
-    pinned.numpy()[:] = indices  # torch's own copy would wake every OpenMP thread
-    return pinned.to(device, non_blocking=True)
-
-
-class _SampleFeed(Feed):
-    """Each sample on its own, collated for each batch, since a custom collate may pad or draw."""
-
-    def __init__(self, source: Source, size: int) -> None:
-        super().__init__(source)
-        chunks = holding.read_chunks(source, size)
-        self._samples = [to_device(sample, source.device) for chunk in chunks for sample in chunk]
-
+class _SampleFeed(_HeldFeed):
     def _arrivals(self, plan: Pass) -> Iterator[Counted]:
-        order = self.source.order(len(self._samples), plan.epoch)
-        indices = _indices(order, plan, len(self._samples))
+        order = self.source.order(len(self._held), plan.epoch)
+        indices = _indices(order, plan, len(self._held))
         for begin, end, count in order.spans(plan):
-            # Copies, since a collate or a loss may change its samples in place.
-            samples = [map_leaves(self._samples[i], _own_copy) for i in indices[begin:end]]
-            try:
-                batch = self.source.collate(samples)
-            except (RuntimeError, TypeError, ValueError) as error:
-                if self.source.device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise Unsupported(
-                    f"collate fails on samples that are on the GPU ({error}). Make it build its"
-                    ' tensors on the samples\' device, or keep data_on = "cpu".'
-                ) from error
-            yield count, batch
-
-    def _deliver(self, batch: Any) -> Any:
-        return to_device(batch, self.source.device)
+            yield count, self._held.batch(indices[begin:end].tolist())
 
 
 class ReusedFeed(Feed):
@@ -178,6 +175,9 @@ class ReusedFeed(Feed):
         self._versions: list[tuple[Tensor, int]] | None = [
             (tensor, tensor._version) for tensor in tensors(self._batch)
         ]
+
+    def in_use(self) -> dict[str, Any]:
+        return super().in_use() | {"reuse_batch": True}
 
     def _fresh(self) -> Any:
         copied = map_leaves(self._on_host, lambda v: v.clone() if isinstance(v, Tensor) else v)
@@ -197,10 +197,6 @@ class ReusedFeed(Feed):
             yield self._count, self._unchanged()
             if plan.is_cut_at(number, self.source.settings.accumulation_steps):
                 return
-
-
-def _own_copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
 
 
 def _first_samples(source: Source) -> tuple[int, Any]:

@@ -24,7 +24,8 @@ class Trainer:
     `device` defaults to the GPU, if there is one. `seed` sets the order of samples, and defaults to
     the seed last given to `torch.manual_seed`. A setting that cannot take effect raises
     `RuntimeError` with the cause, here or in the first few steps. The settings `tf32` and
-    `cudnn_benchmark` are switches of the whole process.
+    `cudnn_benchmark` are switches of the whole process. One that could change the training is left
+    off, with a warning.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Trainer:
                 warnings.warn(warning, stacklevel=2)
         if settings.parallel == "ddp" and ":" not in str(device):
             device = rank_device(device)
-        self._loop = Loop(workload, settings, choose_device(device), seed)
+        self._loop = Loop(workload, settings, choose_device(device), seed, is_real=True)
         self._epochs = 0
         self._warned: set[str] = set()
         self._warn_of_notes()
@@ -69,7 +70,11 @@ class Trainer:
         """The next epoch's batches, on the device. Give each to `step` before taking the next."""
         self._warn_of_notes()
         self._epochs += 1
-        return self._loop.batches(Pass(self._epochs - 1))
+        return self._epoch(Pass(self._epochs - 1))
+
+    def _epoch(self, plan: Pass) -> Iterator[Any]:
+        yield from self._loop.batches(plan)
+        self._warn_of_notes()
 
     def step(self, batch: Any) -> Tensor:
         """Train on one batch. Returns its mean loss, detached, without waiting for the device."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.batches import channels_last, map_leaves, to_device
+from trainsweep.runtime.batches import to_device
 from trainsweep.training.feeds import Source
 from trainsweep.training.workers import CountingCollate, read, worker_options
 
@@ -45,8 +45,7 @@ class ValidationBatches:
             for _, batch in read(loader):
                 workers = 0  # too late to start again
                 self._on_batch()
-                placed = to_device(batch, source.device)
-                yield map_leaves(placed, channels_last) if source.settings.channels_last else placed
+                yield to_device(batch, source.device)
         except Unsupported:
             if not workers:
                 raise

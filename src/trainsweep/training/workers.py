@@ -46,15 +46,10 @@ class WorkerStart:
 
     users: Callable[[int], None] | None
     watches_parent: bool
-    unwraps: bool = False
-    """Whether the loader has a wrapper, which `get_worker_info().dataset` must not show."""
 
     def __call__(self, worker: int) -> None:
         if self.watches_parent:
             _end_with_parent()
-        if self.unwraps:
-            info: Any = get_worker_info()
-            object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users is not None:
             self.users(worker)
 

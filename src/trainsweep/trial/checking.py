@@ -7,8 +7,7 @@ from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Check, Checked
 from trainsweep.runtime.checks.finding import CannotTell, Differs
 from trainsweep.runtime.datasets import is_stream
-from trainsweep.training.checks.batches import compare_batches
-from trainsweep.training.checks.streams import compare_streams
+from trainsweep.training.checks.batches import compare_batches, compare_stream
 from trainsweep.training.checks.updates import compare_updates
 from trainsweep.training.loading import build_workload, supplied_arguments
 from trainsweep.training.loop import Loop
@@ -44,7 +43,7 @@ def check(job: Job, task: Check, channel: Channel) -> Checked:
             sides = (build(case), data_of(case)), (build(baseline), data_of(baseline))
             try:
                 if is_stream(sides[0][0].dataset):
-                    compare_streams(*sides, make)
+                    compare_stream(*sides, make)
                 else:
                     compare_batches(*sides, make, task.samples)
             except CannotTell as doubt:

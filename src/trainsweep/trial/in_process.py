@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep.plan.scenario import existing_data, read_data
-from trainsweep.plan.scenario_file import read_baseline, read_single_overrides, read_toml
+from trainsweep.plan.scenario_file import read_single_overrides
+from trainsweep.plan.settings import read_baseline
+from trainsweep.plan.toml import read_toml
 from trainsweep.plan.workloads import WorkloadRef, find_workload, split_workload
 from trainsweep.process.jobs import Job
 from trainsweep.process.tasks import Task

@@ -5,13 +5,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-import torchvision
 
 from trainsweep.data.images import PilImages
 from trainsweep.data.photos import DecodedPhotos
 from trainsweep.data.text import Windows
 from trainsweep.plan import sources
-from trainsweep.plan.settings import to_flat
+from trainsweep.plan.settings import Settings, to_flat
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.process.failures import is_users
 from trainsweep.process.jobs import Channel, Job
@@ -19,43 +18,27 @@ from trainsweep.process.tasks import DescribeWorkload, DeviceFacts
 from trainsweep.process.torch_facts import torch_facts
 from trainsweep.runtime.batches import digest
 from trainsweep.runtime.datasets import length
+from trainsweep.runtime.machine import device_facts
 from trainsweep.training.loading import (
     argument_defaults,
     check_arguments,
     seed_everything,
     supplied_arguments,
 )
-from trainsweep.training.preparation import choose_device, hardware_of
+from trainsweep.training.preparation import choose_device
 from trainsweep.training.raw_data import has_raw_data
 from trainsweep.training.reading import read_example
+from trainsweep.training.run import WorkloadRun
 from trainsweep.trial.setup import workload_for
 
 _FINGERPRINTED_SAMPLES = 8
 
 
 def describe_device(wanted: str) -> DeviceFacts:
-    device = choose_device(wanted)
-    hardware = hardware_of(device)
-    order = [(device.index + number) % hardware.gpus for number in range(hardware.gpus)]
-    gpus = [torch.cuda.get_device_properties(index) for index in order]
+    found = device_facts(choose_device(wanted))
     other = torch.accelerator.current_accelerator(check_available=True)
-    return DeviceFacts(
-        torch=torch_facts(),
-        capability=hardware.capability,
-        uuids=[str(gpu.uuid) for gpu in gpus],
-        other_accelerator=other.type if other and not gpus else None,
-        machine={
-            "device": str(device),
-            "gpu": gpus[0].name if gpus else None,
-            "gpus": [gpu.name for gpu in gpus],
-            "gpu_memory_bytes": gpus[0].total_memory if gpus else None,
-            "compute_capability": f"{gpus[0].major}.{gpus[0].minor}" if gpus else None,
-            "cuda": torch.version.cuda if gpus else None,
-            "cudnn": torch.backends.cudnn.version() if gpus else None,
-            "torch": str(torch.__version__),
-            "torchvision": str(torchvision.__version__),
-        },
-    )
+    unused = other.type if other and not found["uuids"] else None
+    return DeviceFacts(**found, torch=torch_facts(), other_accelerator=unused)
 
 
 def _users_modules() -> set[str]:
@@ -67,15 +50,14 @@ def _users_modules() -> set[str]:
 def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> WorkloadFacts:
     assert job.workload is not None
     check_arguments(job.workload, list(task.arguments))
-    workload, _, _ = workload_for(job)
+    workload, _, device = workload_for(job)
     files = sources.hash_files(_users_modules())
     known = WorkloadFacts(
         baseline=to_flat(workload.baseline),
         arg_defaults=argument_defaults(job.workload),
         data={"kind": "workload", "size": length(workload.dataset), "fingerprint": None},
         shuffled=workload.shuffle and not workload.has_sampler,
-        has_raw_data=workload.raw_dataset is not None,
-        has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in workload.model.modules()),
+        evidence=WorkloadRun(workload, Settings(), device).evidence(),
         code=sources.fingerprint(files),
         files=files,
         supplied=supplied_arguments(job.workload),
@@ -89,7 +71,7 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
     # If reading a sample crashes or hangs, that is for the trials to record, case by case.
     channel.send("fallback", **asdict(known))
     channel.progress()
-    known = replace(known, has_raw_data=has_raw_data(workload))
+    known = replace(known, evidence={**known.evidence, "transform_on": has_raw_data(workload)})
     # By exact type: a subclass or a wrapper may serve other samples than its source holds.
     if type(workload.dataset) in (PilImages, DecodedPhotos, Windows):
         source = workload.dataset.source

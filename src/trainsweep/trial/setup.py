@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch._dynamo.utils import counters
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import Settings, from_flat, to_flat
 from trainsweep.process.jobs import Channel, Job
+from trainsweep.process.tasks import Train
 from trainsweep.result.files import replacing
 from trainsweep.runtime.datasets import length
 from trainsweep.sensors.machine import usable_cores
@@ -58,18 +58,18 @@ def loop_for(job: Job) -> Loop:
         if needed > size:
             holder = "data set" if workload.sampler is None else "sampler"
             raise Unsupported(f"An update needs {needed:,} samples, and the {holder} has {size:,}.")
-    return Loop(workload, settings, device, job.seed)
+    return Loop(workload, settings, device, job.seed, is_real=isinstance(job.task, Train))
 
 
 def warm_up(loop: Loop, channel: Channel, start: float = 0.0, *, brief: bool = False) -> None:
     """Run short passes, each with the epoch's last batch, until set-up work is over.
 
-    With `brief`, one full update will do where nothing is compiled, searched for or captured. It
+    With `brief`, one full update will do where the second is like the first. It
     does not show that the case fits, as the optimizer's state comes only at its end.
     """
     settings = loop.settings
     slow = settings.compile or settings.cudnn_benchmark
-    first = 1 if brief and not slow and loop.graph is None else 2
+    first = 1 if brief and not (slow or settings.channels_last or loop.graph) else 2
     for number in range(_MOST_WARM_UP_PASSES):
         updates = WARM_UP_UPDATES if number else first
         channel.progress()
@@ -81,9 +81,9 @@ def warm_up(loop: Loop, channel: Channel, start: float = 0.0, *, brief: bool = F
         if number == 0:  # cuDNN's search and compile's tuning borrow memory that training does not
             for index in set(loop.replicas):
                 torch.cuda.reset_peak_memory_stats(index)
-        if _skip_reason(loop) is None and loop.skipped_updates < loop.updates:
+        if loop.run.idle_reason() is None and loop.skipped_updates < loop.updates:
             break
-    if reason := _skip_reason(loop):
+    if reason := loop.run.idle_reason():
         raise Unsupported(reason)
     if settings.compile:
         _stop_compile_workers()
@@ -116,18 +116,6 @@ def _limit_memory(device: torch.device) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if soft == resource.RLIM_INFINITY or limit < soft:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-
-
-def compiled_graphs() -> int:
-    return int(counters["stats"]["unique_graphs"])
-
-
-def _skip_reason(loop: Loop) -> str | None:
-    if loop.settings.compile and not compiled_graphs():
-        return "compile has no effect: it found nothing to compile, or is switched off."
-    if loop.graph is not None and not loop.graph.captured:
-        return "cuda_graph has no effect: the data gives too few full batches to capture one."
-    return None
 
 
 def _stop_compile_workers() -> None:

@@ -11,29 +11,27 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import calculate_time_spent
 
 from trainsweep.errors import Diverged
 from trainsweep.process.failures import cuda_memory_summary
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Timed, TimeTrial
 from trainsweep.result.readings import Readings
+from trainsweep.runtime import machine
 from trainsweep.runtime.batches import to_device
 from trainsweep.runtime.capture import idle_pool_bytes
 from trainsweep.runtime.counts import Counts
 from trainsweep.sensors.processes import ProcessTree
 from trainsweep.training.flops import count_flops, example_batch
-from trainsweep.training.learner import without_cudnn_search
 from trainsweep.training.loading import seed_everything
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
-from trainsweep.training.preparation import tf32_in_use
 from trainsweep.training.reading import read_example
 from trainsweep.training.rereading import rereading_saves
 from trainsweep.trial.clock import Clock, Timing
 from trainsweep.trial.leaks import find_leaks, leak_notes, memory_in_use
 from trainsweep.trial.sampling import time_epochs
-from trainsweep.trial.setup import compiled_graphs, loop_for, warm_up
+from trainsweep.trial.setup import loop_for, warm_up
 
 _FINAL_LOSSES = 10
 _MOST_TIMINGS = 3
@@ -48,7 +46,7 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
     saving = rereading_saves(loop.source, seed=int(start * 2**32) + number)
     # On a CPU an update takes long. On a GPU it does not, and the second one still allocates.
     warm_up(loop, channel, start, brief=not loop.replicas and loop.group.size == 1)
-    compile_seconds = calculate_time_spent()["total_wall_time"] if loop.settings.compile else None
+    compile_seconds = machine.compile_seconds() if loop.settings.compile else None
     setup_seconds = time.perf_counter() - began - (compile_seconds or 0)
 
     losses: deque[Tensor] = deque(maxlen=_FINAL_LOSSES)
@@ -67,9 +65,9 @@ def measure(job: Job, task: TimeTrial, channel: Channel) -> Timed:
         torch.cuda.reset_peak_memory_stats(gpu)
     notes = []
     for _ in range(_MOST_TIMINGS):  # a new shape may set off one more compilation
-        graphs, updates, skipped = compiled_graphs(), loop.updates, loop.skipped_updates
+        graphs, updates, skipped = machine.compiled_graphs(), loop.updates, loop.skipped_updates
         sampled = time_epochs(clock.time, task, loop.group, saving)
-        if all(loop.group.gather(compiled_graphs() == graphs)):
+        if all(loop.group.gather(machine.compiled_graphs() == graphs)):
             break
     else:
         notes.append("compile kept recompiling, and that time is part of the throughput.")
@@ -155,21 +153,18 @@ def _memory_readings(loop: Loop, warm_up_peaks: dict[int, int], warm_up_reserved
 
 def _applied(loop: Loop) -> Readings:
     """What the settings came to on this machine."""
-    modules = loop.source.workload.model.modules()
     gpus = len(set(loop.replicas))
     return {
         "batch_size_used": loop.source.batch_size,
         "devices_used": max(gpus, loop.group.size),
         "overhead_only": loop.settings.parallel == "dp" and gpus == 1,
-        "batch_norm": any(
-            isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in modules
-        ),
+        "batch_norm": machine.has_batch_norm(loop.run.models),
         "repeats_samples": loop.feed.repeats_samples,
         "epoch_samples": loop.source.epoch_samples,
         "tokens_per_sample": loop.source.workload.tokens_per_sample,
         "threads": torch.get_num_threads(),
         "start_method": loop.feed.start_method,
-        **{name: allowed if gpus else None for name, allowed in tf32_in_use().items()},
+        **{name: allowed if gpus else None for name, allowed in machine.tf32_in_use().items()},
     }
 
 
@@ -180,7 +175,7 @@ def _flops_and_solo_step(loop: Loop) -> Readings:
     whole = source.workload.collate or loop.group.size > 1
     flops = pace = None
     # The counter cannot follow every model, and then the timing still stands.
-    with contextlib.suppress(Exception), without_cudnn_search():
+    with contextlib.suppress(Exception), loop.learner.odd_batch():
         samples, batch = example_batch(
             source.workload,
             source.own_batch_size if whole else min(source.batch_size, 2),

@@ -11,6 +11,7 @@ from typing import Any
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed, differences
 from trainsweep.analysis.reliability import REMEDY, check_sentence
 from trainsweep.analysis.statistics import times
+from trainsweep.optimizations.run import EDIT_ONLY
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
@@ -47,7 +48,7 @@ def _warning(tuning: Tuning) -> str | None:
     doubts = (finalist.doubt for finalist in (tuning.baseline, *tuning.finalists))
     probes = tuning.search.trials.probes.values()
     # The ceiling is no candidate, so a disturbance of it hides no faster case.
-    searched = [probe.trial.readings for probe in probes if not probe.settings["reuse_batch"]]
+    searched = [probe.trial.readings for probe in probes if not probe.is_ceiling]
     if doubt := next(filter(None, doubts), None):
         return f"This tuning cannot be trusted: {doubt}. {REMEDY}"
     if causes := [readings["disturbance"] for readings in searched if readings.get("disturbed")]:
@@ -82,7 +83,7 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
             title = "Nothing keeps within the limits, not even the baseline."
         return [Heading(title), start, *map(Item, notes), *_left_out(tuning)]
     changes = changed(winner.probe.settings, baseline.settings)
-    if "batch_size" in changes and search.target is None:
+    if winner.probe.learns_otherwise and search.target is None:
         notes.append("It has no score to go by, so the batch size was chosen by throughput alone.")
     rows = [_row(spell(key, value), search.without.get(key)) for key, value in changes.items()]
     whole = _typical(tuning.baseline), _typical(winner)
@@ -95,8 +96,9 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         )
     notes += _check_notes(tuning, winner)
     notes += [f"What {key} does to the training was not checked." for key in _arguments(changes)]
-    if search.trials.workload.command:
-        notes += winner.probe.trial.notes[:1]  # what was timed
+    target = search.trials.target
+    notes += winner.probe.trial.notes[: target.is_script]  # what was timed
+    notes += [note for note in winner.probe.trial.notes if note.startswith(EDIT_ONLY)]
     blocks: list[Block] = [
         Heading(f"Full gain: {_gain(winner, tuning)}"),
         start,
@@ -106,15 +108,8 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         *_left_out(tuning),
         Heading("To use it"),
     ]
-    if isinstance(target := search.trials.plan.targets[search.trials.workload], CommandTarget):
-        call = [
-            "trainsweep",
-            "train",
-            "--settings",
-            str(scenario_file),
-            "--",
-            *target.launch.words,
-        ]
+    if isinstance(target, CommandTarget):
+        call = ["trainsweep", *target.train_words(["--settings", str(scenario_file)])]
         edits = Code(
             edit_lines(target.changes(winner.probe.settings) | _arguments(changes), target.observed)
         )
@@ -186,7 +181,7 @@ def _gain(finalist: Finalist, tuning: Tuning) -> str:
     gain = finalist.gain(tuning.baseline)
     assert gain is not None
     what, target = "as fast", tuning.search.target
-    if target is not None and "batch_size" in finalist.probe.changes:
+    if target is not None and finalist.probe.learns_otherwise:
         what = f"as quick to the baseline's score of {target:.4g}"
     interval = f"95%: {times(gain.low or 0)} to {times(gain.high or 0)}"
     return f"{times(gain.value)} {what} ({interval}; {len(finalist.costs)} fresh trials)"

@@ -7,10 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainsweep.analysis.ranking import differences
+from trainsweep.analysis.diagnosis import diagnose
+from trainsweep.analysis.ranking import changed, differences
 from trainsweep.errors import InputError
+from trainsweep.optimizations import BY_SETTING, OPTIMIZATIONS
+from trainsweep.optimizations.records import Changes
+from trainsweep.optimizations.reuse_batch import CEILING
+from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import Case, make_case
-from trainsweep.plan.settings import to_flat
+from trainsweep.plan.next_steps import Training
+from trainsweep.plan.settings import AXES, to_flat
 from trainsweep.process.jobs import Failure
 from trainsweep.process.launcher import TimeLimits
 from trainsweep.process.tasks import Answer, Profiled, TakeProfile, Task
@@ -20,12 +26,11 @@ from trainsweep.result.readings import Readings
 from trainsweep.run.profile import profile_case
 from trainsweep.run.progress import trial_line
 from trainsweep.run.runner import Runner
-from trainsweep.tuning.moves import FLAGS, Changes
 
 CONFIRMATIONS = 3
+FLAGS = {kind.setting for kind in OPTIMIZATIONS if kind.is_flag}
 _MEMORY_READINGS = ("peak_reserved_bytes", "peak_tree_memory_bytes", "peak_host_memory_bytes")
 _CLOSING_SECONDS = 6.0  # for the result and its report
-_COMPILE_SECONDS = 20.0  # the least that it is worth starting with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +73,15 @@ class Probe:
     def checked(self) -> bool | None:
         return self.trial.readings.get("checked")
 
+    @property
+    def is_ceiling(self) -> bool:
+        return CEILING.items() <= self.settings.items()
+
+    @property
+    def learns_otherwise(self) -> bool:
+        """Whether it must be compared by its time to a score."""
+        return any(AXES[key].changes is Change.LEARNING for key in self.changes if key in AXES)
+
     def excess(self, limits: ResourceLimits) -> float:
         """How many times over the limits it is. 1 if it is within them."""
         readings = self.trial.readings
@@ -82,7 +96,7 @@ class TrialBudget:
         self._runner, self._journal, self.plan = runner, journal, runner.plan
         self.deadline = self._job_deadline = deadline
         self.workload = self.plan.scenario.workloads[0]
-        self.facts = self.plan.facts(self.workload)
+        self.facts, self.target = self.plan.facts(self.workload), self.plan.targets[self.workload]
         self.probes: dict[str, Probe] = {}
         self.dropped: dict[str, str] = {}
         """The candidates that the budget had no room for, and what each would have changed."""
@@ -107,10 +121,10 @@ class TrialBudget:
         if known := self.probes.get(self.case(changes).id):
             return replace(known, changes=changes)
         extra = self._repeated_setup(changes, best)
-        newly_compiled = changes.get("compile") and not best.settings["compile"]
-        compiling = _COMPILE_SECONDS if newly_compiled else 0
+        new = changed(to_flat(self.case(changes).settings), best.settings)
+        once = sum(BY_SETTING[key].first_trial_seconds for key in new if key in AXES and new[key])
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
-        if (lacking := time.monotonic() + best.duration + extra + compiling - latest) > 0:
+        if (lacking := time.monotonic() + best.duration + extra + once - latest) > 0:
             case = self.case(changes)
             self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
             self.lacking_seconds = max(self.lacking_seconds, lacking)
@@ -154,7 +168,7 @@ class TrialBudget:
     def reserve(self, best: Probe) -> float:
         """The time to keep for confirming the baseline, the best and the flags, with checks."""
         baseline = self.probes[self.case({}).id]
-        flags = 0 if set(best.changes) <= set(FLAGS) else best.duration
+        flags = 0 if set(best.changes) <= FLAGS else best.duration
         one_round = baseline.duration + best.duration + flags
         return (CONFIRMATIONS + 1) * one_round + _CLOSING_SECONDS
 
@@ -209,17 +223,28 @@ class TrialBudget:
         return self.probes[case.id]
 
     def _repeated_setup(self, changes: Changes, best: Probe) -> float:
-        """Estimate the extra set-up seconds per trial of loading all data onto the device."""
-        settings = to_flat(self.case(changes).settings)
-        reads_all = (settings["data_on"], settings["transform_on"]) == ("device", "cpu")
-        before = best.settings["data_on"], best.settings["transform_on"]
-        # A command's trials share what the first of them has read.
-        if not reads_all or before == ("device", "cpu") or self.workload.command:
+        """The seconds that each trial's set-up takes beyond the best case's."""
+        if self.target.is_script:  # its trials share what the first of them has read
             return 0.0
-        baseline = self.probes[self.case({}).id]
-        readings, workers = baseline.trial.readings, baseline.settings["num_workers"]
-        seconds = baseline.cost * (workers or readings.get("data_wait_share") or 0)
-        if workers:  # workers that keep up hide their time, and then their CPU time is the bound
-            starved = (readings.get("data_wait_share") or 0) > 0.25
-            seconds = seconds if starved else min(seconds, readings["cpu_seconds_per_sample"])
-        return float(seconds * (readings.get("epoch_samples") or 0))
+        baseline = self.training(self.probes[self.case({}).id]).situation()
+        new, old = (
+            sum(kind.setup_seconds(settings, baseline) for kind in OPTIMIZATIONS)
+            for settings in (to_flat(self.case(changes).settings), best.settings)
+        )
+        return max(new - old, 0.0)
+
+    def training(self, probe: Probe) -> Training:
+        readings = {**probe.trial.readings, "seconds_per_sample": probe.cost}
+        found = diagnose(
+            on_gpu=bool(self.plan.hardware.gpus),
+            utilization=readings.get("gpu_utilization"),
+            wait_share=readings.get("data_wait_share") or 0,
+        )
+        return Training(
+            settings=probe.settings,
+            machine=self.plan.machine,
+            bottleneck=found.bottleneck,
+            readings=readings,
+            evidence=self.facts.evidence,
+            is_script=self.target.is_script,
+        )

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainsweep.optimizations import BY_SETTING
+from trainsweep.optimizations.records import Edit, Script
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.commands import filled
+from trainsweep.plan.settings import AXES
 from trainsweep.process.tasks import Observed
 
-_LOADER = ("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-_TRAINING_ARGUMENTS = {
-    "batch_size": "per_device_train_batch_size",
-    **{key: f"dataloader_{key}" for key in _LOADER[1:]},
-    "tf32": "tf32",
-    "compile": "torch_compile",
+_CONFIGURING_CALLS = {  # by framework, in the order that one may use the next
+    "transformers": ".*TrainingArguments|SFTConfig",
+    "lightning": "Trainer",
+    "accelerate": "Accelerator",
 }
+_LOADER_ARGUMENTS = "dataset batch_size shuffle sampler batch_sampler num_workers".split()  # noqa: SIM905
 _LONGEST_CALL = 200
 
 
@@ -29,24 +31,49 @@ class _Call:
     node: ast.Call | None = None
 
 
+def edits_for(changes: Mapping[str, Any], script: Script) -> list[Edit]:
+    own = (key for key in AXES if key in changes)
+    return [edit for key in own for edit in BY_SETTING[key].explain(changes[key], script)]
+
+
+def keywords_at(place: str, edits: Sequence[Edit]) -> dict[str, Any]:
+    return {k: v for edit in edits if edit.place == place for k, v in edit.keywords.items()}
+
+
+def code_at(place: str, edits: Sequence[Edit]) -> list[str]:
+    return [line for edit in edits if edit.place == place for line in edit.code.splitlines()]
+
+
+def spell_keywords(keywords: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in keywords.items())
+
+
 def edit_lines(changes: Mapping[str, Any], seen: Observed) -> list[str]:
     """For each change, a comment with the file and line, and the code to have there."""
-    left, lines = dict(changes), []
-    for pattern, keywords in _framework_keywords(changes, seen.frameworks):
-        if keywords and (call := next(_calls_named(seen.files, pattern), None)):
-            lines += _with_keywords(call, dict(keywords.values()), pattern.lstrip(".*"))
-            left = {key: value for key, value in left.items() if key not in keywords}
+    framework, configuring = _framework(seen)
+    # A framework's own optimizer is built beneath the user's call of it.
+    optimizers = [_call_at(place, "Adam|SGD|Adagrad") for place in seen.places["optimizer"]]
+    is_own = any(call and call.node for call in optimizers)
+    edits = edits_for(changes, Script(framework, seen.evidence, bool(seen.uuids), is_own))
     loader, model = (_call_at(seen.places[name][0], "Loader") for name in ("loader", "model"))
-    if keywords_of_loader := {key: left[key] for key in _LOADER if key in left}:
-        if keywords_of_loader.get("num_workers") == 0:
-            keywords_of_loader |= {"prefetch_factor": None, "persistent_workers": False}
-        lines += _with_keywords(loader, keywords_of_loader, "DataLoader")
-    if "fused_optimizer" in left:
-        for place in seen.places["optimizer"]:
-            call = _call_at(place, "Adam|SGD|Adagrad")
-            lines += _with_keywords(call, {"fused": left["fused_optimizer"]}, "the optimizer")
-    lines += _feed_lines(left, loader)
-    lines += _model_lines(left, model, seen)
+    lines = []
+    for place, calls in (
+        ("framework", [configuring]),
+        ("loader", [loader]),
+        ("optimizer", optimizers),
+    ):
+        for call in calls if (keywords := keywords_at(place, edits)) else ():
+            lines += _with_keywords(call, keywords, f"the {place}")
+    start = configuring if framework == "lightning" else next(iter(optimizers), None)
+    if framework == "transformers":
+        start = next(_calls_named(seen.files, ".*Trainer"), start)
+    before = f"Before {_where(start)}" if start else "Before the training loop"
+    for place, title in (
+        ("loader", f"{_where(loader)}: in place of this loader, as `trainsweep train` does:"),
+        ("setup", f"{before}, where `model` is each of your models:"),
+        ("step", f"{_where(model)}, around the model's call:"),
+    ):
+        lines += [f"# {title}", *code] if (code := code_at(place, edits)) else []
     for key, value in changes.items():
         if key.startswith(ARG_PREFIX):
             name = key.removeprefix(ARG_PREFIX)
@@ -55,88 +82,28 @@ def edit_lines(changes: Mapping[str, Any], seen: Observed) -> list[str]:
     return lines
 
 
-def _framework_keywords(
-    changes: Mapping[str, Any], frameworks: Sequence[str]
-) -> Iterator[tuple[str, dict[str, tuple[str, Any]]]]:
-    """Each framework's class, and for each change that it takes, the keyword and its value."""
-    bf16 = changes.get("amp") == "bf16"
-    if "transformers" in frameworks:
-        own = {k: (word, changes[k]) for k, word in _TRAINING_ARGUMENTS.items() if k in changes}
-        own |= {"amp": ("bf16", True)} if bf16 else {}
-        if "fused_optimizer" in changes:
-            own["fused_optimizer"] = "optim", "adamw_torch" + "_fused" * changes["fused_optimizer"]
-        yield ".*TrainingArguments|SFTConfig", own
-    elif any("lightning" in name for name in frameworks):
-        own = {"amp": ("precision", "bf16-mixed")} if bf16 else {}
-        if "cudnn_benchmark" in changes:
-            own["cudnn_benchmark"] = "benchmark", changes["cudnn_benchmark"]
-        yield "Trainer", own
-    elif "accelerate" in frameworks:
-        own = {"amp": ("mixed_precision", "bf16")} if bf16 else {}
-        own |= {"compile": ("dynamo_backend", "inductor")} if changes.get("compile") else {}
-        yield "Accelerator", own
-
-
-def _feed_lines(changes: Mapping[str, Any], loader: _Call | None) -> list[str]:
-    holds, batches = (changes.get(key) == "device" for key in ("data_on", "transform_on"))
-    steps = [
-        *(
-            ["read the data set once into tensors on the device, and index those for each batch"]
-            if holds
-            else []
-        ),
-        *(
-            ["do its random transforms on whole batches, with a draw for each sample"]
-            if batches
-            else []
-        ),
-    ]
-    if not steps:
-        return []
-    return [
-        f"# {_where(loader)}: in place of this loader, as `trainsweep train` does:",
-        *(f"#   {step}" for step in steps),
-    ]
-
-
-def _model_lines(changes: Mapping[str, Any], model: _Call | None, seen: Observed) -> list[str]:
-    precision = "high" if changes.get("tf32") else "highest"
-    before = {
-        "channels_last": "model = model.to(memory_format=torch.channels_last)",
-        "compile": "model.compile()",
-        "cudnn_benchmark": f"torch.backends.cudnn.benchmark = {changes.get('cudnn_benchmark')}",
-        "tf32": f"torch.set_float32_matmul_precision({precision!r})",
-    }
-    lines = []
-    if own := [line for key, line in before.items() if key in changes]:
-        optimizer = _call_at(next(iter(seen.places["optimizer"]), None), "")
-        in_method = any("lightning" in name for name in seen.frameworks)
-        place = next(_calls_named(seen.files, "Trainer"), None) if in_method else optimizer
-        where = f"before {_where(place)}" if place else "before the training loop"
-        lines += [f"# {where}, for each of your models:", *own]
-    if changes.get("channels_last"):
-        lines += [
-            f"# {_where(model)}: give the model its images as",
-            "x = x.contiguous(memory_format=torch.channels_last)",
-        ]
-    if changes.get("amp") == "bf16":
-        device = "cuda" if seen.uuids else "cpu"
-        lines += [
-            f"# {_where(model)}: put the forward pass inside",
-            f'with torch.autocast("{device}", torch.bfloat16):',
-        ]
-    return lines
+def _framework(seen: Observed) -> tuple[str | None, _Call | None]:
+    """The framework that the script configures, and the call that does it."""
+    for name, pattern in _CONFIGURING_CALLS.items():
+        if any(name in own for own in seen.frameworks):
+            if call := next(_calls_named(seen.files, pattern), None):
+                return name, call
+            if name == "transformers" and next(
+                _calls_named(seen.files, ".*HfArgumentParser"), None
+            ):
+                return name, None
+    return None, None
 
 
 def _with_keywords(call: _Call | None, keywords: Mapping[str, Any], what: str) -> list[str]:
-    words = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
-    plain = [f"# {_where(call)}: give {what.partition('|')[0]}", words]
+    name = _name(call.node) if call and call.node else what
+    plain = [f"# {_where(call)}: give {name}", spell_keywords(keywords)]
     if call is None or (node := call.node) is None:
         return plain
     # A keyword may already be there by position, or inside a **mapping.
-    if any(k.arg is None for k in node.keywords) or (
-        "batch_size" in keywords and len(node.args) > 1
-    ):
+    if any(k.arg is None for k in node.keywords):
+        return plain
+    if what == "the loader" and set(keywords) & set(_LOADER_ARGUMENTS[: len(node.args)]):
         return plain
     kept = [keyword for keyword in node.keywords if keyword.arg not in keywords]
     added = [ast.keyword(key, ast.Constant(value)) for key, value in keywords.items()]

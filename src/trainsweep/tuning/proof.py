@@ -52,8 +52,7 @@ def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
             if trial is None or (trial.status == "timeout" and trials.seconds_left() <= 0):
                 return
             epochs = 1.0
-            other_batch = "batch_size" in probe.changes
-            if search.target is not None and other_batch:
+            if search.target is not None and probe.learns_otherwise:
                 epochs = search.epochs_to_target(probe, int(2 * probe.epochs + 1), number + 1)
                 if trials.seconds_left() <= 0:
                     return

@@ -4,18 +4,24 @@ import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from trainsweep.analysis.diagnosis import diagnose
 from trainsweep.analysis.ranking import changed
+from trainsweep.optimizations import BY_SETTING, OPTIMIZATIONS
+from trainsweep.optimizations.records import Changes, Stage
+from trainsweep.optimizations.reuse_batch import CEILING
+from trainsweep.plan.axes import Change
+from trainsweep.plan.next_steps import moves
+from trainsweep.plan.settings import AXES
 from trainsweep.process.jobs import Failure
 from trainsweep.process.tasks import Learn
-from trainsweep.tuning.budget import Probe, ResourceLimits, TrialBudget
-from trainsweep.tuning.moves import FLAGS, Changes, Situation, larger_batch, loader_changes, moves
+from trainsweep.tuning.budget import FLAGS, Probe, ResourceLimits, TrialBudget
 
 GAIN = 1.03
 """Closer than this, two single trials count as equally fast."""
 _LESS_CPU = 0.8
 _NARROW_LOSS = 1.35
 _MOST_EPOCHS = 30
+_ALLOWED = {"precision": Change.PRECISION, "batch": Change.LEARNING}
+_DATA_PATH = [kind.setting for kind in OPTIMIZATIONS if kind.moves_data]
 
 
 @dataclass
@@ -31,54 +37,64 @@ class Search:
     """For each change that was kept: a trial without it, and the same with it."""
 
     def run(self) -> Probe:
-        if not self.trials.plan.skip_reason(self.trials.case(ceiling := {"reuse_batch": True})):
-            self.ceiling = self.trials.probe(ceiling, self.baseline)
+        if not self.trials.plan.skip_reason(self.trials.case(CEILING)):
+            self.ceiling = self.trials.probe(dict(CEILING), self.baseline)
         best = self.baseline
         for grid in self.trials.plan.scenario.grids:  # the values that the user gave a command
             for move in ({key: value} for key, values in grid.items() for value in values):
                 best = self._better(best, move) or best
-        best = self._prune(self._climb(best))
-        if self.trials.workload.command:
+        best = self._prune(self._climb(best, Stage.FIRST, Stage.USUAL))
+        if self.trials.target.is_script:
             best = self._second_look(best)
-        # Last, as it makes every later trial slow to start.
-        best = self._better(best, {"compile": True}) or best
-        return self._grow_batch(best) if "batch" in self.allow else best
+        return self._learn_otherwise(self._climb(best, Stage.SLOW_TO_START))
 
     def flags_alone(self, best: Probe) -> Changes:
         """The changes that need no `Trainer`: the winner's flags, and the best loader seen."""
-        if self.trials.workload.command:  # which needs no `Trainer` for any
+        flags = {key: value for key, value in best.changes.items() if key in FLAGS}
+        if self.trials.target.is_script or flags == best.changes:
             return best.changes
         usable = (p for p in self.trials.probes.values() if p.excess(self.limits) == 1)
-        plain = [p for p in usable if self._valid(p) and set(p.changes) <= set(FLAGS)]
+        plain = [p for p in usable if self._valid(p) and set(p.changes) <= FLAGS]
         loader = min(plain, key=lambda probe: probe.cost, default=self.baseline).changes
-        if not any("persistent_workers" in probe.changes for probe in self.trials.probes.values()):
-            loader = loader | loader_changes(self._situation(self.baseline))
-        flags = {key: value for key, value in best.changes.items() if key in FLAGS}
-        if flags == best.changes:
-            return flags
+        tried = {key for probe in self.trials.probes.values() for key in probe.changes}
+        for changes, *_ in self._moves(self.baseline, Stage.USUAL):
+            if all(key in FLAGS and AXES[key].feeds for key in changes):
+                loader = loader if tried >= set(changes) else loader | changes
+                break
         # Compiling or learning anew for this side answer would cost as much as the whole search.
-        return {k: v for k, v in (flags | loader).items() if k not in ("compile", "batch_size")}
+        return {
+            key: value
+            for key, value in (flags | loader).items()
+            if not BY_SETTING[key].first_trial_seconds and AXES[key].changes is not Change.LEARNING
+        }
 
     def runners_up(self, best: Probe) -> list[Probe]:
         """The other cases that beat the baseline in the search, fastest first."""
-        same_batch = (p for p in self.trials.probes.values() if "batch_size" not in p.changes)
-        others = (p for p in same_batch if p.case != best.case and self._beats(p, self.baseline))
+        alike = (probe for probe in self.trials.probes.values() if not probe.learns_otherwise)
+        others = (p for p in alike if p.case != best.case and self._beats(p, self.baseline))
         return sorted(others, key=lambda probe: (probe.excess(self.limits), probe.cost))
 
     def _valid(self, probe: Probe) -> bool:
-        if probe.trial.status != "ok" or probe.settings["reuse_batch"] or probe.checked is False:
+        if probe.trial.status != "ok" or probe.is_ceiling or probe.checked is False:
             return False
-        same_workers = probe.settings["num_workers"] == self.baseline.settings["num_workers"]
-        return same_workers or not any(
-            p.trial.readings.get("repeats_samples") for p in (probe, self.baseline)
-        )
+        repeats = any(p.trial.readings.get("repeats_samples") for p in (probe, self.baseline))
+        return not (repeats and any(key in AXES and AXES[key].feeds for key in probe.changes))
 
-    def _climb(self, best: Probe) -> Probe:
+    def _moves(self, best: Probe, *stages: Stage) -> list[list[Changes]]:
+        training = replace(
+            self.trials.training(best),
+            headroom=best.cost / self.ceiling.cost if self.ceiling else 1,
+            most_cores=self.limits.cores,
+        )
+        allowed = [Change.SPEED, *(_ALLOWED[word] for word in self.allow)]
+        return [move.options for move in moves(training, allowed=allowed) if move.stage in stages]
+
+    def _climb(self, best: Probe, *stages: Stage) -> Probe:
         tried: list[tuple[list[Changes], object]] = []
         while True:
             # A change that gained nothing gets another chance once the data comes another way.
-            feed = best.settings["data_on"], best.settings["transform_on"]
-            move = next((m for m in moves(self._situation(best)) if (m, feed) not in tried), None)
+            feed = _data_path(best)
+            move = next((m for m in self._moves(best, *stages) if (m, feed) not in tried), None)
             if move is None:
                 return best
             tried.append((move, feed))
@@ -132,12 +148,12 @@ class Search:
 
         A command's trials lie many seconds apart, and a shared machine drifts in that time.
         """
-        for key in ("fused_optimizer", "channels_last"):
+        for key in (kind.setting for kind in OPTIMIZATIONS if kind.gains_little):
             lost = [
                 probe
                 for probe in self.trials.probes.values()
                 if probe.changes.get(key) and not best.settings[key] and self._valid(probe)
-                if probe.settings["data_on"] == best.settings["data_on"]
+                if _data_path(probe) == _data_path(best)
                 if probe.cost < _NARROW_LOSS * best.cost
             ]
             if not lost or (rival := self.trials.probe(best.changes | {key: True}, best)) is None:
@@ -160,9 +176,10 @@ class Search:
         made = changed(probe.settings, self.baseline.settings)
         return replace(probe, changes={key: made[key] for key in made if key in probe.changes})
 
-    def _grow_batch(self, best: Probe) -> Probe:
+    def _learn_otherwise(self, best: Probe) -> Probe:
         start = best
-        while move := larger_batch(best.settings, self.trials.facts.data["size"]):
+        while found := self._moves(best, Stage.OTHER_TRAINING):
+            move = found[0][0]
             possible = not self.trials.plan.skip_reason(self.trials.case(best.changes | move))
             probe = self.trials.probe(best.changes | move, best) if possible else None
             if probe is None or not self._beats(probe, replace(best, epochs=1)):
@@ -173,7 +190,7 @@ class Search:
                 probe = replace(probe, epochs=self.epochs_to_target(probe, most, seed=0))
             if not self._beats(probe, best):
                 break
-            best, self.without["batch_size"] = probe, (start, probe)
+            best, self.without[next(iter(move))] = probe, (start, probe)
         return best
 
     def epochs_to_target(self, probe: Probe, most: int, seed: int) -> float:
@@ -185,26 +202,6 @@ class Search:
         learned = self.trials.ask(probe.case, Learn(self.target, most), seed)
         return math.inf if isinstance(learned, Failure) else learned.epochs or math.inf
 
-    def _situation(self, best: Probe) -> Situation:
-        readings, hardware = best.trial.readings, self.trials.plan.hardware
-        waiting = readings.get("data_wait_share") or 0
-        found = diagnose(
-            on_gpu=bool(hardware.gpus),
-            utilization=readings.get("gpu_utilization"),
-            wait_share=waiting,
-        )
-        to_ceiling = best.cost / self.ceiling.cost if self.ceiling else 1
-        return Situation(
-            settings=best.settings,
-            readings=readings,
-            bottleneck=found.bottleneck,
-            headroom=max(to_ceiling, 1 / max(1 - waiting, 0.01)),
-            on_gpu=bool(hardware.gpus),
-            has_bf16=hardware.capability >= 8,
-            has_raw_data=self.trials.facts.has_raw_data,
-            has_convolutions=self.trials.facts.has_convolutions,
-            can_spread=hardware.gpus > 1 and not readings.get("batch_norm"),
-            cores=int(min(self.trials.plan.machine["usable_cores"], max(self.limits.cores, 1))),
-            too_much_cpu=best.cores > self.limits.cores,
-            allow=self.allow,
-        )
+
+def _data_path(probe: Probe) -> list[object]:
+    return [probe.settings[key] for key in _DATA_PATH]

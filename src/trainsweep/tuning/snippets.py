@@ -9,40 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from trainsweep import suite
+from trainsweep.optimizations.records import Script
 from trainsweep.plan.axes import ARG_PREFIX
-from trainsweep.plan.settings import DEFAULTS
+from trainsweep.plan.settings import from_flat
 from trainsweep.plan.workloads import WorkloadRef
-from trainsweep.run.command_target import CommandTarget
+from trainsweep.tuning.edits import code_at, edits_for, keywords_at, spell_keywords
 from trainsweep.tuning.tune import Tuning
-
-_LOADER = ("batch_size", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 
 
 def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
-    lines, device = [], "cuda" if on_gpu else "cpu"
-    if loader := [f"{key}={changes[key]}" for key in _LOADER if key in changes]:
-        lines.append(f"loader = DataLoader(dataset, ..., {', '.join(loader)})")
-    setup = {
-        "cudnn_benchmark": "torch.backends.cudnn.benchmark = True",
-        "tf32": 'torch.set_float32_matmul_precision("high")',
-        "channels_last": "model = model.to(memory_format=torch.channels_last)",
-        "fused_optimizer": "optimizer = YourOptimizer(model.parameters(), ..., fused=True)",
-        "compile": "model = torch.compile(model)",
+    """The changes in a script that the user may write."""
+    edits = edits_for(changes, Script(None, {}, on_gpu, is_sketch=True))
+    calls = {
+        "loader": "loader = DataLoader(dataset, ..., {})",
+        "optimizer": "optimizer = YourOptimizer(model.parameters(), ..., {})",
     }
-    lines += [line for key, line in setup.items() if changes.get(key)]
-    amp = changes.get("amp", "off")
-    step = []
-    if changes.get("pin_memory"):
-        step.append("x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)")
-    if changes.get("channels_last"):
-        step.append("x = x.contiguous(memory_format=torch.channels_last)")
-    if amp != "off":
-        dtype = "torch.bfloat16" if amp == "bf16" else "torch.float16"
-        step += [f'with torch.autocast("{device}", {dtype}):', "    loss = ...  # the forward pass"]
-    if amp == "fp16":
-        lines.append(f'scaler = torch.amp.GradScaler("{device}")')
-        step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
-    return [*lines, "# In each step:", *step] if step else lines
+    lines = [
+        call.format(spell_keywords(keywords))
+        for place, call in calls.items()
+        if (keywords := keywords_at(place, edits))
+    ]
+    step = code_at("step", edits)
+    return [*lines, *code_at("setup", edits), *(["# In each step:", *step] if step else [])]
 
 
 def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
@@ -51,7 +39,7 @@ def trainer_lines(tuning: Tuning, scenario_file: Path) -> list[str]:
     workload, data = trials.workload, trials.plan.scenario.data
     if Path(workload.file) in suite.workloads().values():
         return [f"trainsweep train {workload.name} --settings {shlex.quote(str(scenario_file))}"]
-    ranks, imports, setup = settings["parallel"] == "ddp", _import_lines(workload), []
+    ranks, imports, setup = from_flat(settings).parallel == "ddp", _import_lines(workload), []
     arguments = ["settings=settings"] if "settings" in trials.facts.supplied else []
     if data is not None:
         imports.insert(0, "from pathlib import Path")
@@ -103,20 +91,7 @@ def best_scenario(tuning: Tuning, folder: Path) -> str:
     def relative(path: Path | str) -> str:
         return os.path.relpath(Path(path).resolve(), folder.resolve())
 
-    ref, top = trials.workload, dict[str, Any]()
-    if isinstance(target := trials.plan.targets[ref], CommandTarget):
-        top["command"] = list(ref.command)
-        if allowed := trials.plan.scenario.allow_write:
-            top["allow_write"] = list(map(relative, allowed))
-        own = target.changes(settings) | {k: v for k, v in settings.items() if k not in DEFAULTS}
-    else:
-        built_in = Path(ref.file) in suite.workloads().values()
-        function = ref.name.removeprefix(Path(ref.file).stem)
-        top["workload"] = ref.name if built_in else relative(ref.file) + function
-        if data := trials.plan.scenario.data:
-            top["data"] = relative(data)
-        baseline = trials.facts.baseline
-        own = {k: v for k, v in settings.items() if v != DEFAULTS.get(k) or v != baseline.get(k)}
+    top, own = trials.target.scenario_keys(relative), trials.target.to_store(settings)
 
     def lines(table: Mapping[str, Any]) -> str:
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())

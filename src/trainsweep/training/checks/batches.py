@@ -1,13 +1,15 @@
 """Compares the batches that two settings of a workload deliver for the same samples."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainsweep.plan.settings import Settings
+from trainsweep.runtime.checks import streams
 from trainsweep.runtime.checks.fields import Field
 from trainsweep.runtime.checks.reads import (
     LARGEST_BATCH,
@@ -18,7 +20,7 @@ from trainsweep.runtime.checks.reads import (
     in_groups,
     read_fields,
 )
-from trainsweep.runtime.datasets import fetch
+from trainsweep.runtime.datasets import fetch, length
 from trainsweep.runtime.randomness import drawn_from, generator_states
 from trainsweep.training.loop import Loop
 from trainsweep.training.order import Pass
@@ -83,3 +85,35 @@ def _read(
         return lambda epoch: (delivered(loop, batch) for batch in loop.batches(Pass(epoch)))
 
     return read_fields(feeder, groups, copies, settings.num_workers)
+
+
+def compare_stream(
+    case: tuple[Workload, Settings], baseline: tuple[Workload, Settings], make: MakeLoop
+) -> None:
+    """`compare_batches` for a stream, whose samples cannot be asked for by index."""
+    by_loader = all(s.data_on == s.transform_on == "cpu" for _, s in (case, baseline))
+
+    def read(workload: Workload, settings: Settings) -> list[streams.StreamEpoch]:
+        if collate := by_loader and workload.collate:
+            workload = replace(workload, collate=partial(streams.with_hashes, collate))
+        loop = make(workload, settings)
+
+        def arrivals(epoch: int) -> Iterator[streams.Arrival]:
+            loop.begin(epoch)
+            for count, batch in loop.feed.batches(Pass(epoch)):
+                yield batch if collate else (count, delivered(loop, batch), [])
+
+        return streams.read_stream(arrivals, length(workload.dataset))
+
+    (workload, ours), theirs = case, baseline[1]
+    drops = workload.drop_last or workload.steps_per_epoch  # each worker, a short batch of its own
+    streams.compare_streams(
+        read(*case),
+        read(*baseline),
+        remedy_for(ours, theirs),
+        length=length(baseline[0].dataset),
+        workers=(ours.num_workers, theirs.num_workers),
+        slack=int(ours.batch_size) * ours.num_workers if drops else 0,
+        loaded=ours.transform_on == theirs.transform_on,
+        is_part=bool(workload.steps_per_epoch),
+    )

@@ -1,15 +1,14 @@
 """Compares the first updates that two settings make, from the same weights and the same samples."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from trainsweep.plan.settings import Settings
+from trainsweep.runtime.batches import own_copy
 from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
 from trainsweep.runtime.checks.finding import CannotTell
 from trainsweep.runtime.checks.rounding import (
@@ -18,7 +17,8 @@ from trainsweep.runtime.checks.rounding import (
     precision_of,
     require_alike,
 )
-from trainsweep.runtime.randomness import generator_states
+from trainsweep.runtime.machine import has_batch_norm
+from trainsweep.runtime.randomness import generator_states, torch_states
 from trainsweep.training.checks.batches import MakeLoop
 from trainsweep.training.graph import WARM_UP_UPDATES
 from trainsweep.training.loading import seed_everything
@@ -47,8 +47,7 @@ def compare_updates(
     size = int(case.batch_size) * case.accumulation_steps
     reference = build(baseline)
     same_parts = _split(case) == _split(baseline)
-    norms = (m for m in reference.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    if not same_parts and any(norm.training for norm in norms):
+    if not same_parts and has_batch_norm([reference.model]):
         raise CannotTell("BatchNorm normalises each part of a split batch by itself")
     # In one batch, the parts may happen to weigh the same.
     batches = 1 if same_parts else min(max(_SPLIT_SAMPLES // size, 1), _MOST_BATCHES)
@@ -96,8 +95,7 @@ class _Copies:
         return self.size
 
     def __getitem__(self, index: int) -> Any:
-        sample = self.samples[(self.update * self.size + index) % len(self.samples)]
-        return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), sample)
+        return own_copy(self.samples[(self.update * self.size + index) % len(self.samples)])
 
 
 def _train(
@@ -112,7 +110,7 @@ def _train(
     with torch.no_grad():
         for weight in weights if error else ():
             weight.add_(weight * torch.randn_like(weight), alpha=error)
-    start, before = _flat(weights), _generators(loop.source.device)
+    start, before = _flat(weights), (generator_states(), torch_states())
     zero_dropout_rates(workload.model)
     with without_dropout_calls():
         for _ in range(updates + _MOST_OVERFLOWS):
@@ -121,18 +119,13 @@ def _train(
             if loop.skipped_updates == skipped:
                 losses.append(loop.group.mean(sum(parts) / len(parts)))
             if len(losses) == updates:
-                is_random = _generators(loop.source.device) != before
+                is_random = (generator_states(), torch_states()) != before
                 return Trained(losses, _flat(weights).sub_(start).numpy(), is_random)
     raise CannotTell("fp16 overflowed at every loss scale")
 
 
 def _flat(weights: list[nn.Parameter]) -> Tensor:
     return torch.cat([weight.detach().to("cpu", torch.float32).reshape(-1) for weight in weights])
-
-
-def _generators(device: torch.device) -> tuple[Any, ...]:
-    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    return generator_states(), on_gpu
 
 
 def _split(settings: Settings) -> tuple[Any, ...]:

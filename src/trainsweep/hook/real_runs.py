@@ -1,0 +1,72 @@
+"""The callbacks of a run that is the user's own, and goes on whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+
+from trainsweep.hook.applying import SettingsCallback
+from trainsweep.hook.link import STEPS_TO_KNOW, rank
+from trainsweep.hook.observer import Observer
+
+
+class WatchCallback(SettingsCallback):
+    def is_warm_up(self) -> bool:
+        return False
+
+    def after_step(self) -> None:
+        if self.observer.steps <= STEPS_TO_KNOW:
+            super().after_step()
+            if self.observer.steps == 1 and self.run.on_gpu:
+                self.link.send("gpu")
+
+    def settled(self) -> None:
+        self.link.send("settled", settings=self.run.in_use(), evidence=self.run.evidence())
+
+    def now_and_then(self) -> None:
+        records = [record for record in self.observer.loaders.records.values() if record.batches]
+        names = "place", "settings", "trains", "batches", "wait_seconds", "first", "last"
+        if records:
+            loaders = [{name: getattr(record, name) for name in names} for record in records]
+            send = self.link.send if len(loaders) < 8 else self.link.send_large
+            send("loaders", loaders=loaders)
+
+    def at_exit(self) -> None:
+        self.now_and_then()
+        if self.observer.steps:
+            self.link.send("ticks", rank=rank(), ticks=[self.observer.stamp("end")[0]])
+
+
+class TrainCallback(SettingsCallback):
+    """It says what was and was not applied."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._applied: list[str] = []
+
+    def settled(self) -> None:
+        self.link.send("settled")
+        unapplied, wanted = self.run.unapplied(), self.run.wanted
+        self._applied = [key for key in wanted if key not in unapplied]
+        if self._applied:
+            _say(f"applied {', '.join(f'{k} = {json.dumps(wanted[k])}' for k in self._applied)}.")
+        for reason in unapplied.values():
+            _say(f"warning: {reason}")
+
+    def now_and_then(self) -> None:
+        for key in [key for key in self._applied if key in self.run.refusals]:
+            self._applied.remove(key)
+            _say(f"warning: {key} is off from here on. {self.run.refusals[key]}")
+
+    at_exit = now_and_then
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        _say(f"warning: the hook stopped ({error}), and applies no more settings.")
+
+
+def _say(text: str) -> None:
+    if not rank():
+        with contextlib.suppress(OSError, ValueError):
+            print(f"trainsweep: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,126 @@
+"""A script's training, as optimisations see it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainsweep.hook import facts
+from trainsweep.hook.loaders import LoaderPass, LoaderRecord
+from trainsweep.hook.observer import Observer
+from trainsweep.optimizations import OPTIMIZATIONS
+from trainsweep.optimizations.run import Run
+from trainsweep.runtime import loaders
+from trainsweep.runtime.datasets import is_stream
+
+if TYPE_CHECKING:
+    from trainsweep.runtime.feeding import Feeding
+    from trainsweep.runtime.stand_in import Room
+
+
+class ScriptRun(Run):
+    is_script = True
+
+    def __init__(self, observer: Observer, wanted: Mapping[str, Any], *, is_real: bool) -> None:
+        super().__init__(OPTIMIZATIONS, wanted, is_real=is_real)
+        self._observer = observer
+        self.stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._options: dict[str, Any] = {}
+        for each in self.chosen:
+            each.on_loader(self, self._options)
+        self._feedings: dict[LoaderRecord, Feeding] = {}
+        self.may_read_samples = False
+
+    @property
+    def device(self) -> torch.device:
+        return facts.device_of(self._observer)
+
+    @property
+    def models(self) -> list[Any]:
+        return facts.modules_of(self._observer)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return list(self.stepped.values())
+
+    @property
+    def ranks(self) -> int:
+        return facts.world_size()
+
+    @property
+    def replicas(self) -> int:
+        copied = (m for m in self.models if isinstance(m, torch.nn.DataParallel))
+        return max((len(model.device_ids) for model in copied), default=1)
+
+    @property
+    def loader(self) -> Mapping[str, Any] | None:
+        if (current := self._observer.feeding) is None:
+            return None
+        feeding = self._feedings.get(current.record)
+        found = feeding.in_use() if feeding else loaders.options_of(current.loader)
+        return {**loaders.USUAL_WAYS, **loaders.with_size(found, current.first_samples)}
+
+    @property
+    def stand_in(self) -> Any:
+        feeding = self._observer.feeding and self._feedings.get(self._observer.feeding.record)
+        return feeding and feeding.stand_in
+
+    def can_batch_transforms(self) -> bool | None:
+        if not self.may_read_samples or self._observer.feeding is None:
+            return None
+        try:
+            from trainsweep.runtime.stand_in import derived
+
+            derived(self._observer.feeding.loader, torch.device("cpu"))
+        except Exception:
+            return False
+        return True
+
+    def room(self) -> Room:
+        """On the model's device. The model may not have been called yet."""
+        from trainsweep.runtime.stand_in import Room
+
+        config, device = self._observer.config, torch.device("cpu")
+        optimizers = (reference() for reference, _ in self._observer.optimizers)
+        groups = (group for own in optimizers if own is not None for group in own.param_groups)
+        if (weight := next((p for group in groups for p in group["params"]), None)) is not None:
+            device = weight.device
+        elif torch.cuda.is_initialized() and torch.cuda.memory_allocated():
+            device = torch.device("cuda", torch.cuda.current_device())
+        return Room(device, config.options["free_bytes"], config.cache)
+
+    def resize(self, loader: Any) -> None:
+        """Set any batch size, before the script can ask for the loader's length."""
+        if loaders.sets_size(self._options):
+            record = self._observer.loaders.record_of(loader)
+            is_trainings = self._is_trainings(loader, record, surely=True)
+            loaders.resize(loader, self._options if is_trainings else record.settings)
+
+    def prepare(self, current: LoaderPass) -> None:
+        """A loader proves to be the training's only in use, so the first is a guess."""
+        loader, record = current.loader, current.record
+        self.resize(loader)
+        if len(self._options) == loaders.sets_size(self._options):
+            return
+        # Workers change what a stream gives, so there a guess must be a good one.
+        if not self._is_trainings(loader, record, surely=is_stream(loader.dataset)):
+            self._feedings.pop(record, None)
+            return
+        if record not in self._feedings:
+            from trainsweep.runtime.feeding import Feeding  # it needs NumPy
+
+            if self._observer.feeding is None:  # what ruled them out for an earlier guess is void
+                for key in self._options:
+                    self.refusals.pop(key, None)
+            self._feedings[record] = Feeding(self._options, self.room(), self.allows, self.refusals)
+        current.feeding = self._feedings[record]
+        current.loader = current.feeding.prepare(loader)
+
+    def _is_trainings(self, loader: Any, record: LoaderRecord, *, surely: bool) -> bool:
+        if (feeding := self._observer.feeding) is not None:
+            rebuilt = record.place == feeding.record.place and record.size == feeding.record.size
+            return record.trains or (rebuilt and not record.batches and feeding.spent)
+        return self._observer.loaders.is_likeliest(loader) if surely else torch.is_grad_enabled()

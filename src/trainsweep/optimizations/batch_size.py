@@ -1,0 +1,39 @@
+"""The samples in one forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainsweep.optimizations.base import LoaderOption
+from trainsweep.optimizations.records import Edit, Move, Script, Situation, Stage
+from trainsweep.optimizations.run import Run
+
+
+class BatchSize(LoaderOption):
+    setting = "batch_size"
+    helps = ("host", "device", "update")
+
+    @classmethod
+    def script_refusal(cls, value: Any) -> str | None:
+        return "the largest batch is searched only for workloads" if value == "max" else None
+
+    @classmethod
+    def suggest(cls, at: Situation) -> Iterator[Move]:
+        """A batch four times as large, if an epoch then still has eight updates."""
+        size, samples = at.settings[cls.setting], at.readings.get("epoch_samples") or 2**21
+        if isinstance(size, int) and 32 * size * at.settings["accumulation_steps"] <= samples:
+            yield Move([{cls.setting: 4 * size}], stage=Stage.OTHER_TRAINING)
+
+    @classmethod
+    def explain(cls, value: Any, script: Script) -> list[Edit]:
+        if script.framework == "transformers":
+            return [Edit("framework", {"per_device_train_batch_size": value})]
+        return [Edit("loader", {cls.setting: value})]
+
+    def in_effect(self, run: Run) -> Any:
+        return run.loader and run.loader[self.setting] * (run.ranks if run.is_script else 1)
+
+    def took_effect(self, run: Run) -> bool:
+        """A script is given one process's own."""
+        return bool(super().in_effect(run) == self.value)

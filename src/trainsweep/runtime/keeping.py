@@ -1,0 +1,172 @@
+"""Whether data that is kept is still what reading it again would give.
+
+It is while all that produced it is unchanged, and while reading is a function of that alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainsweep.runtime.datasets import fetch, is_stream
+from trainsweep.runtime.files import Files
+from trainsweep.runtime.places import is_users
+from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.runtime.state import State, changes_data
+
+_CPU = torch.device("cpu")
+_SHARE_OF_TIME = 0.005  # for whole comparisons within an epoch
+_CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
+_MOST_NAMED_PATHS = 256
+
+
+class Impure(Exception):
+    """A read depends on more than its keys. The message completes 'the data set ...'."""
+
+
+class Guard:
+    """Watches data sets and functions, from the moment that it is made."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._roots, self._state, self._files = roots, State(*roots), Files()
+        self._next_look = 0.0
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a change could go unseen, as a clause."""
+        hidden = self._state.unbounded or self._files.unbounded
+        return hidden and f"the data depends on {hidden}, whose changes cannot be seen"
+
+    @property
+    def has_generators(self) -> bool:
+        return bool(self._state.generators)
+
+    def changed(self) -> bool:
+        began = time.monotonic()
+        found = self._state.changed() or self._files.changed()
+        self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        return found
+
+    def files_changed(self) -> bool:
+        return self._files.changed()
+
+    def changed_lately(self) -> bool:
+        """For each batch: a quick look, and a whole comparison as often as that costs little."""
+        return self._state.visibly_changed() or (
+            time.monotonic() > self._next_look and self.changed()
+        )
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Leave no trace of the block's reads, in the data set or in any generator."""
+        try:
+            with generators_kept(_CPU):
+                yield
+        finally:
+            if self._state.changed():
+                self._state.undo()
+
+    def read(
+        self, some: Callable[[], Any], whole: Callable[[], Any], *, keeps_effects: bool
+    ) -> None:
+        """Read `some` samples, then the `whole` data set. Raises `Impure` if they could differ.
+
+        With `keeps_effects`, a cache that this fills stays, as it would after the script's reads.
+        """
+        before = generator_states()
+        with self.undone():
+            with self._files.noting():
+                some()
+                reads_files = _reads_and_requires_no_chance(some)
+                for read in (some, whole):
+                    read()
+                    self._require_no_draws(before)
+                    settled = self.require_settled(some)
+            paths = (settled or self._state).paths
+            unseen = reads_files and not self._files  # C code opens files without notice
+            self._files.note_named(paths if unseen else paths[:_MOST_NAMED_PATHS], within=unseen)
+            self._files.keep()
+            if settled is not None and keeps_effects:
+                self._state = settled
+            elif settled is not None:
+                self._state.unbounded = settled.unbounded
+
+    def require_settled(self, read: Callable[[], Any]) -> State | None:
+        """Refuse reads that keep changing the state. Returns it if they only filled a cache."""
+        if not self._state.changed():
+            return None
+        settled = State(*self._roots)
+        read()
+        if settled.changed():
+            raise Impure("changes itself at each read")
+        return settled
+
+    def _require_no_draws(self, before: dict[str, bytes]) -> None:
+        if drawn := drawn_from(before):
+            raise Impure(f"draws from {drawn[0]}'s generator")
+        if any(generator.changed() for generator in self._state.generators):
+            raise Impure("draws from a generator of its own")
+
+
+def _reads_and_requires_no_chance(read: Callable[[], Any]) -> bool:
+    """Refuse a read that asks the clock or the system's entropy. Returns whether it read a file."""
+    asked = []
+
+    def note(frame: Any, event: str, called: Any) -> None:
+        if (
+            event == "call"
+            and frame.f_code.co_name == "seed"
+            and frame.f_locals.get("a", 0) is None
+        ) or (event == "c_call" and called is os.urandom):
+            asked.append("draws from a generator that it does not seed")
+        elif event == "c_call" and called in _CLOCKS and is_users(frame.f_code.co_filename):
+            asked.append("reads the clock")
+
+    own, before = sys.getprofile(), _system_reads()
+    sys.setprofile(note)
+    try:
+        read()
+    finally:
+        sys.setprofile(own)
+    if asked:
+        raise Impure(asked[0])
+    middle, after = _system_reads(), _system_reads()
+    return not before or middle - before > after - middle
+
+
+def _system_reads() -> int:
+    """How often this thread has read from a file, or 0 where that is not counted."""
+    try:
+        return int(Path("/proc/thread-self/io").read_text().split()[5])
+    except OSError:
+        return 0
+
+
+def workers_doubt(
+    dataset: Any, collate: Any, init: Any, counts: Sequence[int], keys: Sequence[Any]
+) -> str | None:
+    """Why going from one of these counts of workers to the other could change the batches."""
+    if is_stream(dataset):
+        return "the workers of a stream decide which samples come, and in which order"
+    if not all(counts) and changes_data(init):
+        return "only workers run its worker_init_fn"
+    guard = Guard(dataset, collate)
+    if guard.has_generators and not (init and all(counts)):
+        return "the data set has a generator of its own, and each worker gets a copy of that"
+    try:
+        with guard.undone():
+            if keys:
+                collate(fetch(dataset, keys))
+                guard.require_settled(lambda: collate(fetch(dataset, keys)))
+    except Impure as impure:
+        return f"the data set {impure}, and each worker has a copy of it"
+    except Exception:  # the loader will meet the error itself, unless it needs its workers
+        return None
+    return None
