@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 
 from tests.support.results import around, case, document, on_gpu
+from trainsweep.analysis.csv_history import read_csv_series
 from trainsweep.analysis.gate import Rules, gate
 from trainsweep.analysis.history import analyse
 from trainsweep.analysis.pooling import columns
@@ -22,7 +23,6 @@ from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.report.comparison import comparison_blocks
 from trainsweep.report.gate import gate_blocks, junit
 from trainsweep.report.history import history_blocks
-from trainsweep.result.csv_history import read_csv_series
 from trainsweep.result.merging import merge
 from trainsweep.result.read import parse_result, read_document
 from trainsweep.result.series import series_of

@@ -110,7 +110,7 @@ def test_mistakes_name_the_file_the_key_and_the_choices(ids, text, message):
         ids(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_settings_load_however_the_file_was_saved(tmp_path, encoding):
     text = '[baseline]\r\nbatch_size = "32"\r\namp = "BF16"\r\nargs.name = "é"\r\n'
     (tmp_path / "s.toml").write_bytes(text.encode(encoding))

@@ -29,28 +29,11 @@ def fetch(
     ] = 60,
 ) -> None:
     """Download a data set, check it, and print the path to give to --data."""
-    from rich import progress as bars
-    from rich.console import Console
-
     from trainsweep.data import download
 
     wanted = replace(download.CIFAR10, urls=urls or download.CIFAR10.urls)
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn()
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(name, total=wanted.size_bytes)
-        announced = set()
-
-        def progress(url: str, size: int) -> None:
-            if url not in announced:
-                announced.add(url)
-                resumed = f", after the {size:,} bytes that are here" if size else ""
-                console.print(f"Fetching {printable(url)}{resumed}")
-            bar.update(task, completed=size)
-
-        try:
-            path = download.fetch(wanted, out, min(timeout, _LONGEST_WAIT_SECONDS), progress)
-        except download.DownloadFailed as error:
-            print(f"error: {printable(error)}", file=sys.stderr)
-            raise typer.Exit(1) from None
-    print(path)
+    try:
+        print(download.fetch(wanted, out, min(timeout, _LONGEST_WAIT_SECONDS)))
+    except download.DownloadFailed as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        raise typer.Exit(1) from None

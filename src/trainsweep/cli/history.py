@@ -20,13 +20,13 @@ def history(
     ] = None,
 ) -> None:
     """Find lasting steps and slow drift over many runs."""
+    from trainsweep.analysis.csv_history import read_csv_series
     from trainsweep.analysis.history import analyse
     from trainsweep.analysis.pooling import distinct_runs
     from trainsweep.plan.axes import checked
     from trainsweep.plan.thresholds import percentage
     from trainsweep.report import blocks, export
     from trainsweep.report import history as report
-    from trainsweep.result.csv_history import read_csv_series
     from trainsweep.result.files import strict_json
     from trainsweep.result.read import read_results
     from trainsweep.result.series import series_of

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainsweep.analysis.dates import oldest_first
 from trainsweep.errors import InputError
-from trainsweep.result.dates import oldest_first
 from trainsweep.result.series import Point, Series
-from trainsweep.textfile import SPREADSHEET, read_text, warn
+from trainsweep.textfile import read_text, warn
 
 Row = dict[str, str]
 _GAPS = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a", "#div/0!", "#value!", "#ref!")
@@ -37,8 +37,7 @@ def read_csv_series(path: Path) -> list[Series]:
         cases[row.get("case") or path.stem].append(line)
     others = (name for name in rows[min(rows)] if name not in ("value", "case", "commit"))
     columns = {name: {line: row[name] for line, row in rows.items()} for name in others}
-    ordered, warnings = oldest_first(columns, list(cases.values()), str(path))
-    warn(warnings)
+    ordered = oldest_first(columns, list(cases.values()), str(path))
     series = []
     for case, lines in zip(cases, ordered, strict=True):
         points = [
@@ -52,7 +51,7 @@ def read_csv_series(path: Path) -> list[Series]:
 
 def _read_rows(path: Path) -> tuple[dict[int, Row], str]:
     """Return the rows by their line, and the delimiter."""
-    lines = io.StringIO(read_text(path, limit_mb=200, errors=SPREADSHEET)).readlines()
+    lines = io.StringIO(read_text(path, limit_mb=200)).readlines()
     rows, left_out = {}, []
     try:
         start, delimiter, header = _find_header(lines, path)

@@ -2,8 +2,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from trainsweep.analysis.csv_history import read_csv_series
 from trainsweep.errors import InputError
-from trainsweep.result.csv_history import read_csv_series
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def values(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -86,10 +86,10 @@ def test_names_that_look_alike_are_one_series(values):
     assert values(f"case\u00a0,value\n{rows}") == {"é b": [1, 2, 3, 4]}
 
 
-@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Maß – 1"), ("cp1250", "Maß")])
-def test_excels_encoding(values, encoding, name):
-    text = f"sep=;\r\ncase;value\r\n{name};1\u00a0207,5\r\n{name};3\r\n"
-    assert values(text, encoding) == {name: [1207.5, 3]}
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_refused_with_the_remedy(values, encoding):
+    with pytest.raises(InputError, match="Save the file as UTF-8"):
+        values("case;value\r\nMaß;3\r\n", encoding)
 
 
 # Across a year's end, so that the order of the text is not that of the dates.
@@ -126,11 +126,9 @@ def test_rows_are_ordered_by_any_usual_date(values, column, spell, order, capsys
     "text",
     [
         "date,value\n2026-01-02,3\n2026-01-01,2\n2026-01-01,1",
-        "date,value\n2026-01-02,3\n,2\n2026-01-01,1",
         "date,time,value\n2026-01-01,10:00,2\n2026-01-01,9:00,1\n2026-01-01,1:00 PM,3",
         "date,value\n2026-01-01T10:00+00:00,2\n2026-01-01T11:00+02:00,1\n2026-01-01T12:00,3",
         "date,value\n03/01/2026,3\n02/01/2026,2\n01/01/2026,1",
-        "date,value\n2-Mar,3\n1-Mar,2\n28-Feb,1",
         "time,value\n1767398400,3\n1767312000,2\n1767225600,1",
         "time,value\n1900000000,1\n1200000000,2\n1500000000,3",
         "time,value\n9.5,1\n8.5,2\n7.5,3",
@@ -149,16 +147,13 @@ def test_each_case_is_ordered_by_itself(values):
     assert values(f"case,date,value\n{rows}") == {"a": [1, 2], "b": [3, 4]}
 
 
-def test_an_ambiguous_date_is_read_as_puts_the_file_in_order_and_that_is_said(values, capsys):
-    assert values("date,value\n01/02/2026,3\n12/01/2026,2\n11/01/2026,1") == {"h": [1, 2, 3]}
-    assert "It is read as day first" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
         ("01/02/2026,1\n02/01/2026,2", 'line 2: "01/02/2026" is ambiguous.*day first or month'),
         ("2026-01-02,1\n2026-01-01,2\nsoon,3\n2026-01-03,4", 'line 4: "soon" is not a whole date'),
+        ("2026-01-02,3\n,2\n2026-01-01,1", 'line 3: "" is not a whole date'),
+        ("12.2025,1\n2026H1,2", "is not a whole date"),
         ("30 Dec,1\n31 Dec,2\n1 Jan,3", 'line 2: "30 Dec" is not a whole date'),
     ],
 )
@@ -167,24 +162,15 @@ def test_an_order_that_cannot_be_known_is_refused(values, rows, message):
         values(f"date,value\n{rows}")
 
 
-def test_dates_that_cannot_be_read_at_all_get_a_warning(values, capsys):
-    assert values("date,value\nweek one,1\nweek two,2") == {"h": [1, 2]}
-    assert "taken as oldest first" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "periods",
     [
         "2025-12,2026-01,2026-10",
         "2025/12,2026/2,2026/10",
         "12/2025,02/2026,10/2026",
-        "12.2025,02.2026,10.2026",
         "202512,202601,202610",
-        "2025M12,2026M01,2026M10",
         "2025-W52,2026-W9,2026-W12",
         "2025Q4,2026Q1,2026-Q3",
-        "Q4 2025,Q1 2026,Q3 2026",
-        "2025H2,2026H1,2026H2",
         "Dec 2025,Mar 2026,April 2026",
     ],
 )
@@ -208,6 +194,6 @@ def test_the_most_exact_column_orders_the_rows(values, text):
 
 
 @pytest.mark.parametrize("name", ["month", "week", "quarter", "period", "date"])
-def test_a_column_named_like_a_date_that_is_mostly_unreadable_gets_a_warning(values, name, capsys):
-    assert values(f"{name},value\n2026-03,1\nspring,2\nwinter,3\n") == {"h": [1, 2, 3]}
-    assert 'line 3: "spring" is not a date that can be read' in capsys.readouterr().err
+def test_a_column_named_like_a_date_is_read_whole_or_refused(values, name):
+    with pytest.raises(InputError, match='line 3: "spring" is not a whole date'):
+        values(f"{name},value\n2026-03,1\nspring,2\nwinter,3\n")
