@@ -9,10 +9,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
 import trainsweep
+from trainsweep.hook.limits import Limits
 from trainsweep.hook.link import HookConfig, Link
 
 MOST_ERROR, MOST_OVERHEAD, STEP_SECONDS = 0.05, 0.01, 0.005
@@ -83,7 +85,9 @@ def rate(folder: Path) -> bool:
 
 
 def overhead(folder: Path) -> bool:
-    link = Link.create(folder, HookConfig("time", writable=[str(folder), "/"]))
+    link = Link.create(
+        folder, HookConfig("time", limits=asdict(Limits(["/"], [], [], 0.0, os.getpid())))
+    )
     sides = dict(os.environ), link.environment(dict(os.environ))
     pairs = [
         [float(subprocess.check_output([sys.executable, "-c", BARE], env=side)) for side in sides]

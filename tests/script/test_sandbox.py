@@ -1,13 +1,21 @@
 """A trial changes nothing of the user's, whoever does the writing. These scripts need no torch."""
 
 import os
+import select
+import shutil
+import socket
 import subprocess
 import sys
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import COMMAND, leftovers, on_own_gpus, spawn, words
+from tests.support.commands import COMMAND, ENVIRONMENT, leftovers, on_own_gpus, spawn, words
 from trainsweep.process.confinement import NO_OVERLAY_VARIABLE, landlock_version
+from trainsweep.process.syscalls import can_hold
 
 needs_landlock = pytest.mark.skipif(landlock_version() < 3, reason="needs Landlock 3 or later")
 LARGE = b"weights" * 2**18
@@ -151,3 +159,137 @@ protect_only(pathlib.Path("repo").resolve(), pathlib.Path("scratch").resolve())
     command = on_own_gpus(sys.executable)
     done = spawn("-c", code, cwd=tmp_path, command=command, **{NO_OVERLAY_VARIABLE: "1"})
     assert done.stdout == "cuInit gave 0\n", done.stderr
+
+
+@pytest.fixture
+def server():
+    """A web server on loopback, with the paths that it was asked for."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            own.asked.append(self.path)
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
+        own.asked, own.address = [], f"127.0.0.1:{own.server_port}"
+        threading.Thread(target=own.serve_forever, args=[0.01], daemon=True).start()
+        yield own
+        own.shutdown()
+
+
+needs_seccomp = pytest.mark.skipif(not can_hold(), reason="needs seccomp's notifications")
+POSTS = {
+    "python": "import http.client as h; c = h.HTTPConnection('{}'); c.request('GET', '/python')"
+    "; c.getresponse()",
+    "curl": "import subprocess as s; s.check_call('curl -sS --noproxy * {}/curl'.split())",
+}
+
+
+@needs_seccomp
+@pytest.mark.parametrize("client", POSTS)
+def test_a_service_is_not_reached_unless_that_is_allowed(trial, server, client):
+    printed, _ = trial(POSTS[client].format(server.address))
+    assert f"tried to reach {server.address}" in printed
+    assert ("run it once first" in printed, "--allow-network" in printed) == (True, True)
+    assert server.asked == []
+    trial(POSTS[client].format(server.address), "--allow-network")
+    assert server.asked == [f"/{client}"]
+
+
+@needs_seccomp
+@pytest.mark.parametrize("command", ["tune", "profile", "gate", "watch", "train"])
+def test_only_real_runs_reach_a_service(tmp_path, server, command):
+    lines = (
+        f"try: {code.format(server.address)}\nexcept Exception: pass" for code in POSTS.values()
+    )
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    git = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(git, shell=True, cwd=tmp_path, check=True)
+    options = ["--against", "HEAD"] * (command == "gate")
+    done = spawn(command, *options, "--", sys.executable, "train.py", cwd=tmp_path)
+    is_real = command in ("watch", "train")
+    assert server.asked == ["/python", "/curl"] * is_real
+    assert is_real or "tried to reach" in words(done.stderr)
+
+
+@needs_seccomp
+@pytest.mark.parametrize("python", [[], ["-I"]], ids=["hooked", "unhooked"])
+def test_datagrams_and_unix_sockets_are_kept_inside_too(tmp_path, python):
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.socket(socket.AF_UNIX) as unix:
+        udp.bind(("127.0.0.1", 0))
+        folder = tempfile.TemporaryDirectory(dir="/tmp")
+        unix.bind(path := f"{folder.name}/s")
+        unix.listen()
+        code = f"""
+from socket import *
+own = create_server(("127.0.0.1", 0)); create_connection(own.getsockname())
+for reach in (
+    lambda: socket(type=SOCK_DGRAM).sendto(b"x", {udp.getsockname()}),
+    lambda: socket(AF_UNIX).connect({path!r}),
+):
+    try: reach()
+    except PermissionError: print("refused")
+"""
+        done = spawn("run", "--", sys.executable, *python, "-c", code, cwd=tmp_path)
+        assert "Its last lines: refused | refused" in words(done.stderr)
+        assert select.select([udp, unix], [], [], 0)[0] == []
+
+
+@needs_seccomp
+@pytest.mark.parametrize(
+    "change",
+    [
+        "open(path, 'w').write('x')",
+        "open(path, 'a').write('x')",
+        "os.remove(path)",
+        "open(path + '.new', 'w').close(); os.replace(path + '.new', path)",
+        "os.system(f'echo x > {path}; rm -f {path}; mv {path} {path}.gone')",
+    ],
+)
+def test_what_was_in_a_cache_or_in_shared_memory_stays(trial, tmp_path, change):
+    (cached := tmp_path / "cache" / "model.bin").write_text("mine")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (shared := Path(folder, "data.bin")).write_text("mine")
+        code = f"""
+import os
+for path in {[str(cached), str(shared)]}:
+    try: {change}
+    except PermissionError: pass
+os.makedirs("{tmp_path}/cache/hub"); open("{tmp_path}/cache/hub/part", "w").write("new")
+os.rename("{tmp_path}/cache/hub/part", "{tmp_path}/cache/hub/download")
+"""
+        trial(code)
+        assert (cached.read_text(), shared.read_text()) == ("mine", "mine")
+    assert (tmp_path / "cache" / "hub" / "download").read_text() == "new"
+
+
+@pytest.mark.skipif(os.getuid() or not shutil.which("setpriv"), reason="needs root, to be another")
+@pytest.mark.parametrize("group", [4321, 4322], ids=["own", "shared"])
+def test_an_ordinary_user_can_write_in_the_folder_of_any_of_their_groups(group):
+    code = """
+import os
+open("outputs/a", "w").write("x"); open("log.txt", "a").write("x"); os.rename("outputs", "old")
+print(os.getuid(), sorted(os.listdir("old")))
+"""
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        work = Path(top, "work")
+        (work / "outputs").mkdir(parents=True)
+        for name, text in (("train.py", code), ("log.txt", "mine"), ("outputs/b", "mine")):
+            (work / name).write_text(text)
+        for path in (Path(top), *Path(top).rglob("*")):
+            os.chown(path, 4321, group)
+            path.chmod(0o2775)
+        before = contents(work)
+        # It may read this checkout and its Python, wherever they are, and nothing more.
+        rights = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+        user = "setpriv", "--reuid=4321", "--regid=4321", "--groups=4322", *rights
+        command = [*user, *COMMAND, "run", "--", "/usr/bin/python3", "train.py"]
+        done = subprocess.run(
+            command, cwd=work, env=ENVIRONMENT | {"HOME": top}, capture_output=True, text=True
+        )
+        assert "Its last lines: 4321 ['a', 'b']" in words(done.stderr)
+        assert contents(work) == before

@@ -8,6 +8,7 @@ import typer
 
 from trainsweep.cli.after_dashes import command_of
 from trainsweep.cli.options import (
+    AllowNetwork,
     AllowWrite,
     Data,
     Device,
@@ -56,6 +57,7 @@ def gate(
     repeats: Repeats = None,
     whole_epochs: WholeEpochs = False,
     allow_write: AllowWrite = None,
+    allow_network: AllowNetwork = False,
     setup_timeout: SetupTimeout = None,
 ) -> None:
     """Fail on a regression, and not on noise. Exit 3 if no case could be judged."""
@@ -79,12 +81,11 @@ def gate(
     if against is None:
         if len(arguments) != 2:
             raise InputError("give BASELINE and CANDIDATE, or --against GIT_REF and a scenario.")
-        if allow_write or setup_timeout:
-            raise InputError("--allow-write and --setup-timeout need --against.")
-        if setup or out or overrides or data or repeats or whole_epochs or device != "auto":
+        measuring = setup, out, overrides, data, repeats, whole_epochs, device != "auto"
+        if any([*measuring, allow_write, allow_network, setup_timeout]):
             raise InputError(
-                "--setup, --out, --set, --data, --device, --repeats and --whole-epochs need"
-                " --against."
+                "--setup, --out, --set, --data, --device, --repeats, --whole-epochs, --allow-write,"
+                " --allow-network and --setup-timeout need --against."
             )
         found = analysis.gate(read_baselines(arguments[0]), read_results(arguments[1:]), rules)
     else:
@@ -99,6 +100,7 @@ def gate(
             scenario=arguments[0] if arguments else None,
             command=command,
             allow_write=allow_write or (),
+            allow_network=allow_network,
             setup_timeout=setup_timeout,
             overrides=overrides or (),
             data=data,

@@ -47,3 +47,6 @@ AllowWrite = Annotated[
 SetupTimeout = Annotated[
     float | None, option("SECONDS", "To reach the first step. For a command, 120 by default.")
 ]
+AllowNetwork = Annotated[
+    bool, typer.Option("--allow-network", help="Let a command's trials reach the network.")
+]

@@ -9,6 +9,7 @@ import typer
 
 from trainsweep.cli.after_dashes import command_of, require_one
 from trainsweep.cli.options import (
+    AllowNetwork,
     AllowWrite,
     Data,
     Device,
@@ -33,9 +34,13 @@ def profile(
     form: Annotated[
         ProfileFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
     ] = ProfileFormat.TABLE,
+    after: Annotated[
+        float, option("SECONDS", "Look only after it has trained for so long.", min=0)
+    ] = 0,
     data: Data = None,
     device: Device = "auto",
     allow_write: AllowWrite = None,
+    allow_network: AllowNetwork = False,
     setup_timeout: SetupTimeout = None,
 ) -> None:
     """Show where a step's time goes: its phases, your costliest lines, and its operators."""
@@ -51,11 +56,12 @@ def profile(
         data=data,
         device=device,
         allow_write=allow_write or (),
+        allow_network=allow_network,
         setup_timeout=setup_timeout,
     )
     if out:
         profile_page.require_own_folder(out)
-    found = profile_once(request, out and out / profile_page.TRACE)
+    found = profile_once(request, out and out / profile_page.TRACE, after)
     if out:
         page = profile_page.write_page(found.document, found.stacks, out)
     if form is ProfileFormat.JSON:

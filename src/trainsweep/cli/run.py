@@ -10,6 +10,7 @@ import typer
 
 from trainsweep.cli.after_dashes import command_of
 from trainsweep.cli.options import (
+    AllowNetwork,
     AllowWrite,
     Data,
     Device,
@@ -52,6 +53,7 @@ def run(
     ] = None,
     whole_epochs: WholeEpochs = False,
     allow_write: AllowWrite = None,
+    allow_network: AllowNetwork = False,
     setup_timeout: SetupTimeout = None,
     seed: Annotated[int | None, option("N", "Seeds weights and order.")] = None,
     keyword: Annotated[
@@ -90,6 +92,7 @@ def run(
         scenario=scenario,
         command=command_of(ctx),
         allow_write=allow_write or (),
+        allow_network=allow_network,
         setup_timeout=setup_timeout,
         overrides=overrides or (),
         data=data,

@@ -12,6 +12,7 @@ import typer
 
 from trainsweep.cli.after_dashes import command_of, require_one
 from trainsweep.cli.options import (
+    AllowNetwork,
     AllowWrite,
     Data,
     Device,
@@ -49,6 +50,7 @@ def tune(
         ),
     ] = None,
     allow_write: AllowWrite = None,
+    allow_network: AllowNetwork = False,
     setup_timeout: SetupTimeout = None,
     out: Annotated[Path | None, option("DIR", "By default a new folder in results/.")] = None,
 ) -> None:
@@ -79,6 +81,7 @@ def tune(
         device=device,
         whole_epochs=whole_epochs,
         allow_write=allow_write or (),
+        allow_network=allow_network,
         setup_timeout=setup_timeout,
     )
     from trainsweep.report.page import earlier_page, write_report

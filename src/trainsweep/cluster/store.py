@@ -74,6 +74,7 @@ def request_entry(request: Request, keyword: str) -> dict[str, Any]:
     if request.command or request.allow_write or request.setup_timeout:
         fields |= {"command": list(request.command), "allow_write": list(request.allow_write)}
         fields["setup_timeout"] = request.setup_timeout
+    fields |= {"allow_network": True} if request.allow_network else {}
     return {"request": fields, "keyword": keyword}
 
 

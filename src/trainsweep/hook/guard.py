@@ -1,4 +1,4 @@
-"""Python's part in keeping a trial from the user's files: it names the writes that it refuses.
+"""Python's part in keeping a trial from files and the network: it names what it refuses.
 
 The kernel does the enforcing, where it can: see `script/sandbox.py`.
 """
@@ -9,11 +9,13 @@ import errno
 import functools
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 from trainsweep.hook.imports import when_imported
+from trainsweep.hook.limits import Limits, is_local
 from trainsweep.hook.link import Link
 
 # For each audit event, the places in its arguments of each path and of its folder's descriptor.
@@ -33,12 +35,19 @@ _CHANGES_FILE = {
     "shutil.rmtree": [(0, 1)],
 }
 _EVENTS = frozenset(("open", *_CHANGES_ENTRY, *_CHANGES_FILE))
+_REACHES = (
+    "socket.getaddrinfo",
+    "socket.gethostbyname",
+    "socket.connect",
+    "socket.sendto",
+    "socket.sendmsg",
+)
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Guard:
-    def __init__(self, writable: list[str], mirror: str | None, link: Link) -> None:
-        self._writable = [Path(place) for place in writable]
+    def __init__(self, limits: Limits, mirror: str | None, link: Link) -> None:
+        self._limits, self._writable = limits, list(map(Path, limits.writable))
         self._mirror, self._link = mirror and Path(mirror), link
         self._detaching = False
 
@@ -46,8 +55,12 @@ class Guard:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _EVENTS and not self._detaching:
                 self._examine(event, arguments)
+            elif event in _REACHES and self._limits.supervisor:
+                self._require_inside(event, arguments)
 
         sys.addaudithook(audit)
+        for name in ("rename", "replace"):
+            setattr(os, name, _across_layers(getattr(os, name)))
         # These write from C++ and Rust, where no audit event is raised.
         when_imported("torch", lambda torch: self._wrap(torch, "save", "f"))
         when_imported("safetensors.torch", lambda own: self._wrap(own, "save_file", "filename"))
@@ -62,6 +75,21 @@ class Guard:
             return save(*arguments, **options)
 
         setattr(module, name, guarded)
+
+    def _require_inside(self, event: str, arguments: tuple[Any, ...]) -> None:
+        is_name = event.startswith("socket.get")
+        address = arguments[:2] if is_name else arguments[1]
+        if isinstance(address, (str, bytes)):
+            is_allowed = self._limits.may_reach_file(name := os.fsdecode(address))
+        elif isinstance(address, tuple) and isinstance(address[0], (str, bytes)):
+            host, name = os.fsdecode(address[0]), ":".join(map(str, filter(None, address[:2])))
+            is_allowed = is_local(host) if is_name else self._limits.may_reach(host, address[1])
+        else:
+            return
+        if not is_allowed:
+            self._link.send("unreached", address=name)
+            kind = socket.gaierror if is_name else PermissionError
+            raise kind(errno.EACCES, f"trainsweep keeps a trial from the network: {name}")
 
     def _examine(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
@@ -95,8 +123,24 @@ class Guard:
         real = Path(
             os.path.realpath(path if follows else path.parent), "" if follows else path.name
         )
-        in_memory = str(real).startswith("/memfd:")
-        return in_memory or any(real.is_relative_to(place) for place in self._writable)
+        is_inside = str(real).startswith("/memfd:") or any(map(real.is_relative_to, self._writable))
+        return is_inside and self._limits.may_change(real)
+
+
+def _across_layers(rename: Any) -> Any:
+    """Without root, an overlay cannot rename a folder that was there before. So this copies it."""
+
+    @functools.wraps(rename)
+    def renaming(src: Any, dst: Any, **options: Any) -> None:
+        try:
+            rename(src, dst, **options)
+        except OSError as error:
+            if error.errno != errno.EXDEV or options or not Path(os.fsdecode(src)).is_dir():
+                raise
+            shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
+            shutil.rmtree(src)
+
+    return functools.partial(renaming)  # a class may hold it, where a function would be bound
 
 
 def _absolute(path: Any, folder: Any = None) -> Path | None:

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 VARIABLE = "TRAINSWEEP_HOOK"
 """Names the folder."""
-PHASES = ("data", "copy", "forward", "backward", "update", "validation", "checkpoint", "other")
+PHASE_WORDS = {
+    "data": "waiting for data",
+    "copy": "copying to the device",
+    "forward": "forward",
+    "backward": "backward",
+    "update": "update",
+    "validation": "validation",
+    "checkpoint": "checkpoints",
+    "other": "the rest",
+}
+PHASES = tuple(PHASE_WORDS)
 STEPS_TO_KNOW = 2
 """After this many steps, the hook reports the training's settings."""
 COUNTED_STEP = 3
@@ -32,8 +42,8 @@ class HookConfig:
     seed: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """The purpose's own."""
-    writable: list[str] | None = None
-    """The only places that the program may write to. None in a real run."""
+    limits: dict[str, Any] | None = None
+    """A trial's `Limits`. None in a real run."""
     mirror: str | None = None
     """A folder of links to the user's files, which are to be replaced and never written through."""
     cache: str | None = None
@@ -62,6 +72,9 @@ class Tick(NamedTuple):
     """That torch.compile has made, or the program has captured."""
     phases: list[float]
     """Seconds, in the order of `PHASES`."""
+
+    def by_phase(self) -> dict[str, float]:
+        return dict(zip(PHASES, self.phases))
 
 
 def rank() -> int:

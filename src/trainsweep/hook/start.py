@@ -15,11 +15,12 @@ def start() -> None:
     link = Link(Path(os.environ[VARIABLE]))
     config = link.config()
     link.send("python")
-    if config.writable is not None:
+    if config.limits is not None:
         from trainsweep.hook import trackers
         from trainsweep.hook.guard import Guard
+        from trainsweep.hook.limits import Limits
 
-        Guard(config.writable, config.mirror, link).install()
+        Guard(Limits(**config.limits), config.mirror, link).install()
         trackers.keep_off()
     if config.redirect:
         from trainsweep.hook.redirect import redirect_imports

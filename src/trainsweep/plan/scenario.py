@@ -22,6 +22,7 @@ _KEYS = (
     "whole_epochs",
     "data",
     "allow_write",
+    "allow_network",
     "baseline",
     "grid",
     "gate",
@@ -40,6 +41,7 @@ class Scenario:
     data: Path | None = None
     allow_write: tuple[Path, ...] = ()
     """Where a command's trials may write for real."""
+    allow_network: bool = False
     repeats: int = 3
     budget: float | None = None
     """Seconds for the whole run."""
@@ -110,10 +112,9 @@ def read_scenario(path: Path, command: WorkloadRef | None = None) -> Scenario:
         allow_write=tuple(
             path.parent / expand_home(p) for p in read_texts(document, "allow_write", path)
         ),
-        whole_epochs=checked(flag, document.get("whole_epochs", False), f"{path}: whole_epochs"),
         **{
             key: checked(read, document[key], f"{path}: {key}")
-            for key, read in NUMBERS.items()
+            for key, read in (NUMBERS | {"whole_epochs": flag, "allow_network": flag}).items()
             if key in document
         },
     )

@@ -5,36 +5,50 @@ An overlay diverts the writes in a folder. Landlock refuses those elsewhere.
 
 import contextlib
 import ctypes
+import itertools
 import os
+import shutil
 import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from trainsweep.process.syscalls import can_hold
 
 NO_OVERLAY_VARIABLE = "TRAINSWEEP_NO_OVERLAY"
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _WITH_TRUNCATION = 3  # the version of Landlock from which it covers that too
+SHARED_MEMORY = Path("/dev/shm")  # loader workers and NCCL pass their tensors through it
+DRIVER_LOADED = "gpu-driver-loaded"
+_MOST_CHECKED_OWNERS = 5000
 _START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 _START_CUDA_SECONDS = 120
 
 
 def usual_caches() -> list[Path]:
-    """Where libraries keep downloads and compiled kernels."""
+    """Where libraries keep their downloads."""
     variables = (
         *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRANSFORMERS_CACHE", "TORCH_HOME"),
-        *("TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH", "TIKTOKEN_CACHE_DIR", "NLTK_DATA"),
+        *("TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME", "TIKTOKEN_CACHE_DIR", "NLTK_DATA"),
     )
     home = Path.home()
-    named = [os.environ.get("XDG_CACHE_HOME") or home / ".cache", *map(os.environ.get, variables)]
+    named = [home / ".cache", *map(os.environ.get, variables)]
     caches = [Path(place).expanduser() for place in named if place]
     for cache in caches:
         with contextlib.suppress(OSError):
             cache.mkdir(parents=True, exist_ok=True)
-    caches += [home / name for name in (".nv", ".triton", "nltk_data")]
-    return [cache.resolve() for cache in caches if cache.is_dir()]
+    found = {cache.resolve() for cache in (*caches, home / "nltk_data") if cache.is_dir()}
+    return sorted(cache for cache in found if found.isdisjoint(cache.parents))
+
+
+def kernel_caches() -> list[Path]:
+    """Where CUDA and Triton keep an index of what they have compiled."""
+    places = os.environ.get("CUDA_CACHE_PATH") or "~/.nv", "~/.triton"
+    return [path.resolve() for place in places if (path := Path(place).expanduser()).is_dir()]
 
 
 def landlock_version() -> int:
@@ -47,17 +61,20 @@ def landlock_version() -> int:
         return 0
 
 
-def unenforced() -> str | None:
-    """A warning, where the kernel cannot stop every write."""
-    version = landlock_version()
-    if version >= _WITH_TRUNCATION:
-        return None
-    what = "from emptying a file" if version else "from writing"
-    return (
-        f"This system cannot keep a trial's C code or shell commands {what} outside the working"
-        " folder: that needs Linux 6.2 or later with Landlock, and the landlock package. Python's"
-        " own writes and torch.save are still stopped. Back up what the script writes to."
-    )
+def unenforced() -> Iterator[str]:
+    """Warnings, where the kernel cannot stop all that a trial may try."""
+    if (version := landlock_version()) < _WITH_TRUNCATION:
+        what = "from emptying a file" if version else "from writing"
+        yield (
+            f"This system cannot keep a trial's C code or shell commands {what} outside the working"
+            " folder: that needs Linux 6.2 or later with Landlock, and the landlock package."
+            " Python's own writes and torch.save are still stopped."
+        )
+    if not can_hold():
+        yield (
+            "This system cannot keep a trial's C code or shell commands from the network: that"
+            " needs Linux 5.5 or later with seccomp. Python's own connections are still stopped."
+        )
 
 
 def load_gpu_driver(scratch: Path) -> None:
@@ -66,7 +83,7 @@ def load_gpu_driver(scratch: Path) -> None:
     Its first start after a boot loads nvidia-uvm and makes the device files, through the setuid
     nvidia-modprobe. That program gets no rights under Landlock or in a user namespace.
     """
-    if not (done := scratch / "gpu-driver-loaded").exists():
+    if not (done := scratch / DRIVER_LOADED).exists():
         command = [sys.executable, "-I", "-S", "-c", _START_CUDA]
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(command, capture_output=True, timeout=_START_CUDA_SECONDS, check=False)
@@ -105,6 +122,8 @@ def divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) ->
         _call("unshare", _NEW_MOUNTS)
         options = "redirect_dir=on"  # or folders could not be renamed
     except PermissionError:
+        if not all(_is_all_own(folder) for folder in folders if folder != SHARED_MEMORY):
+            raise
         _call("unshare", _NEW_MOUNTS | _NEW_USERS)
         for name, text in (
             ("setgroups", "deny"),
@@ -116,9 +135,14 @@ def divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) ->
     _call("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
     inner = [place for place in kept if any(map(place.is_relative_to, folders))]
     originals = [os.open(place, os.O_PATH) for place in inner]
-    for folder in folders:
-        upper, work = (tempfile.mkdtemp(dir=scratch) for _ in range(2))
-        Path(upper).chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
+    for number, folder in enumerate(folders):
+        (layer := scratch / f"layer-{number}").mkdir(exist_ok=True)
+        if folder == SHARED_MEMORY:  # which must stay in memory, and as large as it is
+            size = f"size={shutil.disk_usage(folder).total}".encode()
+            _call("mount", b"tmpfs", os.fsencode(layer), b"tmpfs", 0, size)
+        upper, work = layer / "upper", tempfile.mkdtemp(dir=layer)
+        upper.mkdir(exist_ok=True)
+        upper.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
         os.chdir(folder)  # its name may hold a comma or a colon
         data = os.fsencode(f"lowerdir=.,upperdir={upper},workdir={work},{options}")
         _call("mount", b"overlay", os.fsencode(folder), b"overlay", 0, data)
@@ -129,11 +153,38 @@ def divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) ->
     os.chdir(here)
 
 
+def _is_all_own(folder: Path) -> bool:
+    """Without root, an overlay cannot write to what has another owner or group."""
+    inside = (Path(top, name) for top, some, more in os.walk(folder) for name in (*some, *more))
+    found = map(os.lstat, (folder, *itertools.islice(inside, _MOST_CHECKED_OWNERS)))
+    return all((own.st_uid, own.st_gid) == (os.getuid(), os.getgid()) for own in found)
+
+
+def keep_new_files(folders: Sequence[Path], scratch: Path, wanted: Sequence[Path]) -> None:
+    """After `divert`, make real what was added to the `wanted` among its folders."""
+
+    def move(upper: Path, real: Path) -> None:
+        for entry in upper.iterdir():
+            with contextlib.suppress(OSError):
+                if not os.path.lexists(target := real / entry.name):
+                    if not entry.is_char_device():  # which marks a deletion
+                        draft = shutil.move(entry, real / f".{entry.name}.{os.getpid()}")
+                        Path(draft).rename(target)
+                elif entry.is_dir() and not entry.is_symlink():
+                    move(entry, target)
+
+    for number, folder in enumerate(folders):
+        if folder in wanted and (upper := scratch / f"layer-{number}" / "upper").exists():
+            move(upper, folder)
+
+
 def can_divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) -> bool:
     """Try `divert` in a process of its own, since a failure half way cannot be undone."""
-    if (pid := os.fork()) == 0:
+    with warnings.catch_warnings(action="ignore"):  # the child touches nothing of other threads
+        pid = os.fork()
+    if pid == 0:
         try:
-            divert(folders, scratch, kept)
+            divert(folders, Path(tempfile.mkdtemp(dir=scratch)), kept)
             os._exit(0)
         finally:
             os._exit(1)
@@ -145,7 +196,7 @@ def protect_only(folder: Path, scratch: Path) -> None:
     load_gpu_driver(scratch)
     if can_divert([folder], scratch):
         with contextlib.suppress(OSError):  # with threads, it is refused before it has begun
-            divert([folder], scratch)
+            divert([folder], Path(tempfile.mkdtemp(dir=scratch)))
             return
     # Landlock can only allow, so it gets all that lies beside the way to the folder.
     beside = []

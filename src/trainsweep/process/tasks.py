@@ -47,6 +47,7 @@ class Launch:
     folder: str
     allowed: Sequence[str] = ()
     """Where it may write for real."""
+    allow_network: bool = False
     confined: bool = True
     """False for our own loop on a workload, which runs as it does in its trials."""
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -127,6 +128,8 @@ class TakeProfile(Task[Profiled]):
     answer = Profiled
     seconds: float = 4.0
     """To sample for, at least."""
+    after: float = 0.0
+    """The seconds of training to let pass first."""
     between: bool = True
     """Whether to count validation, and all else that lies between epochs."""
     trace: str | None = None

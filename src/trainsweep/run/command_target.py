@@ -92,8 +92,12 @@ class CommandTarget:
         return ["train", *options, "--", *self.launch.words]
 
     def scenario_keys(self, relative: Callable[[Any], str]) -> dict[str, Any]:
-        allowed = {"allow_write": list(map(relative, self.launch.allowed))}
-        return {"command": list(self.launch.words), **(allowed if self.launch.allowed else {})}
+        found = {
+            "command": list(self.launch.words),
+            "allow_write": list(map(relative, self.launch.allowed)),
+            "allow_network": self.launch.allow_network,
+        }
+        return {key: value for key, value in found.items() if value}
 
     def to_store(self, settings: Flat) -> dict[str, Any]:
         return self.changes(settings) | {k: v for k, v in settings.items() if k not in DEFAULTS}
@@ -108,6 +112,7 @@ def launch_of(ref: WorkloadRef, scenario: Scenario, device: str) -> Launch:
         words=ref.command,
         folder=ref.folder,
         allowed=[str(path) for path in scenario.allow_write],
+        allow_network=scenario.allow_network,
         variables=device_variables(device),
         timeout=scenario.timeout,
         setup_timeout=scenario.setup_timeout,

@@ -93,7 +93,7 @@ def make_plan(
     template = replace(blank, repo_copy=repo_copy, environment=environment)
     targets: dict[WorkloadRef, Target] = {}
     if (ref := scenario.workloads[0]).command:
-        warn(filter(None, [unenforced()]))
+        warn(unenforced())
         print(f"Running {printable(ref.name)} to find its training.", file=sys.stderr)
         limits = replace(limits, setup_timeout=math.inf)  # the job keeps its own
         targets[ref] = command = CommandTarget.describe(

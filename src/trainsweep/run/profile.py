@@ -12,7 +12,7 @@ from trainsweep.analysis.remedies import most_gain, remedy_for_line, remedy_for_
 from trainsweep.errors import InputError
 from trainsweep.plan import commands
 from trainsweep.plan.cases import Case
-from trainsweep.plan.next_steps import Training
+from trainsweep.plan.next_steps import KnownTraining
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.scratch import SCRATCH_VARIABLE, cache_variables
 from trainsweep.plan.settings import AXES, effective, from_flat
@@ -58,7 +58,7 @@ def profile_case(
 def _completed(found: Profiled, root: Path, *, is_script: bool) -> Profiled:
     document, root = found.document, root.resolve()
     waits = document["waits"] or []
-    training = Training(
+    training = KnownTraining(
         settings=document["settings"],
         machine=describe_host() | found.machine,
         readings={"data_wait_share": document["phases"]["data"]},
@@ -76,11 +76,11 @@ def _completed(found: Profiled, root: Path, *, is_script: bool) -> Profiled:
     return found
 
 
-def profile_once(request: Request, trace: Path | None) -> Profiled:
+def profile_once(request: Request, trace: Path | None, after: float) -> Profiled:
     """Profile the request's baseline."""
     if trace:
         trace.parent.mkdir(parents=True, exist_ok=True)
-    task = TakeProfile(trace=str(trace.absolute()) if trace else None)
+    task = TakeProfile(trace=str(trace.absolute()) if trace else None, after=after)
     scenario = resolve_scenario(request, "cpu")
     if scenario.workloads[0].command:
         found = _profile_command(scenario, request.device, task)
@@ -102,7 +102,7 @@ def _profile_command(scenario: Scenario, device: str, task: TakeProfile) -> Prof
         changes=commands.to_apply(chosen),
     )
     busy = (f"{load.text} {load.remedy}" for load in load_findings(load_now()) if load.remedy)
-    warn(filter(None, [unenforced(), *busy]))
+    warn([*unenforced(), *busy])
     with (
         tempfile.TemporaryDirectory(prefix="trainsweep-") as scratch,
         closing(Launcher()) as launcher,

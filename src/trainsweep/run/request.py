@@ -28,6 +28,7 @@ class Request:
     command: Sequence[str] = ()
     """What followed `--`."""
     allow_write: Sequence[str] = ()
+    allow_network: bool = False
     setup_timeout: float | None = None
     overrides: Sequence[str] = ()
     data: Path | None = None
@@ -95,7 +96,8 @@ def _for_command(scenario: Scenario, request: Request) -> Scenario:
     require_placeholders(scenario.workloads[0].command, list(baseline))
     places = (*scenario.allow_write, *map(Path, request.allow_write))
     allowed = tuple(existing_data(place, "--allow-write").absolute() for place in places)
-    return replace(scenario, baseline=baseline, allow_write=allowed)
+    is_online = scenario.allow_network or request.allow_network
+    return replace(scenario, baseline=baseline, allow_write=allowed, allow_network=is_online)
 
 
 def single_scenario(

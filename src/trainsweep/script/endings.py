@@ -2,12 +2,15 @@
 
 import re
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from trainsweep.hook.link import MOST_SKIPS
 from trainsweep.process.causes import OUT_OF_MEMORY, known_cause
 
 _LAST_LINES = 4
+_HUB_OFFLINE = r"HF_HUB_OFFLINE|[Oo]ffline ?[Mm]ode|offline-mode|LocalEntryNotFound"
+_UNRESOLVED = r"(?:Could not resolve host:|unable to resolve host address) \W?([\w.-]+)"
 _REFUSED = r"Permission denied|PermissionDenied|cannot be opened|[Uu]nable to (create|open)"
 
 
@@ -17,13 +20,46 @@ class Stopped(Exception):
         self.status, self.reason = status, reason
 
 
-def failed(code: int, output: str, blocked: Sequence[str]) -> Stopped:
+@dataclass
+class Blocked:
+    """What a trial was kept from, in the order that it tried."""
+
+    is_offline: bool
+    paths: dict[str, None] = field(default_factory=dict)
+    addresses: dict[str, None] = field(default_factory=dict)
+
+    def notes(self, output: str = "") -> list[str]:
+        return [*self.about_network(output), *self.about_files()]
+
+    def about_files(self) -> list[str]:
+        return [
+            f"It was kept from writing outside its working folder, to {_some(self.paths)}. Point it"
+            " into that folder, where writes go to a scratch copy. Or give the file's or its"
+            " folder's full path to --allow-write, and it is written for real."
+        ] * bool(self.paths)
+
+    def about_network(self, output: str) -> list[str]:
+        hub = ["the Hugging Face Hub"] * bool(self.is_offline and re.search(_HUB_OFFLINE, output))
+        names = dict.fromkeys([*hub, *re.findall(_UNRESOLVED, output), *self.addresses])
+        return [
+            f"It tried to reach {_some(names)}, and a trial is kept from the network. If it"
+            " downloads something, run it once first. Or pass --allow-network, and each trial sends"
+            " and uploads whatever the script does."
+        ] * bool(names and self.is_offline)
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def failed(code: int, output: str, blocked: Blocked) -> Stopped:
     how = f"exited with status {code}" if code > 0 else f"was ended by {signal.Signals(-code).name}"
     said = f"The script {how}.{_last_lines(output)}"
     if re.search(OUT_OF_MEMORY, output[-3000:]):
         return Stopped("out_of_memory", f"Out of memory. {said}")
-    if blocked and (re.search(_REFUSED, output) or "trainsweep keeps" in output):
-        return Stopped("failed", f"{about_blocked(blocked)} {said}")
+    was_refused = re.search(_REFUSED, output) or "trainsweep keeps" in output
+    if causes := blocked.notes(output) if was_refused else blocked.about_network(output):
+        return Stopped("failed", " ".join([*causes, said]))
     if re.search(_REFUSED, output[-1500:]):
         cause = "A trial may write only in its working folder. To let it write elsewhere, pass"
         return Stopped("failed", f"{said} {cause} --allow-write PATH.")
@@ -34,16 +70,7 @@ def failed(code: int, output: str, blocked: Sequence[str]) -> Stopped:
     return Stopped("failed", said)
 
 
-def about_blocked(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    return (
-        f"It was kept from writing outside its working folder, to {', '.join(paths[:5])}{more}."
-        " Point it into that folder, where writes go to a scratch copy. Or give the file's or its"
-        " folder's full path to --allow-write, and it is written for real."
-    )
-
-
-def ended(seen: Collection[str], steps: int, output: str, blocked: Sequence[str]) -> Stopped:
+def ended(seen: Collection[str], steps: int, output: str, blocked: Blocked) -> Stopped:
     """For a command that ended well, but before there was a figure."""
     if steps:
         cause = (
@@ -52,7 +79,7 @@ def ended(seen: Collection[str], steps: int, output: str, blocked: Sequence[str]
         )
     else:
         cause = f"The script ended and {_lack(seen)}"
-    written = f" {about_blocked(blocked)}" if blocked else ""
+    written = "".join(f" {note}" for note in blocked.notes(output))
     return Stopped("failed", f"{cause}{written}{'' if steps else _last_lines(output)}")
 
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainsweep.hook import trackers
+from trainsweep.hook.limits import Limits
 from trainsweep.hook.redirect import RepoCopy
 from trainsweep.process import confinement
+from trainsweep.process.confinement import SHARED_MEMORY
 from trainsweep.process.tasks import Launch
 from trainsweep.script.mirror import mirror
-
-_SHARED_MEMORY = Path("/dev/shm")  # loader workers and NCCL pass their tensors through it
 
 
 class Sandbox:
@@ -23,9 +23,9 @@ class Sandbox:
         scratch, self._confined = scratch.resolve(), launch.confined
         self.home = Path(tempfile.mkdtemp(prefix="t", dir=scratch))
         """This trial's own."""
-        self._temporary = self.home / "t"  # short, since a socket's path has at most 107 bytes
+        self.temporary = self.home / "t"  # short, since a socket's path has at most 107 bytes
         self.cache = scratch / "shared"
-        for own in (self._temporary, self.cache):
+        for own in (self.temporary, self.cache):
             own.mkdir(exist_ok=True)
         self._original = top = self.folder = Path(launch.folder).resolve()
         if repo is not None:
@@ -35,43 +35,74 @@ class Sandbox:
         self.mirror: Path | None = None
         self._diverted: list[Path] = []
         self._kept: list[Path] = []
+        self._caches: list[Path] = []
+        self._is_online = launch.allow_network or not launch.confined
         if launch.confined:
             confinement.load_gpu_driver(scratch)
+            self._began = (scratch / confinement.DRIVER_LOADED).stat().st_mtime
             self._kept = [Path(place).resolve() for place in launch.allowed]
             # A cache that holds the working folder stays protected.
-            self._kept += [
-                c for c in confinement.usual_caches() if not self._original.is_relative_to(c)
-            ]
+            caches = (c for c in confinement.usual_caches() if not self._original.is_relative_to(c))
+            self._caches = [c for c in caches if not any(map(c.is_relative_to, self._kept))]
+            self._kept += [*confinement.kernel_caches(), *SHARED_MEMORY.glob("cuda.*")]
             inner = self.folder.relative_to(self._original)
             (top / inner).mkdir(parents=True, exist_ok=True)
-            self._diverted = list(dict.fromkeys([top, self._original]))
-            if not confinement.can_divert(self._diverted, self.home, self._kept):
-                self._diverted, self.mirror = [], self.home / "m"
-                self.top = mirror(top, self.mirror, [*self._kept, scratch])
+            self._choose_overlays(list(dict.fromkeys([top, self._original])), scratch)
             self.folder = self.top / inner
-        self._writable = [self.home, self.cache, *self._diverted, *self._kept, _SHARED_MEMORY]
+        self._writable = [self.home, self.cache, *self._diverted, *self._kept]
+        self._writable += [*self._caches, SHARED_MEMORY]
+
+    def _choose_overlays(self, working: list[Path], scratch: Path) -> None:
+        """Without one, the working folder is mirrored, and the others are guarded call by call."""
+        others = [SHARED_MEMORY, *self._caches]
+        others = [o for o in others if not any(p.is_relative_to(o) for p in (scratch, *working))]
+        others = [o for o in others if o not in self._kept and not o.is_relative_to(working[-1])]
+        for self._diverted in ([*working, *others], working, others, []):
+            if not self._diverted or confinement.can_divert(self._diverted, self.home, self._binds):
+                break
+        if self.top not in self._diverted:
+            self.mirror = self.home / "m"
+            self.top = mirror(self.top, self.mirror, [*self._kept, *self._caches, scratch])
+
+    @property
+    def _binds(self) -> list[Path]:
+        """What stays real within an overlay."""
+        return [*self._kept, *(cache for cache in self._caches if cache not in self._diverted)]
 
     def allow(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._writable.append(folder.resolve())
 
     @property
-    def writable(self) -> list[str] | None:
-        return [*map(str, self._writable), "/dev", "/proc"] if self._confined else None
+    def limits(self) -> Limits | None:
+        if not self._confined:
+            return None
+        real = set(self._caches) | {SHARED_MEMORY}
+        return Limits(
+            writable=[*map(str, self._writable), "/dev", "/proc"],
+            add_only=sorted(map(str, real - set(self._diverted) - set(self._kept))),
+            exempt=list(map(str, [*self._kept, self.home.parent])),
+            began=self._began,
+            supervisor=None if self._is_online else os.getpid(),
+        )
 
     def enter(self) -> None:
         """Confine this process, which is about to become the command."""
         if self._diverted:
-            confinement.divert(self._diverted, self.home, self._kept)
+            confinement.divert(self._diverted, self.home, self._binds)
         os.chdir(self.folder)
         if self._confined:
             confinement.allow_only(self._writable)
 
     def environment(self) -> dict[str, str]:
-        own = {name: str(self._temporary) for name in ("TMPDIR", "TMP", "TEMP")}
+        own = {name: str(self.temporary) for name in ("TMPDIR", "TMP", "TEMP")}
         moved = {name: self.inward(value) for name, value in os.environ.items()}
         moved["PATH"] = os.environ.get("PATH", os.defpath)  # an environment stays where it is
-        return moved | own | trackers.variables(self._temporary) | {"PWD": str(self.folder)}
+        for name in trackers.OF_THE_USERS_RUN:
+            moved.pop(name, None)
+        if not self._is_online:  # torchrun would look its host up by name
+            moved = {"PET_LOCAL_ADDR": "127.0.0.1"} | moved | trackers.OFFLINE
+        return moved | own | trackers.variables(self.temporary) | {"PWD": str(self.folder)}
 
     def inward(self, text: str) -> str:
         """The text with each path into the user's folder leading into the trial's."""
@@ -87,12 +118,13 @@ class Sandbox:
         return text.replace(str(self.mirror), "") if self.mirror else text
 
     def remove(self, pids: Sequence[int]) -> None:
-        """Delete all that the trial wrote, and the shared memory of these killed processes."""
+        """Keep new downloads. Delete all else that it wrote, and what these killed ones shared."""
         for pid in pids:
-            for file in _SHARED_MEMORY.glob(f"torch_{pid}_*"):
+            for file in SHARED_MEMORY.glob(f"torch_{pid}_*"):
                 file.unlink(missing_ok=True)
         for parent, folders, _ in os.walk(self.home):  # an overlay's are not open to their owner
             for folder in (Path(parent, name) for name in folders):
                 if not folder.is_symlink() and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
                     folder.chmod(stat.S_IRWXU)
+        confinement.keep_new_files(self._diverted, self.home, self._caches)
         shutil.rmtree(self.home, ignore_errors=True)

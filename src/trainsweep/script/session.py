@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import re
 import select
@@ -12,7 +13,7 @@ import subprocess
 import termios
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from trainsweep.hook.link import HookConfig, Link, Tick, rank
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch
-from trainsweep.script import endings
+from trainsweep.script import endings, outside
 from trainsweep.script.endings import Stopped
 from trainsweep.script.sandbox import Sandbox
 from trainsweep.sensors.containers import available_memory
@@ -49,7 +50,7 @@ class Session:
         config = replace(
             config,
             options={"free_bytes": available_memory(), **config.options},
-            writable=box.writable,
+            limits=asdict(box.limits) if box.limits else None,
             mirror=str(box.mirror) if box.mirror else None,
             cache=None if job.repo_copy else str(box.cache),  # the sides may read differently
             redirect=[self.repo.repository, str(box.top)]
@@ -62,8 +63,7 @@ class Session:
         """Those of the process that leads the training."""
         self.facts: dict[str, Any] | None = None
         self.answer: dict[str, Any] | None = None
-        self.blocked: list[str] = []
-        """The paths that it was kept from writing."""
+        self.blocked = endings.Blocked(is_offline=not launch.allow_network and launch.confined)
         self.leader: int | None = None
         self.trainers: set[int] = set()
         self.steps = 0
@@ -81,7 +81,8 @@ class Session:
         )
         try:
             with self._output.open("ab") as output:
-                self._process = subprocess.Popen(
+                start = functools.partial(
+                    subprocess.Popen,
                     [first, *map(self.sandbox.inward, rest)],
                     env=environment | {"PYTHONUNBUFFERED": "1"},
                     stdin=_terminal(),
@@ -90,6 +91,8 @@ class Session:
                     process_group=0,
                     preexec_fn=self.sandbox.enter,
                 )
+                box = self.sandbox
+                self._process = outside.start_judged(start, box.limits, self.link, box.temporary)
         except OSError as error:
             self.__exit__()
             raise Stopped("invalid", f"cannot run {first}: {error.strerror}.") from None
@@ -126,7 +129,10 @@ class Session:
                 raise endings.failed(self._process.returncode, self.output(), self.blocked)
             if ended:
                 return
-            self._require_progress()
+            try:
+                self._require_progress()
+            except Stopped as stop:  # it may be trying again and again
+                raise Stopped(stop.status, " ".join([*self.blocked.notes(), stop.reason])) from None
 
     def finish(self) -> dict[str, Any]:
         """Ask the hook for its closing readings."""
@@ -162,8 +168,10 @@ class Session:
                 self.leader, self.ticks, self.facts, self.answer = None, [], None, None
                 self.trainers.clear()
             self.leader = self.leader or pid
-        if name == "blocked" and (path := self.sandbox.outward(event["path"])) not in self.blocked:
-            self.blocked.append(path)
+        if name == "blocked":
+            self.blocked.paths[self.sandbox.outward(event["path"])] = None
+        elif name == "unreached":
+            self.blocked.addresses[event["address"]] = None
         elif name == "fault":
             raise Stopped("failed", f"trainsweep's hook failed in this script: {event['reason']}")
         elif name == "overflow":

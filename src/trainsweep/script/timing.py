@@ -14,7 +14,7 @@ from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import DescribeCommand, Launch, Observed, Timed, TimeTrial
 from trainsweep.result.privacy import scrub
 from trainsweep.result.readings import Readings
-from trainsweep.script.endings import Stopped, about_blocked
+from trainsweep.script.endings import Stopped
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, SpanRules, choose
 
@@ -81,7 +81,7 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
             "model": [place(facts["model_place"])],
             "optimizer": list(map(place, facts["optimizer_places"])),
         },
-        warnings=[about_blocked(session.blocked)] if session.blocked else [],
+        warnings=session.blocked.notes(),
     )
 
 
@@ -195,7 +195,7 @@ def _timed(
     notes = [
         scope_note(span, timed != "steps"),
         *answer["notes"],
-        *([scrub(about_blocked(session.blocked))] if session.blocked else []),
+        *map(scrub, session.blocked.about_files()),
     ]
     return Timed(seconds / samples, weights, samples, readings, notes)
 
