@@ -9,9 +9,24 @@ import sys
 from trainsweep.hook.applying import SettingsCallback
 from trainsweep.hook.link import STEPS_TO_KNOW, rank
 from trainsweep.hook.observer import Observer
+from trainsweep.runtime.machine import memory_in_use
+
+_SECONDS_BETWEEN_MEMORY = 0.35
 
 
-class WatchCallback(SettingsCallback):
+class _RealRunCallback(SettingsCallback):
+    _next_memory = 0.0
+
+    def settled(self) -> None:
+        self.link.send("settled", settings=self.run.in_use(), evidence=self.run.evidence())
+
+    def now_and_then(self) -> None:
+        if self.observer.steps and (now := self.observer.phases.now) > self._next_memory:
+            self._next_memory = now + _SECONDS_BETWEEN_MEMORY
+            self.link.send("memory", seconds=now, used=memory_in_use())
+
+
+class WatchCallback(_RealRunCallback):
     def is_warm_up(self) -> bool:
         return False
 
@@ -21,10 +36,8 @@ class WatchCallback(SettingsCallback):
             if self.observer.steps == 1 and self.run.on_gpu:
                 self.link.send("gpu")
 
-    def settled(self) -> None:
-        self.link.send("settled", settings=self.run.in_use(), evidence=self.run.evidence())
-
     def now_and_then(self) -> None:
+        super().now_and_then()
         records = [record for record in self.observer.loaders.records.values() if record.batches]
         names = "place", "settings", "trains", "batches", "wait_seconds", "first", "last"
         if records:
@@ -38,7 +51,7 @@ class WatchCallback(SettingsCallback):
             self.link.send("ticks", rank=rank(), ticks=[self.observer.stamp("end")[0]])
 
 
-class TrainCallback(SettingsCallback):
+class TrainCallback(_RealRunCallback):
     """It says what was and was not applied."""
 
     def __init__(self, observer: Observer) -> None:
@@ -46,7 +59,7 @@ class TrainCallback(SettingsCallback):
         self._applied: list[str] = []
 
     def settled(self) -> None:
-        self.link.send("settled")
+        super().settled()
         unapplied, wanted = self.run.unapplied(), self.run.wanted
         self._applied = [key for key in wanted if key not in unapplied]
         if self._applied:
@@ -55,6 +68,7 @@ class TrainCallback(SettingsCallback):
             _say(f"warning: {reason}")
 
     def now_and_then(self) -> None:
+        super().now_and_then()
         for key in [key for key in self._applied if key in self.run.refusals]:
             self._applied.remove(key)
             _say(f"warning: {key} is off from here on. {self.run.refusals[key]}")

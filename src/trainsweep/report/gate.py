@@ -8,9 +8,10 @@ from trainsweep.analysis.causes import Cause
 from trainsweep.analysis.counts import CountChange
 from trainsweep.analysis.gate import FAILING, CaseVerdict, Gate
 from trainsweep.analysis.verdict import MOST_REPEATS, Judgement
+from trainsweep.hook.link import PHASE_WORDS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Row, Table
-from trainsweep.report.profile import PHASE_WORDS, short_code
+from trainsweep.report.profile import short_code
 from trainsweep.result.records import CaseResult
 from trainsweep.textfile import printable
 

@@ -6,19 +6,11 @@ from typing import Any
 
 from trainsweep.analysis.remedies import most_gain
 from trainsweep.analysis.statistics import times
+from trainsweep.hook.link import PHASE_WORDS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Table
+from trainsweep.report.trend import trend_sentences
 
-PHASE_WORDS = {
-    "data": "waiting for data",
-    "copy": "copying to the device",
-    "forward": "forward",
-    "backward": "backward",
-    "update": "update",
-    "validation": "validation",
-    "checkpoint": "checkpoints",
-    "other": "the rest",
-}
 _LEAST_SHARE = 0.01
 _LONGEST_CODE = 70
 Document = Mapping[str, Any]
@@ -61,6 +53,9 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
             columns = title, "Of all operators", f"ms a step{' on the gpu' * on_gpu}", "Most gain"
             blocks.append(Table(columns, rows))
     notes = [
+        *trend_sentences(stretch := profile["stretch"]).values(),
+        "This covers only steps {:,} to {:,}, from {:.0f} to {:.0f} s into the training. For a"
+        " later part, give --after SECONDS.".format(*stretch["steps"], *stretch["seconds"]),
         profile["scope"],
         "Most gain is how many times as fast the training would be if that part cost nothing.",
         "A line's share includes its backward pass, and a worker's line counts only as far as the"

@@ -9,8 +9,9 @@ from typing import Any
 import jinja2
 
 from trainsweep.errors import InputError
+from trainsweep.hook.link import PHASE_WORDS
 from trainsweep.report.blocks import Heading, Item, Table
-from trainsweep.report.profile import PHASE_WORDS, profile_blocks
+from trainsweep.report.profile import profile_blocks
 from trainsweep.result.files import require_writable, strict_json, write_text
 
 PAGE, TRACE, JSON = "index.html", "trace.json", "profile.json"

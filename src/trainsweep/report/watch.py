@@ -8,12 +8,14 @@ from typing import Any
 from trainsweep.analysis.diagnosis import BUSY_PERCENT, PROFILE, diagnose, limit_word, remedy
 from trainsweep.analysis.reliability import REMEDY
 from trainsweep.analysis.remedies import BY_HAND
+from trainsweep.hook.link import PHASE_WORDS
 from trainsweep.plan.cases import spell
-from trainsweep.plan.next_steps import Training
+from trainsweep.plan.next_steps import KnownTraining
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item
 from trainsweep.report.findings import LIMITS
-from trainsweep.report.profile import PHASE_WORDS, phase_words
+from trainsweep.report.profile import phase_words
+from trainsweep.report.trend import trend_sentences
 
 _LEAST_SECONDS = 1.0
 _LARGE_SHARE = 0.3
@@ -24,7 +26,7 @@ def verdict(summary: Mapping[str, Any], machine: Mapping[str, Any]) -> dict[str,
     """The bottleneck, its evidence and a next step. `machine` has the GPUs that were used."""
     name, evidence, advice = _bottleneck(summary)
     if name and not advice:
-        known = Training(
+        known = KnownTraining(
             settings=summary.get("settings") or {},
             machine=machine,
             bottleneck=name,
@@ -108,6 +110,7 @@ def watch_blocks(
     blocks.append(Item(f"Bottleneck: {word}. It {limit}: {evidence}."))
     if advice := document["advice"]:
         blocks.append(Item(f"Try first: {advice}."))
+    blocks += map(Item, trend_sentences(document, command).values())
     if command and document.get("steps"):
         blocks += [
             "To find faster settings and prove them, run:",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
 import platform
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +31,13 @@ def device_facts(device: torch.device) -> dict[str, Any]:
             "python": platform.python_version(),
         },
     }
+
+
+def memory_in_use() -> dict[str, int | None]:
+    """This process's own bytes. Files that it has mapped do not count."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else None
+    return {"main": (resident - shared) * mmap.PAGESIZE, "GPU": gpu}
 
 
 def tf32_in_use() -> dict[str, bool]:

@@ -84,6 +84,7 @@ class Log:
             "data_wait_share": None if waited is None else min(waited / span, 1),
             **self._reports.steps(),
             **self._reports.settled,
+            **self._reports.trend(),
             "loaders": merged(loaders, span),
             "disturbance": self._disturbance(inside[0], inside[-1]) if readings else None,
         }

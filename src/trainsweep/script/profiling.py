@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainsweep.hook.link import TRACE_FILE, HookConfig
+from trainsweep.analysis.trend import Trend
+from trainsweep.hook.link import TRACE_FILE, HookConfig, Tick
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch, Profiled, TakeProfile
 from trainsweep.runtime.places import Place, is_users
 from trainsweep.script.attribution import LineCost, costs_of, is_plumbing, name_of
+from trainsweep.script.endings import Stopped
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, choose, warm_ticks
 from trainsweep.script.stacks import CannotSample, OwnSampler, PySpy
@@ -65,7 +67,12 @@ def _profile(
                 patience=_PATIENCE_SECONDS,
                 between=task.between,
             )
-            ticks = [tick for tick in session.ticks if tick.steps > (session.free_from or 0)]
+            start = next(tick.seconds for tick in session.ticks if tick.steps) + task.after
+            ticks = [
+                t
+                for t in session.ticks
+                if t.steps > (session.free_from or 0) and t.seconds >= start
+            ]
             if sampler is None:
                 return Span([], [], None) if warm_ticks(ticks, plan) else None
             return choose(
@@ -75,7 +82,13 @@ def _profile(
         for is_new in session.follow():
             if sampler is not None:
                 sampler.require_running()
-            if is_new and session.free_from and session.facts and (span := chosen(ended=False)):
+            if (
+                is_new
+                and session.free_from
+                and session.facts
+                and session.ticks[-1].steps
+                and (span := chosen(ended=False))
+            ):
                 if sampler is not None:
                     break
                 assert session.leader is not None
@@ -86,6 +99,9 @@ def _profile(
                 )
         else:
             span = chosen(ended=True) if sampler else None
+        if task.after and session.facts and (sampler is None or span is None):
+            trained = session.ticks[-1].seconds - session.ticks[0].seconds
+            raise Stopped("failed", f"It trained for only {trained:.0f} s. Give a smaller --after.")
         if sampler is None or span is None:
             raise session.too_soon()
         samples = sampler.stop()
@@ -114,6 +130,7 @@ def _profile(
             "per_second": count * facts["world_size"] / span.total("seconds"),
             "unit": unit,
             "scope": scope_note(span, task.between).replace(" --whole-epochs counts them.", ""),
+            "stretch": _stretch(session.ticks, span),
             "gpu": facts["machine"]["gpu"],
             "sampler": kind.name,
             "settings": facts["settings"],
@@ -123,6 +140,19 @@ def _profile(
             "waits": waits if facts["uuids"] else None,
         }
         return Profiled(document, _stacks(costs, libraries), facts["machine"], answer["evidence"])
+
+
+def _stretch(ticks: Sequence[Tick], span: Span) -> dict[str, Any]:
+    """Which part of the training was looked at, and any slowdown up to its end."""
+    first, trend = next(tick for tick in ticks if tick.steps), Trend()
+    for tick in ticks[ticks.index(first) : ticks.index(span.ticks[-1]) + 1]:
+        trend.add_steps(tick.seconds, tick.steps, tick.by_phase())
+    ends = span.ticks[0], span.ticks[-1]
+    return {
+        "steps": [tick.steps for tick in ends],
+        "seconds": [tick.seconds - first.seconds for tick in ends],
+        "slowdown": trend.findings()["slowdown"],
+    }
 
 
 def _without_validation(costs: Sequence[LineCost]) -> list[LineCost]:

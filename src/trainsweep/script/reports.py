@@ -1,10 +1,17 @@
 """What the hook has reported from the processes of a watched command."""
 
 import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
+from trainsweep.analysis.trend import Trend
 from trainsweep.hook.link import PHASES, Link, Tick
+from trainsweep.report.trend import trend_sentences
 from trainsweep.result.readings import Readings
+
+_SECONDS_BETWEEN_LOOKS = 300
 
 
 class Reports:
@@ -14,6 +21,9 @@ class Reports:
         """Whether a process trains on a GPU, which NVML cannot show on every GPU."""
         self.settled: Readings = {"settings": None, "applies": None}
         """The settings that the training has, and the evidence for each optimisation."""
+        self._trends: dict[int, Trend] = defaultdict(Trend)
+        self._told: set[str] = set()
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         self._loaders: dict[int, list[Readings]] = {}
         self._ticks: dict[int, tuple[Tick, Tick]] = {}
         """For each process that trains as rank 0, its first step's tick and its latest."""
@@ -24,13 +34,31 @@ class Reports:
             if event["event"] == "gpu":
                 self.on_gpu = True
             elif event["event"] == "settled":
-                self.settled = {"settings": event.get("settings"), "applies": event.get("evidence")}
+                self.settled = {"settings": event["settings"], "applies": event["evidence"]}
+            elif event["event"] == "memory":
+                self._trends[pid].add_memory(event["seconds"], event["used"])
             elif event["event"] == "loaders":
                 self._loaders[pid] = event["loaders"]
             elif event["event"] == "ticks" and not event["rank"]:
                 for tick in (Tick(*fields) for fields in event["ticks"]):
                     if tick.steps:
                         self._ticks[pid] = self._ticks.get(pid, (tick,))[0], tick
+                        self._trends[pid].add_steps(tick.seconds, tick.steps, tick.by_phase())
+
+    def trend(self) -> Readings:
+        """That of the longest training."""
+        pid = next((pid for pid, ends in self._ticks.items() if ends is self.training), 0)
+        return self._trends[pid].findings()
+
+    def news(self, command: Sequence[str], *, finally_: bool = False) -> list[str]:
+        """What is new of the trend. A long run is looked at now and then, and at its end."""
+        if time.monotonic() < self._next_look and not finally_:
+            return []
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        found = trend_sentences(self.trend(), command)
+        new = [text for key, text in found.items() if finally_ or key not in self._told]
+        self._told |= set(found)
+        return new
 
     @property
     def loaders(self) -> list[Readings]:

@@ -15,8 +15,9 @@ from trainsweep.plan.scenario_file import read_single_overrides
 from trainsweep.plan.settings import read_baseline
 from trainsweep.plan.toml import read_toml
 from trainsweep.script.command import Command
+from trainsweep.script.reports import Reports
 from trainsweep.sensors.containers import available_memory
-from trainsweep.textfile import warn
+from trainsweep.textfile import printable, warn
 
 
 def train_command(
@@ -43,16 +44,24 @@ def train_command(
         raise InputError("reuse_batch is a ceiling to measure, and no way to train.")
     config = HookConfig("train", settings, options={"free_bytes": available_memory()})
     with tempfile.TemporaryDirectory(prefix="trainsweep-") as folder:
-        link, seen = Link.create(Path(folder), config), set()
-        child = Command(link, variables)
-        child.start(commands.filled(words, chosen))
-        for _ in child.running(1.0):
-            seen |= {event["event"] for event in link.receive()}
-        seen |= {event["event"] for event in link.receive()}
-        link.close()
-    if settings and "settled" not in seen and not child.status:
-        print(
-            "trainsweep: warning: no training was seen, so no setting took effect.",
-            file=sys.stderr,
+        link = Link.create(Path(folder), config)
+        child, reports, command = (
+            Command(link, variables),
+            Reports(link),
+            commands.filled(words, chosen),
         )
+        child.start(command)
+        for _ in child.running(1.0):
+            reports.read()
+            _say(reports.news(command))
+        reports.read()
+        link.close()
+    _say(reports.news(command, finally_=True))
+    if settings and reports.settled["settings"] is None and not child.status:
+        _say(["no training was seen, so no setting took effect."])
     return child.status
+
+
+def _say(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        print(f"trainsweep: warning: {printable(warning)}", file=sys.stderr)

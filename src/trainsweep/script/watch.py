@@ -16,6 +16,7 @@ from trainsweep.script.log import Log
 from trainsweep.script.reports import Reports
 from trainsweep.sensors.machine import describe_host
 from trainsweep.sensors.processes import ProcessTree
+from trainsweep.textfile import warn
 
 POLL_SECONDS = 0.25
 
@@ -26,7 +27,7 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainsweep-")))
         link = stack.enter_context(contextlib.closing(Link.create(folder, HookConfig("watch"))))
-        child, log = Command(link), Log(Reports(link))
+        child, log = Command(link), Log(reports := Reports(link))
         curves = logdir and stack.enter_context(contextlib.closing(tensorboard.Curves(logdir)))
         tree = ProcessTree(child.start(command))
         shown, own_seconds = 0, time.process_time()
@@ -37,6 +38,7 @@ def watch_command(command: Sequence[str], interval: float, logdir: Path | None) 
                 shown = len(log.polls) - 1
                 with contextlib.suppress(OSError):  # a closed terminal must not orphan the command
                     print(_live_line(timeline[-1]), file=sys.stderr, flush=True)
+                    warn(reports.news(command))
                     if curves:
                         curves.add(round(timeline[-1]["seconds"]), timeline[-1])
         own_cores = (time.process_time() - own_seconds) / (time.monotonic() - log.polls[0].time)

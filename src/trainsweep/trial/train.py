@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from trainsweep.analysis.trend import Trend
 from trainsweep.errors import InputError, RankFailed
 from trainsweep.plan.cases import Case
 from trainsweep.plan.scenario import Scenario
@@ -17,11 +19,13 @@ from trainsweep.process import ranks
 from trainsweep.process.jobs import Job, Ranks, python_command
 from trainsweep.process.tasks import Train
 from trainsweep.report import numbers, tensorboard
+from trainsweep.report.trend import trend_sentences
 from trainsweep.run.progress import EpochProgress
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
+from trainsweep.runtime.machine import memory_in_use
 from trainsweep.sensors.poller import Poller, mean_of_known
-from trainsweep.signals import exit_status
+from trainsweep.signals import exit_status, sigterm_interrupts
 from trainsweep.textfile import printable, warn
 from trainsweep.training.group import hardware_of_ranks, under_torchrun
 from trainsweep.training.loop import Loop
@@ -97,7 +101,8 @@ def main() -> None:
     """The entry of a rank."""
     ranks.tie_to_launcher()
     try:
-        _start(Job.from_text(sys.argv[1]))
+        with sigterm_interrupts():
+            _start(Job.from_text(sys.argv[1]))
     except KeyboardInterrupt as interruption:
         sys.exit(exit_status(interruption))
 
@@ -140,13 +145,14 @@ def _run(job: Job, task: Train, loop: Loop, interruption: Interruption, file: Pa
         filter(None, [task.steps, each and task.epochs and each * task.epochs]), default=None
     )
     of_epochs, of_steps = f"/{task.epochs}" if task.epochs else "", f"/{total:,}" if total else ""
-    number, validating = 1, False
+    number, validating, trend = 1, False, _TrendOfLoop()
 
     def describe() -> str:
         place = f"step {loop.updates:,}{of_steps}, in epoch {number}"
         return f"{place}: validating" if validating else place
 
     def step(batch: Any) -> Tensor:
+        trend.after_step(loop.updates)
         with interruption.held():
             return loop.step(batch)
 
@@ -170,7 +176,7 @@ def _run(job: Job, task: Train, loop: Loop, interruption: Interruption, file: Pa
             step=step,
             before_validation=save,
         ):
-            number, validating = epoch.number + 1, False
+            number, validating, trend.last = epoch.number + 1, False, None
             polls = poller.between(epoch.began, epoch.ended)
             busy = mean_of_known(gpu.utilization for poll in polls for gpu in poll.gpus)
             values: dict[str, float | None] = {"loss": epoch.loss}
@@ -185,3 +191,18 @@ def _run(job: Job, task: Train, loop: Loop, interruption: Interruption, file: Pa
                 parts.append(f"{numbers.rate(epoch.samples_per_second * tokens)} tokens/s")
             parts.append(f"GPU {numbers.fixed(busy, '{:.0f}%')}")
             progress.result(f"epoch {epoch.number}{of_epochs}  {'  '.join(parts)}")
+    warn(trend_sentences(trend.findings()).values())
+
+
+class _TrendOfLoop(Trend):
+    last: float | None = None
+    """When the step before began. None after an epoch, whose validation is left out."""
+    _seconds = _next = 0.0
+
+    def after_step(self, updates: int) -> None:
+        now = time.monotonic()
+        self._seconds, self.last = self._seconds + now - (self.last or now), now
+        if self._seconds >= self._next:
+            self._next = self._seconds + 0.2
+            self.add_steps(self._seconds, updates, {"step": self._seconds})
+            self.add_memory(self._seconds, memory_in_use())
