@@ -1,5 +1,6 @@
 """The `trainsweep` command."""
 
+import signal
 import sys
 from typing import Annotated
 
@@ -84,7 +85,10 @@ def _run_command() -> int | str | None:
         cause: BaseException | None = ending
         while cause is not None and not isinstance(cause, KeyboardInterrupt):
             cause = cause.__context__
-        return exit_status(cause) if cause else ending.code
+        if cause is None:
+            return ending.code
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a further one ends it, with no traceback
+        return exit_status(cause)
     except ModuleNotFoundError as error:
         if message := missing_package(error):
             raise InputError(message) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 _HARNESS = Path(__file__).resolve().parents[1]
+_STANDARD = [sysconfig.get_path("stdlib"), f"{sysconfig.get_path('stdlib')}/lib-dynload"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class _Redirect:
 
     def _own_package(self, name: str) -> ModuleSpec | None:
         """Find a package of the repository itself, ahead of any installed release of it."""
-        if name in sys.stdlib_module_names:
+        if name in sys.builtin_module_names or PathFinder.find_spec(name, _STANDARD):
             return None
         for folder in (Path(self._repo.copy, "src"), Path(self._repo.copy)):
             if (folder / name / "__init__.py").is_file():

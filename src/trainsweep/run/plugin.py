@@ -4,6 +4,7 @@ Trials are interleaved across cases, so no test can measure its own. Each hands 
 were taken for it to the `benchmark` fixture.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Generator
@@ -19,6 +20,7 @@ from trainsweep.result.build import machine_info
 from trainsweep.result.files import strict_json, write_text
 from trainsweep.result.header import Document
 from trainsweep.result.journal import Trial
+from trainsweep.result.saving import set_aside
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 from trainsweep.run.sweep import Sweep
@@ -80,6 +82,7 @@ class SweepPlugin:
             _require_real_benchmarks(metafunc.config)
             self._runner = self._runner or self._make_runner()
         except InputError as error:
+            _set_aside_old_results(metafunc.config)
             self._stop(error)
         assert self._runner is not None
         cases = self._runner.plan.cases
@@ -189,3 +192,11 @@ def _require_real_benchmarks(config: pytest.Config) -> None:
         raise InputError(_NOT_IN_PARALLEL)
     if config.getoption("benchmark_disable") and not config.getoption("benchmark_enable"):
         raise InputError("--benchmark-disable would drop the timings. Use --collect-only instead.")
+
+
+def _set_aside_old_results(config: pytest.Config) -> None:
+    """A gate that follows a refused run must not pass on an earlier one's file."""
+    for name in () if config.getoption("resume", False) else ("out", "benchmark_json"):
+        if target := config.getoption(name, None):
+            with contextlib.suppress(InputError):
+                set_aside(Path(target if isinstance(target, str | Path) else target.name))
