@@ -6,7 +6,7 @@ from tests.support.results import around, case, result
 from trainsweep.analysis.diagnosis import advice, remedy
 from trainsweep.analysis.ranking import rank
 from trainsweep.plan.commands import outside_skip_reason
-from trainsweep.plan.next_steps import Training, moves
+from trainsweep.plan.next_steps import KnownTraining, moves
 from trainsweep.plan.settings import DEFAULTS, from_flat
 from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.report.watch import verdict
@@ -31,7 +31,9 @@ TUNED = {"channels_last": True, "cudnn_benchmark": True}
 def test_a_remedy_fits_the_machine(bottleneck, settings, gpus, capability, named, unnamed):
     machine = {"gpu": "A", "gpus": ["A"] * gpus, "compute_capability": capability}
     words = remedy(
-        Training(bottleneck=bottleneck, settings={"batch_size": 64} | settings, machine=machine)
+        KnownTraining(
+            bottleneck=bottleneck, settings={"batch_size": 64} | settings, machine=machine
+        )
     )
     assert (named in words, unnamed in words) == (True, False)
 
@@ -74,7 +76,7 @@ def test_following_the_ranking_ends_and_each_step_is_new_and_can_run(
     settings, readings = DEFAULTS | {"batch_size": 64}, {"data_wait_share": 0.5, "cpu_cores": 4}
     known = {"machine": machine, "bottleneck": bottleneck, "is_script": is_script}
     for _ in range(40):
-        if not (found := moves(Training(settings=settings, readings=readings, **known))):
+        if not (found := moves(KnownTraining(settings=settings, readings=readings, **known))):
             return
         for changes in (option for move in found for option in move.options):
             assert all(settings[key] != value for key, value in changes.items())

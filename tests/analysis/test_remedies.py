@@ -1,7 +1,7 @@
 import pytest
 
 from trainsweep.analysis.remedies import remedy_for_line
-from trainsweep.plan.next_steps import Training
+from trainsweep.plan.next_steps import KnownTraining
 
 
 @pytest.mark.parametrize(
@@ -15,11 +15,13 @@ from trainsweep.plan.next_steps import Training
 def test_a_lines_remedy_fits_what_it_waits_for(code, causes, remedy):
     line = {"file": "train.py", "line": 1, "code": code, "phase": "other"}
     waits = [line | {"cause": cause} for cause in causes]
-    assert remedy in remedy_for_line(line, waits, Training(settings={}, machine={"gpu": "H100"}))
+    assert remedy in remedy_for_line(
+        line, waits, KnownTraining(settings={}, machine={"gpu": "H100"})
+    )
 
 
 @pytest.mark.parametrize("is_native", [False, True])
 def test_a_layer_is_advised_bf16_only_where_that_is_native(is_native):
     line = {"code": "self.conv(x)", "phase": "forward", "beneath": {"Conv2d": 1}}
-    training = Training(settings={}, machine={"cpu_bf16": is_native}, is_script=True)
+    training = KnownTraining(settings={}, machine={"cpu_bf16": is_native}, is_script=True)
     assert ("bf16" in remedy_for_line(line, [], training)) == is_native

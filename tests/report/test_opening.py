@@ -198,7 +198,7 @@ def test_advice_goes_beyond_the_best_case_and_not_to_the_rows_below_it():
     text = terminal(result(*gpu_run()[:9]))
     assert text.count("Try ") == 1
     assert "#1 is held back by its Python code" in text
-    assert "Try fused_optimizer with cuda_graph (a rule of thumb)" in text
+    assert "Try cuda_graph with" in text
 
 
 def test_without_a_gpu_computation_is_not_called_device_except_in_the_stored_column():

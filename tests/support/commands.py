@@ -15,7 +15,7 @@ from trainsweep import suite
 from trainsweep.cli.app import main
 
 COMMAND = [sys.executable, "-P", "-m", "trainsweep"]
-ENVIRONMENT = os.environ | {
+ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST")} | {
     "PYTHONPATH": os.pathsep.join(
         [str(suite.ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])]
     )

@@ -220,8 +220,8 @@ def test_rounding_and_a_moved_dropout_mask_are_no_fault(device, settings):
 
 def test_a_step_that_depends_on_the_layout_is_noticed():
     def by_memory_order(model, batch):
-        stored = batch[0].as_strided(batch[0].shape, (108, 36, 6, 1))
-        return classify(model, (stored, batch[1]))
+        maps = model[0](batch[0])
+        return classify(model[1:], (maps.as_strided(maps.shape, (64, 16, 4, 1)), batch[1]))
 
     assert check(lambda: images(loss=by_memory_order), channels_last=True).agrees is False
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from tests.support.workloads import assert_same, images, train
-from trainsweep.hook import resident
+from trainsweep.runtime import stand_in
 from trainsweep.runtime.capture import CudaCapture
 from trainsweep.training.step_trace import StepTrace
 
@@ -78,8 +78,11 @@ def test_a_scripts_transform_on_the_gpu_leaves_its_dropout_alone(monkeypatch):
         noise.append(torch.rand((), device=GPU))
         return batch
 
-    monkeypatch.setattr(resident, "derived", lambda loader, _: (loader.dataset, transform))
-    feed, model = resident.Feed(loader, GPU, transforms=True), Recurrent().to(GPU)
+    monkeypatch.setattr(stand_in, "derived", lambda loader, _: (loader.dataset, transform))
+    feed, model = (
+        stand_in.StandIn(loader, ["transform_on"], stand_in.Room(GPU, 0)),
+        Recurrent().to(GPU),
+    )
     model(torch.ones(4, 4, 4, 4, device=GPU))
     before = torch.cuda.get_rng_state()
     for batch in feed.start(loader, iter):

@@ -125,7 +125,8 @@ def test_a_graph_follows_a_batch_sampler_whose_batches_are_mostly_full(data_on):
 @pytest.mark.parametrize("kind", [ByEpoch, StreamByEpoch])
 @pytest.mark.parametrize("settings", [{}, {"num_workers": 1}, PERSISTENT], ids=str)
 def test_set_epoch_and_worker_init_fn_reach_the_workers(kind, settings):
-    found = epochs(images(dataset=kind(), worker_init_fn=mark), **settings)
+    own = Settings(num_workers=settings.get("num_workers", 0) * (kind is StreamByEpoch))
+    found = epochs(images(dataset=kind(), worker_init_fn=mark, baseline=own), **settings)
     assert [batches[0][0] for batches in found] == ([1, 11] if settings else [-1, 9])
 
 
@@ -136,7 +137,7 @@ def test_set_epoch_reaches_a_wrapped_data_set_and_is_never_frozen():
         epochs(workload, data_on="device")
 
 
-@pytest.mark.parametrize("settings", [{}, {"data_on": "device"}, {"reuse_batch": True}], ids=str)
+@pytest.mark.parametrize("settings", [{"data_on": "device"}, {"reuse_batch": True}], ids=str)
 def test_data_that_needs_worker_init_fn_is_skipped_without_workers(settings):
     workload = images(dataset={"x": 1}, worker_init_fn=mark, baseline=Settings(num_workers=2))
     with pytest.raises(Unsupported, match="worker_init_fn does not run"):
@@ -147,3 +148,9 @@ def test_data_that_does_not_pickle_gets_its_cause_and_remedy(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "spawn")
     with pytest.raises(Unsupported, match=r"spawn need.*pickle.*top-level.*num_workers = 0"):
         epochs(images(collate=lambda samples: samples), num_workers=1)
+
+
+def test_the_baselines_workers_stay_where_the_data_needs_their_worker_init_fn():
+    workload = images(dataset=ByEpoch(), worker_init_fn=mark, baseline=Settings(num_workers=1))
+    with pytest.warns(UserWarning, match="only workers run its worker_init_fn"):
+        assert [batches[0][0] for batches in epochs(workload)] == [1, 11]

@@ -93,8 +93,9 @@ def test_an_endless_stream_has_epochs_of_steps_per_epoch(device, data_on):
 
 
 def test_a_stream_that_each_worker_repeats_gets_a_note():
-    trainer, _ = train(images(dataset=Endless(images().dataset), steps_per_epoch=4), num_workers=2)
-    assert "get_worker_info" in trainer._loop.notes()[0]
+    stream = Endless(images().dataset)
+    workload = images(dataset=stream, steps_per_epoch=4, baseline=Settings(num_workers=2))
+    assert "get_worker_info" in train(workload, num_workers=2)[0]._loop.notes()[0]
 
 
 @pytest.mark.parametrize(
@@ -103,8 +104,8 @@ def test_a_stream_that_each_worker_repeats_gets_a_note():
         (lambda i: torch.ones(1) + (torch.rand(1) > 2), "torch's generator"),
         (lambda i: np.ones(1) + (np.random.rand() > 2), "numpy's generator"),  # noqa: NPY002
         (lambda i: torch.ones(1) + (random.random() > 2), "Python's generator"),
-        (lambda i: np.random.default_rng().random(1) * (i > 90), "differs between two reads"),
-        (lambda i: SimpleNamespace(x=np.random.default_rng().random(1)), "differs between two"),
+        (lambda i: np.random.default_rng().random(1) * (i > 90), "does not seed"),
+        (lambda i: SimpleNamespace(x=np.random.default_rng().random(1)), "does not seed"),
     ],
     ids=range(5),
 )

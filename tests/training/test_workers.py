@@ -1,6 +1,7 @@
 """Loader workers: data that is on the GPU, and workers from a fork server."""
 
 import json
+import multiprocessing
 import sys
 
 import pytest
@@ -90,3 +91,12 @@ def test_a_fork_servers_workers_import_nothing_heavy_count_as_load_and_end_with_
     preloaded, cpu_seconds = json.loads(done.stdout)
     assert (preloaded, cpu_seconds > 0.45) == ([3, 3, 3], True)
     assert not leftovers(tmp_path)
+
+
+def test_a_trainer_that_is_dropped_ends_its_workers_at_once():
+    train(images(), epochs=1)  # torch keeps the frames of some first calls
+    others = set(multiprocessing.active_children())
+    trainer, _ = train(images(), num_workers=1, persistent_workers=True)
+    assert len(set(multiprocessing.active_children()) - others) == 1
+    del trainer
+    assert set(multiprocessing.active_children()) <= others

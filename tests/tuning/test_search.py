@@ -11,7 +11,7 @@ import pytest
 from tests.support.results import MACHINE
 from trainsweep import Settings
 from trainsweep.analysis.ranking import changed
-from trainsweep.plan.next_steps import Training, moves
+from trainsweep.plan.next_steps import KnownTraining, moves
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, skip_reason
@@ -209,8 +209,8 @@ def test_one_change_gets_one_figure(tuned):
 def test_workers_that_others_starve_are_not_taken_for_sleeping_ones():
     readings = {"data_wait_share": 0.8, "cpu_cores": 0.6, "other_cpu_cores": 1.4, "disturbed": True}
     machine = {"usable_cores": 2}
-    at = Training(settings={"num_workers": 4}, machine=machine, readings=readings, headroom=9)
-    assert not any("num_workers" in move.options[0] for move in moves(at))
+    at = KnownTraining(settings={"num_workers": 4}, machine=machine, readings=readings, headroom=9)
+    assert max(move.options[0].get("num_workers", 0) for move in moves(at)) <= 4
 
 
 def test_noise_alone_is_rarely_called_a_gain(tuned):

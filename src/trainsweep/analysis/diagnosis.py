@@ -9,7 +9,7 @@ from trainsweep.analysis.ranking import Ranking, changed, differences, training_
 from trainsweep.analysis.reliability import doubt_about
 from trainsweep.analysis.statistics import Ratio, speedup, times
 from trainsweep.optimizations.reuse_batch import CEILING
-from trainsweep.plan.next_steps import Training, in_words, moves
+from trainsweep.plan.next_steps import KnownTraining, in_words, moves
 from trainsweep.result.records import CaseResult
 
 BUSY_PERCENT = 80
@@ -80,7 +80,7 @@ def bottleneck_of(case: CaseResult, machine: Mapping[str, Any]) -> str | None:
     return diagnosis.bottleneck if diagnosis else None
 
 
-def remedy(training: Training) -> str:
+def remedy(training: KnownTraining) -> str:
     """The first next step for its bottleneck, in words."""
     if training.bottleneck is None:
         return f"{' '.join(CEILING)}, which shows what the model could do without a loader"
@@ -116,7 +116,7 @@ def advice(case: CaseResult, ranking: Ranking, machine: Mapping[str, Any]) -> st
         gains = [(peer, r) for peer, r in gains if r.p_value is None or peer.id in sure]
     if not gains:
         names = "data_wait_share", "cpu_cores", "epoch_samples"
-        known = Training(
+        known = KnownTraining(
             settings=case.settings,
             machine=machine,
             bottleneck=bottleneck_of(case, machine),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainsweep.plan.next_steps import Training, in_words, moves
+from trainsweep.plan.next_steps import KnownTraining, in_words, moves
 
 _LARGEST_GAIN = 100.0
 _READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
@@ -30,7 +30,7 @@ def most_gain(share: float) -> float:
     return min(1 / max(1 - share, 1e-9), _LARGEST_GAIN)
 
 
-def remedy_for_wait(wait: Mapping[str, Any], training: Training) -> str:
+def remedy_for_wait(wait: Mapping[str, Any], training: KnownTraining) -> str:
     if wait["cause"]:
         bf16 = ", or use bf16 without a GradScaler" if training.situation().has_bf16 else ""
         return _BY_CAUSE[wait["cause"]] + bf16
@@ -40,7 +40,7 @@ def remedy_for_wait(wait: Mapping[str, Any], training: Training) -> str:
     return "keep the value on the GPU, and read it only every so many steps"
 
 
-def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: Training) -> str:
+def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: KnownTraining) -> str:
     """The settings or the edit to try, by the line's phase and what runs beneath it."""
     code, phase = line["code"], line["phase"]
     if re.search(r"\bsleep\(", code):
@@ -61,6 +61,6 @@ def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: Tra
     return "do it less often, or on whole tensors"
 
 
-def _for_phase(phase: str, training: Training) -> str:
+def _for_phase(phase: str, training: KnownTraining) -> str:
     found = moves(replace(training, bottleneck=phase), helping=phase)[:2]
     return "; or ".join(map(in_words, found)) or BY_HAND[phase]

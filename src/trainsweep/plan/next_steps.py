@@ -14,7 +14,7 @@ from trainsweep.plan.support import Hardware, skip_reason
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class KnownTraining:
     """What is known of a training, and of where it runs."""
 
     settings: Mapping[str, Any]
@@ -46,7 +46,10 @@ class Training:
 
 
 def moves(
-    training: Training, *, helping: str | None = None, allowed: Collection[Change] = tuple(Change)
+    training: KnownTraining,
+    *,
+    helping: str | None = None,
+    allowed: Collection[Change] = tuple(Change),
 ) -> list[Move]:
     """The moves worth trying, best first. With `helping`, only those for that bottleneck or phase.
 
@@ -64,7 +67,7 @@ def moves(
     return sorted(found, key=lambda move: move.stage)
 
 
-def _usable(option: Changes, training: Training, at: Situation) -> Changes:
+def _usable(option: Changes, training: KnownTraining, at: Situation) -> Changes:
     """The option without the companions that cannot run. Empty if its own setting cannot."""
     (lead, value), *others = option.items()
     if at.settings[lead] == value:
@@ -79,7 +82,7 @@ def _usable(option: Changes, training: Training, at: Situation) -> Changes:
     return kept if lead in kept else {}
 
 
-def _can_run(changes: Changes, training: Training, at: Situation) -> bool:
+def _can_run(changes: Changes, training: KnownTraining, at: Situation) -> bool:
     new = {key: value for key, value in changes.items() if value != at.settings[key]}
     after = {**at.settings, **new}
     return not (

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.datasets import fetch, is_stream
-from trainsweep.runtime.keeping import Guard, workers_doubt
+from trainsweep.runtime.keeping import DataGuard, workers_doubt
 from trainsweep.runtime.kept_workers import KeptWorkers
 from trainsweep.runtime.loaders import USUAL_WAYS, options_of, sampler_copy, with_options
 from trainsweep.runtime.stand_in import Room, StandIn
@@ -32,7 +32,7 @@ class Feeding:
         """`allows` and `refusals` are those of an optimisation's `Run`."""
         self._wanted, self._room, self._allows, self._refusals = wanted, room, allows, refusals
         self.stand_in: StandIn | None = None
-        self._guard: Guard | None = None
+        self._guard: DataGuard | None = None
         self._own: Any = None
         self._loader: Any = None
         """The copy that is read."""
@@ -114,7 +114,7 @@ class Feeding:
             self._allows("persistent_workers", "new workers would see what its kept ones do not")
         keeps = workers and self._chosen.get("persistent_workers") and not own.persistent_workers
         if self.stand_in or keeps or (workers and not own.num_workers):
-            self._guard = Guard(own.dataset, own.collate_fn, own.worker_init_fn)
+            self._guard = DataGuard(own.dataset, own.collate_fn, own.worker_init_fn)
             if keeps and self._guard.doubt:
                 self._allows("persistent_workers", self._guard.doubt)
 
@@ -134,7 +134,7 @@ class Feeding:
             return "this process would see changes to the data set that its kept workers do not"
         keys: Sequence[Any] = []
         if own.batch_sampler is not None and not is_stream(own.dataset):
-            with Guard().undone():
+            with DataGuard().undone():
                 keys = next(iter(sampler_copy(own)), [])[:2]
         counts = own.num_workers, workers
         return workers_doubt(own.dataset, own.collate_fn, own.worker_init_fn, counts, keys)

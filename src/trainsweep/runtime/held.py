@@ -19,7 +19,7 @@ from trainsweep.errors import InputError, Unsupported
 from trainsweep.runtime.batches import digest, own_copy, tensors, to_device, with_leaves
 from trainsweep.runtime.columns import Ragged, bytes_in, stack_columns
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
-from trainsweep.runtime.keeping import Guard, Impure
+from trainsweep.runtime.keeping import DataGuard, Impure
 
 CHUNK_SAMPLES = 1024
 _PROBED_SAMPLES = 32
@@ -47,7 +47,7 @@ class Held:
 
     def fill(
         self,
-        guard: Guard,
+        guard: DataGuard,
         free_bytes: int,
         *,
         remedy: Callable[[], str],

@@ -24,6 +24,7 @@ from trainsweep.runtime.state import State, changes_data
 _CPU = torch.device("cpu")
 _SHARE_OF_TIME = 0.005  # for whole comparisons within an epoch
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
+_READERS_IN_C = ("imread", "read_file", "from_file", "get_tensor", "memory_map")
 _MOST_NAMED_PATHS = 256
 
 
@@ -31,7 +32,7 @@ class Impure(Exception):
     """A read depends on more than its keys. The message completes 'the data set ...'."""
 
 
-class Guard:
+class DataGuard:
     """Watches data sets and functions, from the moment that it is made."""
 
     def __init__(self, *roots: Any) -> None:
@@ -84,13 +85,13 @@ class Guard:
         with self.undone():
             with self._files.noting():
                 some()
-                reads_files = _reads_and_requires_no_chance(some)
+                reads_files, in_c = _reads_and_requires_no_chance(some)
                 for read in (some, whole):
                     read()
                     self._require_no_draws(before)
                     settled = self.require_settled(some)
             paths = (settled or self._state).paths
-            unseen = reads_files and not self._files  # C code opens files without notice
+            unseen = in_c or (reads_files and not self._files)  # C opens files without notice
             self._files.note_named(paths if unseen else paths[:_MOST_NAMED_PATHS], within=unseen)
             self._files.keep()
             if settled is not None and keeps_effects:
@@ -115,11 +116,15 @@ class Guard:
             raise Impure("draws from a generator of its own")
 
 
-def _reads_and_requires_no_chance(read: Callable[[], Any]) -> bool:
-    """Refuse a read that asks the clock or the system's entropy. Returns whether it read a file."""
-    asked = []
+def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool]:
+    """Refuse a read that asks the clock or the system's entropy.
+
+    Returns whether it read a file, and whether it called one of the known readers in C.
+    """
+    asked, names = [], set()
 
     def note(frame: Any, event: str, called: Any) -> None:
+        names.add(called.__name__ if event == "c_call" else frame.f_code.co_name)
         if (
             event == "call"
             and frame.f_code.co_name == "seed"
@@ -138,7 +143,7 @@ def _reads_and_requires_no_chance(read: Callable[[], Any]) -> bool:
     if asked:
         raise Impure(asked[0])
     middle, after = _system_reads(), _system_reads()
-    return not before or middle - before > after - middle
+    return not before or middle - before > after - middle, not names.isdisjoint(_READERS_IN_C)
 
 
 def _system_reads() -> int:
@@ -157,7 +162,7 @@ def workers_doubt(
         return "the workers of a stream decide which samples come, and in which order"
     if not all(counts) and changes_data(init):
         return "only workers run its worker_init_fn"
-    guard = Guard(dataset, collate)
+    guard = DataGuard(dataset, collate)
     if guard.has_generators and not (init and all(counts)):
         return "the data set has a generator of its own, and each worker gets a copy of that"
     try:

@@ -14,7 +14,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import own_copy, to_device
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
 from trainsweep.runtime.held import Held
-from trainsweep.runtime.keeping import Guard
+from trainsweep.runtime.keeping import DataGuard
 from trainsweep.runtime.loaders import DRAWN, sampler_copy
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import changes_data
@@ -50,7 +50,7 @@ class StandIn:
         self._reuses = "reuse_batch" in ways
         if loader.num_workers and changes_data(loader.worker_init_fn) and not self._reuses:
             raise Unsupported("Its worker_init_fn would not reach the data set's copy.")
-        self.guard = Guard(loader.dataset)
+        self.guard = DataGuard(loader.dataset)
         with self.guard.undone():
             first: Sequence[Any] = next(iter(sampler_copy(loader)), [])
             if "transform_on" in ways:
@@ -75,13 +75,13 @@ class StandIn:
         on_gpu, everything = device.type == "cuda", range(len(loader.dataset))
         free = torch.cuda.mem_get_info(device)[0] if on_gpu else self._room.free_host_bytes
         if self.dataset is not loader.dataset:
-            self.guard = Guard(loader.dataset, self.dataset)
+            self.guard = DataGuard(loader.dataset, self.dataset)
         self.held = Held(self.dataset, keys or everything, loader.collate_fn, device)
         alone = not loader.num_workers
         self.held.fill(
             self.guard, free, remedy=lambda: _IF_RANDOM, keeps_effects=alone, cache=cache
         )
-        self._read, collate = self.held.batch, Guard(loader.collate_fn)
+        self._read, collate = self.held.batch, DataGuard(loader.collate_fn)
         with collate.undone():
             before = generator_states()
             self._read(keys[:2] if keys else first)

@@ -206,7 +206,9 @@ class State:
             self._slot(functools.partial(_contents, cell), put, False)
         if not is_users(function.__code__.co_filename) and not _is_typed_in(function):
             return
-        self._add([function.__defaults__, function.__kwdefaults__, vars(function)])
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            get, put = (functools.partial(way, function, name) for way in (getattr, setattr))
+            self._slot(get, put, False)
         steps = list(_instructions(function.__code__))
         names = {step.argval for step in steps if step.opcode in dis.hasname}
         self._names |= names

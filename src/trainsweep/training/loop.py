@@ -96,7 +96,7 @@ class Loop:
     def notes(self) -> list[str]:
         """What someone who reads this training's figures should know."""
         run = self.run
-        notes = [*run.notes, *(f"{key} is off. {why}" for key, why in run.refusals.items())]
+        notes = [*run.notes, *(f"{key} is not applied. {why}" for key, why in run.refusals.items())]
         unsaid = {
             "fused_optimizer": not self.settings.fused_optimizer
             and any(group.get("fused") for group in self.learner.optimizer.param_groups),

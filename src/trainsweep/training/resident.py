@@ -20,7 +20,7 @@ from trainsweep.runtime.batches import (
 from trainsweep.runtime.columns import nested_batches
 from trainsweep.runtime.datasets import fetch, is_stream, length
 from trainsweep.runtime.held import CHUNK_SAMPLES, Held, on_device
-from trainsweep.runtime.keeping import Guard
+from trainsweep.runtime.keeping import DataGuard
 from trainsweep.training.feeds import Counted, Feed, Source
 from trainsweep.training.order import Order, Pass
 from trainsweep.training.packing import Packing
@@ -30,7 +30,7 @@ from trainsweep.training.raw_data import has_raw_data
 _BLOCK_BYTES = 16 * 2**20
 
 
-def resident_feed(source: Source, guard: Guard) -> Feed:
+def resident_feed(source: Source, guard: DataGuard) -> Feed:
     size = source.epoch_samples if is_stream(source.dataset) else len(source.dataset)
     if size is None:
         raise Unsupported(

@@ -1,6 +1,7 @@
 """Choosing a workload's feed, and choosing again once the data that it keeps has changed."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import AXES, DEFAULTS, effective
 from trainsweep.runtime.datasets import epoch_followers, is_stream
 from trainsweep.runtime.feeding import EACH_EPOCH, WITHIN_EPOCH
-from trainsweep.runtime.keeping import Guard, workers_doubt
+from trainsweep.runtime.keeping import DataGuard, workers_doubt
 from trainsweep.training.feeds import Counted, Feed, LoaderFeed, Source
 from trainsweep.training.order import Pass
 from trainsweep.training.pacing import Pacer
@@ -28,7 +29,8 @@ class Supply:
     def __init__(
         self, wanted: Source, pacer: Pacer, run: WorkloadRun, on_change: Callable[[], None]
     ) -> None:
-        self._wanted, self._pacer, self._run, self._on_change = wanted, pacer, run, on_change
+        self._wanted, self._pacer, self._run = wanted, pacer, run
+        self._on_change = weakref.WeakMethod(on_change)  # so that a dropped training ends at once
         self._changes_in_a_row = 0
         self._build()
 
@@ -49,7 +51,9 @@ class Supply:
         is_live = self._run.is_real and not own.num_workers and not is_stream(self.source.dataset)
         return self._watched(arrivals, plan, self._guard) if is_live and self._guard else arrivals
 
-    def _watched(self, arrivals: Iterator[Counted], plan: Pass, guard: Guard) -> Iterator[Counted]:
+    def _watched(
+        self, arrivals: Iterator[Counted], plan: Pass, guard: DataGuard
+    ) -> Iterator[Counted]:
         """The baseline has no workers, so it would see each change at once."""
         for done, arrival in enumerate(arrivals):
             if guard.changed_lately():
@@ -68,7 +72,8 @@ class Supply:
         except Unsupported as refusal:
             self._refuse(_ON_DEVICE, str(refusal))
             self._build()
-        self._on_change()
+        if on_change := self._on_change():
+            on_change()
 
     def _refuse(self, settings: Sequence[str], reason: str) -> None:
         for key in settings:
@@ -83,8 +88,10 @@ class Supply:
             self.source = source = self._source()
             self._watch()
             self._consider(source)
+            self._consider_workers(source)
             if len(self._run.refusals) == refused:
-                self.feed = self._run.feed = self._feed(source)
+                self.feed = self._feed(source)
+                self._run.feed = weakref.proxy(self.feed)
                 self._consider(source)  # a read may have opened what cannot be watched
             if len(self._run.refusals) == refused:
                 return
@@ -97,7 +104,7 @@ class Supply:
             changes["num_workers"] = own.num_workers
         settings, workload = effective(replace(wanted.settings, **changes)), wanted.workload
         if settings.transform_on == "device":
-            with Guard(workload.dataset).undone():
+            with DataGuard(workload.dataset).undone():
                 workload = with_raw_data(workload, wanted.device)
         return wanted.with_other(workload, settings)
 
@@ -110,9 +117,9 @@ class Supply:
         keeps = (
             is_derived or is_ahead or settings.data_on == "device" or settings.persistent_workers
         )
-        self._guard = Guard(*roots) if keeps and not settings.reuse_batch else None
+        self._guard = DataGuard(*roots) if keeps and not settings.reuse_batch else None
         has_two = self._run.is_real and settings.transform_on == "device" and not is_derived
-        self._usual = Guard(own.dataset) if has_two and self._guard else None
+        self._usual = DataGuard(own.dataset) if has_two and self._guard else None
 
     def _consider(self, source: Source) -> None:
         settings, own, allows = source.settings, self._wanted.workload, self._run.allows
@@ -131,12 +138,15 @@ class Supply:
         if settings.reuse_batch or settings.data_on == "device":
             with without_workers(own):
                 return resident_feed(source, self._guard) if self._guard else ReusedFeed(source)
-        counts = own.baseline.num_workers, settings.num_workers
-        if counts[0] != counts[1] and "num_workers" not in self._run.refusals:
-            # A trial reads no sample here, which could fill a cache that its workers then have.
-            keys = [0] if self._run.is_real and not own.has_sampler else []
-            if doubt := workers_doubt(
-                source.dataset, source.collate, own.worker_init_fn, counts, keys
-            ):
-                self._run.allows("num_workers", doubt)
         return LoaderFeed(source, self._pacer, self._run.allows)
+
+    def _consider_workers(self, source: Source) -> None:
+        settings, own = source.settings, source.workload
+        counts = own.baseline.num_workers, settings.num_workers
+        if len(set(counts)) == 1 or settings.reuse_batch or settings.data_on == "device":
+            return
+        # A trial reads no sample here, which could fill a cache that its workers then have.
+        keys = [0] if self._run.is_real and not own.has_sampler else []
+        init = own.worker_init_fn if counts[0] else None  # it is there for any that are added
+        if doubt := workers_doubt(source.dataset, source.collate, init, counts, keys):
+            self._run.allows("num_workers", doubt)

@@ -15,7 +15,7 @@ from trainsweep.optimizations.records import Changes
 from trainsweep.optimizations.reuse_batch import CEILING
 from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import Case, make_case
-from trainsweep.plan.next_steps import Training
+from trainsweep.plan.next_steps import KnownTraining
 from trainsweep.plan.settings import AXES, to_flat
 from trainsweep.process.jobs import Failure
 from trainsweep.process.launcher import TimeLimits
@@ -233,14 +233,14 @@ class TrialBudget:
         )
         return max(new - old, 0.0)
 
-    def training(self, probe: Probe) -> Training:
+    def training(self, probe: Probe) -> KnownTraining:
         readings = {**probe.trial.readings, "seconds_per_sample": probe.cost}
         found = diagnose(
             on_gpu=bool(self.plan.hardware.gpus),
             utilization=readings.get("gpu_utilization"),
             wait_share=readings.get("data_wait_share") or 0,
         )
-        return Training(
+        return KnownTraining(
             settings=probe.settings,
             machine=self.plan.machine,
             bottleneck=found.bottleneck,
