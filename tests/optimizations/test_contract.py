@@ -46,11 +46,12 @@ EXAMPLES = {
     "compile": (True, {}),
     "cuda_graph": (True, {}),
     "sleep_on_sync": (True, {}),
+    "flush_denormal": (True, {}),
     "parallel": ("dp", {}),
     "devices": (2, {"parallel": "dp"}),
     "reuse_batch": (True, {}),
 }
-OF_THE_CPU = ()
+OF_THE_CPU = ("flush_denormal",)
 MARKS = {"compile": pytest.mark.slow}
 EACH = [pytest.param(key, marks=MARKS.get(key, ())) for key in AXES]
 
@@ -200,3 +201,14 @@ def test_each_setting_has_one_and_planning_needs_no_torch():
     assert set(BY_SETTING) == set(AXES) == set(EXAMPLES)
     code = "import sys, trainsweep.tuning.advice; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code], env=ENVIRONMENT) == 0
+
+
+def test_flush_denormal_reaches_threads_that_have_worked_already(tmp_path):
+    tiny, threads = torch.full((2**18,), 1e-40), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for on in (False, True, False):
+            as_workload({"flush_denormal": on}, "cpu", 0, tmp_path)
+            assert (tiny * 2).view(torch.int32).count_nonzero() == len(tiny) * (not on)
+    finally:
+        torch.set_num_threads(threads)

@@ -26,6 +26,7 @@ _IN_ORDER = (  # that of trying them, where the bottleneck does not decide it
     "cudnn_benchmark:CudnnBenchmark",
     "parallel:Parallel",
     "parallel:Devices",
+    "flush_denormal:FlushDenormal",
     "compile:Compile",
     "accumulation_steps:AccumulationSteps",
     "batch_size:BatchSize",

@@ -87,6 +87,7 @@ class Settings:
     compile: bool = _switch(_SPEED, "torch.compile the model and loss")
     cuda_graph: bool = _switch(_SPEED, "record the step once, and replay it")
     sleep_on_sync: bool = _switch(_SPEED, "sleep while waiting for the GPU")
+    flush_denormal: bool = _switch(_PRECISION, "take the tiniest floats as zero, on a CPU")
     parallel: Literal["none", "dp", "ddp"] = _axis(
         "none", one_of("none", "dp", "ddp"), _SPEED, "how to use several GPUs"
     )
