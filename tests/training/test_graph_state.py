@@ -252,3 +252,38 @@ def test_a_failed_capture_leaves_the_process_usable_and_on_its_stream():
         CudaCapture(values.device).record(lambda: values * values.sum().item())
     assert torch.cuda.current_stream() == stream
     assert torch.randn(2, device="cuda").isfinite().all()
+
+
+def late_term():
+    steps = 0
+
+    def factor(_):
+        nonlocal steps
+        steps += 1
+        return 2 if steps > 1000 else 1
+
+    return scaled_by(factor)
+
+
+def logging_loss():
+    seen = []
+    return scaled_by(lambda batch: seen.append(len(batch[0])) or 1)
+
+
+@pytest.mark.parametrize("make", [late_term, logging_loss])
+def test_python_state_that_would_show_only_later_is_refused(make):
+    with pytest.raises(Unsupported, match=r"a variable, list or object.*each step changes"):
+        train(make(), "cuda", **GRAPH)
+
+
+def test_a_variable_of_the_loss_is_followed_from_epoch_to_epoch():
+    found = []
+    for settings in (FUSED, GRAPH):
+        config = {}
+        workload = scaled_by(lambda _, config=config: config["weight"])
+        trainer = Trainer(workload, Settings(batch_size=10, **settings), device="cuda", seed=0)
+        for config["weight"] in (1.0, 0.1):
+            for batch in trainer.batches():
+                trainer.step(batch)
+        found.append(trainer.model.state_dict())
+    assert_same(*found)

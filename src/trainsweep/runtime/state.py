@@ -39,7 +39,8 @@ _MISSING = object()
 class _Slots:
     """Places that hold objects. They have changed once any holds another one."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: tuple[type, ...]) -> None:
+        self._ignored = ignored
         self.views: list[Any] = []
         self.getters: list[Callable[[], Any]] = []
 
@@ -51,7 +52,9 @@ class _Slots:
             return True
         items = self._read()
         return not all(map(operator.is_, items, self._items)) and not all(
-            now is then or (type(now) is type(then) and type(now) in _SCALARS and now == then)
+            now is then
+            or (type(now) is type(then) and type(now) in _SCALARS and now == then)
+            or (isinstance(now, self._ignored) and isinstance(then, self._ignored))
             for now, then in zip(items, self._items)
         )
 
@@ -60,13 +63,15 @@ class _Slots:
 
 
 class State:
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, ignored: tuple[type, ...] = ()) -> None:
+        """An object of an `ignored` class may change, or give way to another."""
+        self._ignored = ignored
         self.unbounded: str | None = None
         """Something in it whose changes cannot be seen, if there is any."""
         self.paths: list[str] = []
         """Its texts that may name a file or a folder."""
         self.generators: list[values.Value] = []
-        self._near, self._far = _Slots(), _Slots()
+        self._near, self._far = _Slots(ignored), _Slots(ignored)
         self._values: list[values.Value] = []
         self._lists: list[list[Any]] = []
         self._undo: list[Callable[[], Any]] = []
@@ -117,7 +122,8 @@ class State:
         self._pending.extend((item, in_bulk) for item in items)
 
     def _visit(self, item: Any, in_bulk: bool) -> None:
-        kind = type(item)
+        if issubclass(kind := type(item), self._ignored):
+            return None
         if issubclass(kind, (list, dict, set, deque)):
             self._container(item, in_bulk)
         elif issubclass(kind, _WRAPPERS):

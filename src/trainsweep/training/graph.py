@@ -24,7 +24,7 @@ from trainsweep.training.graph_checks import (
 from trainsweep.training.learner import Learner
 from trainsweep.training.packing import Packing
 from trainsweep.training.preparation import captures_update
-from trainsweep.training.snapshot import Snapshot
+from trainsweep.training.snapshot import OTHER_STATE, Snapshot, step_state
 
 # One to build the optimizer's state, one to compile and tune, and one to look for waits.
 WARM_UP_UPDATES = 3
@@ -126,9 +126,10 @@ class GraphedLearner:
                     )
 
     def _take_snapshot(self) -> None:
-        if self._graphs:
+        if self._graphs and (self._snapshot is None or self._snapshot.changed()):
+            workload = self._learner.workload
             optimizer = self._learner.optimizer if self._whole else None
-            self._snapshot = Snapshot(self._learner.workload.model, optimizer)
+            self._snapshot = Snapshot(workload.model, optimizer, step_state(workload))
 
     def _eager(self, update: bool) -> Tensor:
         batch = with_leaves(self._inputs, self._slots)  # the loss may change its containers
@@ -166,7 +167,12 @@ class GraphedLearner:
 
         with self._cuda.aside():
             seed_rnn_dropout(learner.workload.model, learner.device)
+            state = step_state(learner.workload)
             check = ReplayCheck(learner, one_update, self._eager)
+        if state.changed():
+            raise frozen(
+                f"{OTHER_STATE}, which each step changes", "Keep it in a tensor on the GPU"
+            )
         endings = {self._whole, self._whole and steps == 1}
         with _explained():
             graphs = {e: self._cuda.record(partial(self._eager, e)) for e in sorted(endings)}

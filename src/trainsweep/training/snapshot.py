@@ -3,15 +3,28 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
+
+from trainsweep.runtime.state import State
+from trainsweep.training.workload import Workload
+
+OTHER_STATE = "a variable, list or object that the loss or the model uses"
+
+
+def step_state(workload: Workload) -> State:
+    """All that the step's Python code can reach. Tensors are left to the trace of the step."""
+    roots = workload.loss, workload.batch_transform, workload.model
+    return State(*roots, ignored=(Tensor, Generator))
 
 
 class Snapshot:
     """A model's plain attributes, which tensors it holds, and an optimizer's options."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None = None, step: State | None = None
+    ) -> None:
+        self._model, self._optimizer, self._step = model, optimizer, step
         self._kept = dict(self._values())  # so that no other tensor takes the id of one
         self._marks = {name: _mark(value) for name, value in self._kept.items()}
 
@@ -20,7 +33,7 @@ class Snapshot:
         for name, value in self._values():
             if name in self._marks and self._marks[name] != _mark(value):
                 return name
-        return None
+        return OTHER_STATE if self._step and self._step.changed() else None
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for path, module in self._model.named_modules(prefix="model"):
