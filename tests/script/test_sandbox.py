@@ -293,3 +293,15 @@ print(os.getuid(), sorted(os.listdir("old")))
         )
         assert "Its last lines: 4321 ['a', 'b']" in words(done.stderr)
         assert contents(work) == before
+
+
+@needs_seccomp
+def test_without_landlock_a_writer_outside_python_is_still_blocked(trial, tmp_path, monkeypatch):
+    (tmp_path / "landlock.py").write_text("raise ImportError")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONDONTWRITEBYTECODE", "1")
+    ways = "rm best.pt; unlink best.pt; echo x > best.pt; echo x >> best.pt; mv best.pt other"
+    script = f"echo x > notes.txt && echo fine > /dev/stdout; cd {tmp_path}/elsewhere; {ways}"
+    printed, changed = trial(f"import os; os.system({script!r})")
+    assert (changed, f"to {tmp_path}/elsewhere/best.pt" in printed) == (set(), True)
+    assert "notes.txt" not in printed

@@ -123,8 +123,7 @@ class Guard:
         real = Path(
             os.path.realpath(path if follows else path.parent), "" if follows else path.name
         )
-        is_inside = str(real).startswith("/memfd:") or any(map(real.is_relative_to, self._writable))
-        return is_inside and self._limits.may_change(real)
+        return self._limits.may_change(real)
 
 
 def _across_layers(rename: Any) -> Any:

@@ -32,6 +32,8 @@ class Limits:
     def may_change(self, path: Path) -> bool:
         """Whether it may write to or remove this entry. Libraries do both to their locks."""
         within = path.is_relative_to
+        if not (any(map(within, self.writable)) or str(path).startswith("/memfd:")):
+            return False
         if not any(map(within, self.add_only)) or any(map(within, self.exempt)):
             return True
         try:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trainsweep.process.syscalls import can_hold
@@ -61,20 +61,18 @@ def landlock_version() -> int:
         return 0
 
 
-def unenforced() -> Iterator[str]:
-    """Warnings, where the kernel cannot stop all that a trial may try."""
-    if (version := landlock_version()) < _WITH_TRUNCATION:
-        what = "from emptying a file" if version else "from writing"
-        yield (
-            f"This system cannot keep a trial's C code or shell commands {what} outside the working"
-            " folder: that needs Linux 6.2 or later with Landlock, and the landlock package."
-            " Python's own writes and torch.save are still stopped."
-        )
-    if not can_hold():
-        yield (
-            "This system cannot keep a trial's C code or shell commands from the network: that"
-            " needs Linux 5.5 or later with seccomp. Python's own connections are still stopped."
-        )
+def has_landlock() -> bool:
+    """Whether it can stop every kind of write."""
+    return landlock_version() >= _WITH_TRUNCATION
+
+
+def unenforced() -> list[str]:
+    """A warning, where the kernel cannot stop all that a trial may try."""
+    what = "from the network" + " or from files outside the working folder" * (not has_landlock())
+    return [
+        f"This system cannot keep a trial's C code or shell commands {what}: that needs Linux 5.5"
+        " or later with seccomp. Python's own connections and writes are still stopped."
+    ] * (not can_hold())
 
 
 def load_gpu_driver(scratch: Path) -> None:

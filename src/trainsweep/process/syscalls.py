@@ -12,14 +12,15 @@ import platform
 import re
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 _CALLS = {  # each architecture's mark, and its numbers
     "x86_64": (
         0xC000003E,
         {"seccomp": 317, "connect": 42, "sendto": 44, "open": 2, "openat": 257, "creat": 85}
-        | {"truncate": 76, "rename": 82, "renameat": 264, "renameat2": 316, "unlinkat": 263},
+        | {"truncate": 76, "rename": 82, "renameat": 264, "renameat2": 316, "unlinkat": 263}
+        | {"unlink": 87},
     ),
     "aarch64": (
         0xC00000B7,
@@ -27,14 +28,14 @@ _CALLS = {  # each architecture's mark, and its numbers
         | {"renameat": 38, "renameat2": 276, "unlinkat": 35},
     ),
 }
-# For each call, the arguments that hold a path, and the folder that it starts from. `unlink` is not
-# among them: a worker calls it for each tensor, and holding that would slow the training.
+# For each call, the arguments that hold a path, and the folder that it starts from.
 _PATHS: dict[str, list[tuple[int, int | None]]] = {
-    **{name: [(0, None)] for name in ("open", "creat", "truncate")},
+    **{name: [(0, None)] for name in ("open", "creat", "truncate", "unlink")},
     **{name: [(1, 0)] for name in ("openat", "unlinkat")},
     **{name: [(1, 0), (3, 2)] for name in ("renameat", "renameat2")},
     "rename": [(0, None), (1, None)],
 }
+FILE_CALLS = frozenset(_PATHS)
 _ADDRESSES = {"connect": 1, "sendto": 4}
 _FLAGS = {"open": 1, "openat": 2}
 _LOAD, _RETURN, _EQUAL, _AT_LEAST, _HAS_BIT = 0x20, 0x06, 0x15, 0x35, 0x45
@@ -55,7 +56,7 @@ def can_hold() -> bool:
     return False
 
 
-def hold_calls(*, sockets: range | None, files: bool) -> int | None:
+def hold_calls(*, sockets: range | None, files: Collection[str]) -> int | None:
     """Start holding calls, and return the descriptor on which they arrive. None if it cannot.
 
     `sockets` are the lengths of the addresses that are not held. Without it, none is.
@@ -63,7 +64,7 @@ def hold_calls(*, sockets: range | None, files: bool) -> int | None:
     if not can_hold():
         return None
     mark, numbers = _CALLS[platform.machine()]
-    rules = {name: [_HOLD] for name in _PATHS if files and name in numbers}
+    rules = {name: [_HOLD] for name in files if name in numbers}
     for name in rules.keys() & _FLAGS.keys():
         makes_new, writes = (_HAS_BIT, 2, 0, os.O_EXCL), (_HAS_BIT, 0, 1, 3 | os.O_TRUNC)
         rules[name] = [_argument(_FLAGS[name]), makes_new, writes, _HOLD, _ALLOW]
@@ -122,6 +123,8 @@ def _address(thread: int, place: int, size: int) -> Address | None:
 
 def _path(thread: int, arguments: list[int], place: int, folder: int | None, call: str) -> Path:
     name = os.fsdecode(_read(thread, arguments[place], _LONGEST_PATH).partition(b"\0")[0])
+    if name.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):  # which would be ours here
+        return Path(name)
     start = -1 if folder is None else ctypes.c_int(arguments[folder]).value
     path = Path(f"/proc/{thread}", f"fd/{start}" if start >= 0 else "cwd", name)
     follows = not call.startswith(("rename", "unlink"))

@@ -11,6 +11,7 @@ from typing import TypeVar
 from trainsweep.hook.limits import Limits
 from trainsweep.hook.link import Link
 from trainsweep.process import syscalls
+from trainsweep.process.confinement import has_landlock
 
 _OWN_SOCKETS = 30, 39  # how much longer than TMPDIR the addresses of workers' sockets are
 _DNS = 53
@@ -20,12 +21,15 @@ T = TypeVar("T")
 
 def start_judged(start: Callable[[], T], limits: Limits | None, link: Link, temporary: Path) -> T:
     """Start a process, and judge its calls and its descendants'. Refusals are sent to the link."""
-    if limits is None or not (limits.supervisor or limits.add_only):
+    if limits is None:
         return start()
+    # A worker calls `unlink` for each tensor, so that is held only where nothing else can stop it.
+    in_caches = syscalls.FILE_CALLS - {"unlink"} if limits.add_only else frozenset()
+    files = in_caches if has_landlock() else syscalls.FILE_CALLS
     length = len(bytes(temporary))
     sockets = range(*(length + more for more in _OWN_SOCKETS)) if limits.supervisor else None
     with ThreadPoolExecutor(1) as thread:  # a filter stays on its thread for good
-        holding = thread.submit(syscalls.hold_calls, sockets=sockets, files=bool(limits.add_only))
+        holding = thread.submit(syscalls.hold_calls, sockets=sockets, files=files)
         if (listener := holding.result()) is not None:
             threading.Thread(target=_judge, args=(listener, limits, link), daemon=True).start()
         return thread.submit(start).result()
@@ -43,7 +47,7 @@ def _judge(listener: int, limits: Limits, link: Link) -> None:
         return is_allowed
 
     def may_change(path: Path) -> bool:
-        if not (is_allowed := limits.may_change(path)):
+        if not (is_allowed := limits.may_change(path)) and "__pycache__" not in path.parts:
             link.send("blocked", path=str(path))
         return is_allowed
 
