@@ -53,6 +53,7 @@ def kernel_caches() -> list[Path]:
 
 def landlock_version() -> int:
     """0 where the kernel or the container lacks it."""
+    ctypes.set_errno(0)  # the package takes any earlier call's error for its own
     try:
         import landlock
 
@@ -103,6 +104,7 @@ def allow_only(places: Iterable[Path]) -> None:
             rules.allow(place, rules=writing if place.is_dir() else of_files)
     with contextlib.suppress(OSError):
         rules.allow("/dev", "/proc", rules=of_files)  # CUDA names its threads through /proc
+    ctypes.set_errno(0)
     rules.apply()
 
 
