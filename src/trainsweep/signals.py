@@ -33,7 +33,11 @@ def interruption_by(number: int) -> KeyboardInterrupt:
     _interrupted_at = time.monotonic()
     if number == signal.SIGINT:
         return KeyboardInterrupt()
-    return Terminated() if number == signal.SIGTERM else HungUp()
+    if number == signal.SIGTERM:
+        return Terminated()
+    # The shell and the kernel each send one, and the second would cut the clean-up short.
+    signal.signal(number, signal.SIG_IGN)
+    return HungUp()
 
 
 @contextlib.contextmanager
@@ -42,7 +46,8 @@ def sigterm_interrupts() -> Iterator[None]:
 
     While one is being handled, the next would cut the saving short, so it is dropped for a while.
     """
-    owner = os.getpid()
+    global _interrupted_at
+    owner, _interrupted_at = os.getpid(), -math.inf
 
     def interrupt(number: int, _: object) -> None:
         if os.getpid() != owner:  # a forked child, such as a Pool's, ends as it usually would
@@ -60,4 +65,5 @@ def sigterm_interrupts() -> Iterator[None]:
         yield
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, handler)
