@@ -157,7 +157,7 @@ def test_shards(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "date", ["2026-03-{:02}T10:00:00+01:00", "{}/3/26", "{} Mar 2026 9:00 CET"]
+    "date", ["2026-03-{:02}T10:00:00+01:00", "{}/3/26", "{} Mar 2026 9:00 +0100"]
 )
 def test_histories(tmp_path, date):
     rows = [f"#{day},{date.format(day)},a,{100 + day % 2 - 20 * (day > 5)}" for day in range(1, 11)]

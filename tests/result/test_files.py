@@ -83,11 +83,14 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, cause):
         read_result(tmp_path / "r.json")
 
 
-def test_a_result_from_a_powershell_redirect_reads_the_same(tmp_path):
+def test_a_byte_order_mark_is_read_and_another_encoding_gets_its_remedy(tmp_path):
     path = save(tmp_path / "r.json", case(around(100)))
-    clean = read_result(path)
-    path.write_text(path.read_text(), encoding="utf-16")
+    clean, text = read_result(path), path.read_text()
+    path.write_text(text, encoding="utf-8-sig")
     assert read_result(path) == clean
+    path.write_text(text, encoding="utf-16")
+    with pytest.raises(InputError, match="Save the file as UTF-8"):
+        read_result(path)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +129,10 @@ def test_seeds_that_never_reach_the_target_count_against_a_case():
 
 
 @pytest.mark.parametrize(("read", "megabytes"), [(read_result, 200), (Settings.load, 1)])
-def test_a_file_over_the_limit_is_refused_with_its_size(tmp_path, read, megabytes):
+def test_a_file_over_the_limit_is_refused(tmp_path, read, megabytes):
     with (tmp_path / "large").open("wb") as sparse:
         sparse.truncate((megabytes + 1) * 10**6)
-    with pytest.raises(InputError, match=f"has {megabytes + 1}.0 MB; the limit is {megabytes} MB"):
+    with pytest.raises(InputError, match=f"past the limit of {megabytes} MB"):
         read(tmp_path / "large")
 
 

@@ -117,5 +117,5 @@ def test_an_arguments_first_value_is_the_baselines():
 
 def test_a_system_that_cannot_confine_says_so_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(confinement, "landlock_version", lambda: 0)
+    monkeypatch.setattr(confinement, "can_hold", lambda: False)
     assert call("run", "--", "sh", "-c", ":").stderr.startswith("warning: This system cannot keep")

@@ -20,7 +20,6 @@ def history(
     ] = None,
 ) -> None:
     """Find lasting steps and slow drift over many runs."""
-    from trainsweep.analysis.csv_history import read_csv_series
     from trainsweep.analysis.history import analyse
     from trainsweep.analysis.pooling import distinct_runs
     from trainsweep.plan.axes import checked
@@ -37,6 +36,8 @@ def history(
     if path.is_dir() or path.suffix.lower() == ".json":
         series = series_of(distinct_runs(read_results([path])))
     else:
+        from trainsweep.analysis.csv_history import read_csv_series  # pandas is slow to import
+
         series = read_csv_series(path)
     if not series:
         raise InputError(f"{path}: no case was measured there.")
