@@ -156,6 +156,8 @@ except InputError as error:
     ("code", "printed"),
     [
         ("import package; print(package.SIDE)", "copy"),
+        # As in a script's Python 3.9.
+        ("del sys.stdlib_module_names; import package; print(package.SIDE)", "copy"),
         ("print(open('changed.txt').read())", "copy"),
         ("print(open(f'{tree}/same.txt').read())", "same"),
         ("open(f'{tree}/changed.txt')", "both sides would read the same"),

@@ -1,17 +1,19 @@
 """Runs that are interrupted, killed, doubled or short of disk, with real processes."""
 
 import json
+import os
 import resource
 import shutil
 import signal
 import sys
+import time
 from dataclasses import replace
 
 import pytest
 
 import trainsweep
 from tests.support.commands import call, leftovers, spawn, start, wait_until
-from tests.support.results import MACHINE
+from tests.support.results import MACHINE, around, case, save
 from trainsweep import suite
 from trainsweep.errors import InputError
 from trainsweep.result.header import RunHeader
@@ -167,3 +169,24 @@ def test_pytest_options_that_would_spoil_the_timings_are_refused(tmp_path, optio
     done = spawn(option, cwd=tmp_path, command=PYTEST)
     assert done.returncode in (2, 4)
     assert words in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("option", ["--out", "--benchmark-json"])
+def test_a_refused_run_leaves_no_old_result_for_the_gate(tmp_path, option):
+    old = save(tmp_path / "old.json", case(around(100)))
+    stale = save(tmp_path / "r.json", case(around(101))).read_text()
+    assert call("gate", old, tmp_path / "r.json").returncode == 0
+    spawn("--benchmark-disable", f"{option}=r.json", cwd=tmp_path, command=PYTEST)
+    assert call("gate", old, tmp_path / "r.json").returncode == 2
+    assert (tmp_path / "r.json.earlier").read_text() == stale
+
+
+def test_a_run_saves_its_trials_under_a_hail_of_ctrl_c(folder):
+    with start(*RUN, cwd=folder, process_group=0) as run:
+        assert wait_until(lambda: journal_lines(folder))
+        while run.poll() is None:
+            os.killpg(run.pid, signal.SIGINT)
+            time.sleep(0.02)
+        assert "Traceback" not in run.communicate()[1]
+    assert (run.returncode in (130, -signal.SIGINT), leftovers(folder)) == (True, [])
+    assert (trainsweep.load(folder / "r.json").status == "ok").sum() == len(journal_lines(folder))
