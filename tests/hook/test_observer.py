@@ -135,6 +135,21 @@ def sleeps_in_each_phase():
         for x in DataLoader([torch.ones(2)] * 10, collate_fn=collate): model(x)
     torch.save(model, os.devnull)
 
+def goes_on_steadily():
+    (model, optimizer), (critic, second) = parts(), parts()
+    model.register_forward_hook(lambda *_: time.sleep(0.001))
+    model.weight.register_hook(lambda _: time.sleep(0.001))
+    optimizer.register_step_pre_hook(lambda *_: time.sleep(0.001))
+    train = DataLoader([torch.ones(2)] * 40, collate_fn=lambda s: time.sleep(0.002) or s[0][None])
+    check = loader(40)
+    for epoch in range(3):
+        for number, x in enumerate(train):
+            step(model, optimizer, x)
+            step(critic, second, x)
+            if number % 20 == 9:
+                with torch.no_grad():
+                    for (x,) in check: model(x)
+
 for name in NAMES:
     if not (pid := os.fork()):
         globals()[name]()
@@ -163,21 +178,43 @@ EXPECTED = {
     "new_optimizer_each_epoch": ([6, 24, 0], [[6, True]]),
     "two_loaders_on_one_line": ([2, 8, 0], [[2, True], [2, False]]),
     "compiles_its_step": ([3, 12, 0], [[3, True]]),
+    "goes_on_steadily": ([120, 120, 0], [[120, True], [60, False]]),
     "sleeps_in_each_phase": ([5, 5, 0], [[5, True], [10, False]]),
 }
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("loops")
+def observe(folder, purpose):
     (folder / "loops.py").write_text(LOOPS.replace("NAMES", repr(list(EXPECTED))))
-    link = Link.create(folder / "link", HookConfig("watch"))
+    link = Link.create(folder / "link", HookConfig(purpose))
     environment = link.environment(ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""})
     command = [sys.executable, "loops.py"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     link.close()
     assert done.returncode == 0, done.stderr
     return {name: rest for name, *rest in map(json.loads, done.stdout.splitlines())}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    return observe(tmp_path_factory.mktemp("loops"), "train")
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    return observe(tmp_path_factory.mktemp("loops"), "watch")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_short_cuts_of_watch_lose_no_step_and_no_batch(watched, name):
+    counts, loaders, _, failed = watched[name]
+    assert (counts[0], loaders, failed) == (EXPECTED[name][0][0], EXPECTED[name][1], False)
+
+
+def test_the_short_cuts_are_taken_and_keep_each_phase(watched, found):
+    assert watched["goes_on_steadily"][0][1] < found["goes_on_steadily"][0][1] / 2
+    phases = watched["goes_on_steadily"][2]
+    slept = {"data": 0.24, "forward": 0.12, "backward": 0.12, "update": 0.12, "validation": 0.06}
+    assert all(phases[name] >= seconds for name, seconds in slept.items()), phases
 
 
 @pytest.mark.parametrize("name", EXPECTED)

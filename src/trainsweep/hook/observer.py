@@ -44,6 +44,8 @@ class Observer:
         """Whether the training thread is within a call that is observed as a whole."""
         self.nested: Callable[..., Any] | None = None
         """Where it is set, it makes the calls of modules within that."""
+        self.steady: int | None = None
+        """The training thread, while its calls may take the short cuts in `steady.py`."""
         self.driven = False
         """Whether the program reports its steps itself."""
         self.steps = self.samples = self.rows = self.tokens = self.batches = self.backwards = 0
@@ -73,10 +75,8 @@ class Observer:
         self._evaluated: LoaderPass | None = None
         self._resumed: Stamped | None = None
         self._leader: int | None = None
-        self._by_others = self._fed_at = self._pass_steps = 0
-        self._step_end = self._step_wait = self._usual_step = self._next_tick = self._next_beat = (
-            0.0
-        )
+        self._by_others = self.fed_at = self._pass_steps = 0
+        self._step_end = self._step_wait = self._usual_step = self.next_tick = self._next_beat = 0.0
 
     def begin_pass(self, current: LoaderPass, seconds: float) -> None:
         """A loader has been started, which took these seconds of undecided time."""
@@ -86,7 +86,7 @@ class Observer:
         current.record.first = current.record.first or self.phases.now - seconds
 
     def batch_arrived(self, current: LoaderPass, samples: int, seconds: float) -> None:
-        record = current.record
+        record, self.steady = current.record, None
         if self._evaluated is not None:
             self._set_aside(self._evaluated)
         if not current.delivered:
@@ -157,6 +157,7 @@ class Observer:
             else:
                 self._tick("validation")
         self.phases.go_on_validating()
+        self.steady = None
         self.progress += latest is not None and not latest.repeats
         self.callback.in_validation()
         self.beat()
@@ -204,7 +205,7 @@ class Observer:
             current.began = None
             self.samples += samples
             self.batches += batches if current is self.feeding else 0
-            self._fed_at = self.steps
+            self.fed_at = self.steps
             self.phases.decide(seconds, phases.DATA)
         if began is not None:
             self.ticks.add(began)
@@ -297,6 +298,16 @@ class Observer:
         if self._leader is not None:  # a new phase of training may have a new one
             self._by_others = _UPDATES_TO_TAKE_OVER
 
+    def count_step(self, optimizer: int) -> bool:
+        """Count an update as a step, if nothing more is due."""
+        if optimizer != self._leader or self.phases.now >= self.next_tick:
+            return False
+        self.updates += 1
+        self.steps += 1
+        self._pass_steps += 1
+        self._by_others = 0
+        return True
+
     def end_step(self) -> None:
         self.steps += 1
         self._pass_steps += 1
@@ -320,15 +331,20 @@ class Observer:
             self._tick("last")
         elif own > _PAUSE_SECONDS and own > _PAUSE_STEPS * usual:
             self._tick("pause")
-        elif now >= self._next_tick and self._ends_burst(feeding):
+        elif now >= self.next_tick and self._ends_burst(feeding):
             self._tick("step")
         self.callback.after_step()
         self.beat()
 
     @property
+    def has_loose_ends(self) -> bool:
+        """Whether a batch or a validation waits for what the next backward pass will show."""
+        return bool(self._pending or self._resumed or self.phases.validating)
+
+    @property
     def steps_unfed(self) -> int:
         spent = self.feeding is not None and self.feeding.spent
-        return max(self.steps - self._fed_at - 1, 0) if spent else 0
+        return max(self.steps - self.fed_at - 1, 0) if spent else 0
 
     def _ends(self, feeding: LoaderPass) -> bool:
         return (feeding.spent or feeding.delivered == feeding.length) and self.steps_unfed < 2
@@ -353,7 +369,7 @@ class Observer:
 
     def _tick(self, kind: str) -> None:
         self.ticks.add(self.stamp(kind))
-        self._next_tick = self.phases.now + TICK_SECONDS
+        self.next_tick = self.phases.now + TICK_SECONDS
         self.ticks.send(self.phases.now)
 
     def beat(self) -> None:

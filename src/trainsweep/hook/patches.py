@@ -27,7 +27,7 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainsweep.hook import phases
+from trainsweep.hook import phases, steady
 from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
 from trainsweep.hook.link import HookConfig, Link
@@ -57,6 +57,7 @@ def install(link: Link, config: HookConfig) -> Observer:
     def begin() -> None:
         global observer
         observer = Observer(link, config)
+        steady.follow(observer)
         never_free(observer)  # a forked child replaces it
         observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)
 
@@ -89,10 +90,14 @@ def _safely(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        _off = True
+        _off, observer.steady = True, None
         with contextlib.suppress(Exception):
             observer.callback.fail(error)
         return None
+
+
+def _with_short_cut(short_cut: Callable[..., Any], full: Any, *more: Any) -> Any:
+    return short_cut(full, *more) if observer.config.purpose == "watch" else full
 
 
 def _is_outermost() -> bool:
@@ -169,7 +174,8 @@ def _patch_modules() -> None:
     def validation(*call: Any) -> Any:
         return forward(phases.VALIDATION, *call)
 
-    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+    chosen = _with_short_cut(steady.module_call, call, original, _is_traced)
+    torch.nn.Module.__call__ = chosen  # type: ignore[method-assign]
 
 
 def _patch_backward() -> None:
@@ -189,7 +195,7 @@ def _patch_backward() -> None:
             _safely(seen.end_backward)
             return result
 
-        return backward
+        return _with_short_cut(steady.backward, backward, original, _is_traced)  # type: ignore[no-any-return]
 
     torch.autograd.backward = wrapped(torch.autograd.backward)
     torch.autograd.grad = wrapped(torch.autograd.grad)
@@ -218,8 +224,12 @@ def _patch_optimizers() -> None:
                 _safely(observer.end_update, id(optimizer), vars(optimizer).get("found_inf"))
 
     torch.optim.Optimizer.__init__ = built  # type: ignore[assignment,method-assign]
-    register_optimizer_step_pre_hook(before_update)
-    register_optimizer_step_post_hook(after_update)
+    register_optimizer_step_pre_hook(
+        _with_short_cut(steady.before_update, before_update, _is_traced)
+    )
+    register_optimizer_step_post_hook(
+        _with_short_cut(steady.after_update, after_update, _is_traced)
+    )
 
 
 def _patch_scaler() -> None:
@@ -260,7 +270,7 @@ def _patch_graphs() -> None:
         begin(graph, *arguments, **options)
         graph._trainsweep = []
         if _is_outermost():
-            observer.captured = graph._trainsweep
+            observer.captured, observer.steady = graph._trainsweep, None
 
     @wraps(end)
     def capture_end(graph: Any) -> None:
@@ -376,8 +386,8 @@ def _patch_loaders() -> None:
         (DataLoader, "__init__", built),
         (DataLoader, "__len__", measured),
         (DataLoader, "__iter__", start_pass),
-        (_BaseDataLoaderIter, "__next__", next_batch),
-        (_BaseDataLoaderIter, "_next_index", drawn),
+        (_BaseDataLoaderIter, "__next__", _with_short_cut(steady.next_batch, next_batch, advance)),
+        (_BaseDataLoaderIter, "_next_index", draw if observer.config.purpose == "watch" else drawn),
         (_BaseDataLoaderIter, "_reset", was_reset),
     ):
         setattr(holder, name, wrapper)

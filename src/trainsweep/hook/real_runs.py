@@ -31,10 +31,13 @@ class WatchCallback(_RealRunCallback):
         return False
 
     def after_step(self) -> None:
-        if self.observer.steps <= STEPS_TO_KNOW:
+        seen = self.observer
+        if seen.steps <= STEPS_TO_KNOW:
             super().after_step()
-            if self.observer.steps == 1 and self.run.on_gpu:
+            if seen.steps == 1 and self.run.on_gpu:
                 self.link.send("gpu")
+        elif seen.updates and not (seen.replays or seen.driven or seen.has_loose_ends):
+            seen.steady = seen.thread
 
     def now_and_then(self) -> None:
         super().now_and_then()
