@@ -1,5 +1,6 @@
 """The ranks that train together under DistributedDataParallel. A lone process is a group of one."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Sequence
@@ -105,9 +106,16 @@ def join(settings: Settings, device: torch.device) -> Group:
             raise Unsupported('parallel = "ddp" needs its ranks. Start the script with torchrun.')
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(minutes=30))
+        atexit.register(_end_threads)
     size = distributed.get_world_size()
     if settings.devices not in ("all", size):
         raise Unsupported(f"devices = {settings.devices}, but torchrun started {size} ranks.")
     if isinstance(batch := settings.batch_size, int) and batch < 2 * size > 2:
         raise Unsupported(f"A batch of {batch} gives {size} ranks under 2 samples each.")
     return Group(distributed.get_rank(), size, distributed.new_group(backend="gloo"))
+
+
+def _end_threads() -> None:
+    """Those of a process group can abort a program that has finished."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

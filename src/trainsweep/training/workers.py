@@ -48,6 +48,9 @@ class WorkerStart:
     watches_parent: bool
 
     def __call__(self, worker: int) -> None:
+        # Ctrl-C may cut the handing over of a batch short, which a thread here would report.
+        report, hung_up = sys.excepthook, (ConnectionError, EOFError)
+        sys.excepthook = lambda kind, *rest: issubclass(kind, hung_up) or report(kind, *rest)
         if self.watches_parent:
             _end_with_parent()
         if self.users is not None:
