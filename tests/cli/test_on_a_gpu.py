@@ -77,7 +77,7 @@ def test_compare_sets_the_gpu_beside_a_cpu(default):
     listed = call("compare", default.path, on_cpu.path, "--format=csv").stdout
     rows = csv.DictReader(io.StringIO(listed))
     assert {(row["label"], bool(row["peak_memory_bytes"])) for row in rows} == {
-        ("gpu", True),
+        ("GPU", True),
         ("host", False),
     }
     refused = call("gate", default.path, on_cpu.path)

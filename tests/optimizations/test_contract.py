@@ -169,7 +169,8 @@ def test_cudnn_benchmark_applies_to_any_convolution_on_both_paths(layer, tmp_pat
         loss=lambda own, x: own(x).sum(),
         optimizer=torch.optim.SGD,
     )
-    run = Trainer(workload, Settings(cudnn_benchmark=True))._loop.run
+    trainer = Trainer(workload, Settings(cudnn_benchmark=True))
+    run = trainer._loop.run
     assert (run.evidence()["cudnn_benchmark"], run.unapplied()) == (1, {})
     with hooked(tmp_path, {"cudnn_benchmark": True}) as run:
         model(torch.ones(shape, device="cuda")).sum().backward()

@@ -152,8 +152,8 @@ while True:
         ("transform_on=device persistent_workers=true", [], "applied transform_on"),
         ("persistent_workers=true", ["changes"], "persistent_workers is off from here on"),
         ("num_workers=2 persistent_workers=true", [], "applied num_workers = 2, persistent"),
-        ("data_on=device", [], 'warning: data_on = "device" did not take effect. Reading'),
-        ("data_on=device transform_on=device", ["changes"], "changes its data set between epochs"),
+        ("data_on=device", [], 'warning: data_on = "device" did not take effect. It would'),
+        ("data_on=device transform_on=device", ["changes"], "changes in each epoch"),
     ],
 )
 def test_train_keeps_the_scripts_order_draws_output_and_status(folder, settings, arguments, said):
@@ -240,7 +240,7 @@ while True:
     remedies = {wait["code"]: wait["remedy"][:28] for wait in found["waits"]}
     assert remedies == {
         "scaler.step(first)": "build the optimizer with fus",
-        "scaler.step(second)": "use bf16 without a GradScale",
+        "scaler.step(second)": "use an optimizer that has fu",
     }
     assert [wait["per_step"] for wait in found["waits"]] == [1, 1]
     assert "aten::addmm" in [row["name"] for row in found["operators"]]

@@ -12,7 +12,7 @@ import os, sys, torch
 from trainsweep import Settings, Trainer, Workload
 
 def report(*_):
-    GPUs = [GPU for GPU in (0, 1) if torch._C._cuda_hasPrimaryContext(GPU)]
+    gpus = [gpu for gpu in (0, 1) if torch._C._cuda_hasPrimaryContext(gpu)]
     os.write(1, f"{os.environ.get('RANK', 'launcher')} {gpus}\\n".encode())
     if "RANK" in os.environ:
         torch.distributed.destroy_process_group()

@@ -62,18 +62,16 @@ def test_replays_train_as_eager_steps_do(device, settings):
     assert graphed._loop.learner.skipped == eager._loop.learner.skipped
 
 
-def test_replays_run_no_python(device):
-    calls = []
-
+def test_replays_run_no_python(device, capsys):
     def loss(model, batch):
-        calls.append(len(batch[1]))
+        print(len(batch[1]))
         return classify(model, batch)
 
     trainer, _ = train(images(loss=loss), device, epochs=1, **GRAPH)
-    calls.clear()
+    capsys.readouterr()
     for batch in trainer.batches():
         trainer.step(batch)
-    assert calls == [4]  # the short last batch
+    assert capsys.readouterr().out == "4\n"  # the short last batch
 
 
 def test_a_transform_that_works_in_place_is_applied_once(device):

@@ -17,6 +17,7 @@ from tests.support.workloads import assert_same, classify, images, train, weight
 from trainsweep import Settings, Trainer
 from trainsweep.errors import InputError, Unsupported
 from trainsweep.training.loop import Loop
+from trainsweep.training.preparation import find_device
 
 Pair = namedtuple("Pair", "image label")
 
@@ -232,6 +233,6 @@ def test_settings_that_the_workload_applies_by_itself_get_a_note():
 
 def test_switches_that_the_workload_set_are_overruled_cleanly(device):
     torch.set_float32_matmul_precision("high")
-    notes = Loop(images(), Settings(batch_size=8), torch.device(device), 0).notes()
+    notes = Loop(images(), Settings(batch_size=8), find_device(device), 0).notes()
     assert ["turns tf32 on by itself" in note for note in notes] == [True] * (device == "cuda")
     assert torch.get_float32_matmul_precision() == "highest"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -108,10 +109,11 @@ class Run:
     def unapplied(self) -> dict[str, str]:
         """A sentence for each chosen setting that did not take effect."""
         return {
-            each.setting: f"{each.setting} = {json.dumps(each.value)} did not take effect."
-            f" {self._why_not(each)}"
+            each.setting: f"{name} did not take effect. "
+            + re.sub(f"^{re.escape(name)} ", "It ", self._why_not(each))
             for each in self.chosen
             if not each.took_effect(self)
+            for name in [f"{each.setting} = {json.dumps(each.value)}"]
         }
 
     def _why_not(self, each: Any) -> str:
