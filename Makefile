@@ -38,7 +38,6 @@ test:
 test-slow:
 	@$(call environment) && exec "$$python" -m pytest tests -m slow $(ARGS)
 
-# One test at a time: side by side, each would count as a disturbance of the other's trials.
 test-cuda:
 	@$(call environment) && set -- "$$python" -m pytest tests -m cuda && \
 	if ! "$$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
