@@ -42,6 +42,7 @@ def test_a_rate_that_halves_is_named_with_its_phase(seconds):
         {"megabytes": lambda t: 500 + 900 * (1 - math.exp(-t / 4))},
         {"megabytes": lambda t: 500 + 300 * (t > 45)},
         {"megabytes": lambda t: 500 + 300 * (t % 5)},
+        {"megabytes": lambda t: 580 + 60 * (t > 10) + 40 * (t > 28) + 40 * (t > 46)},
     ],
 )
 def test_noise_stalls_warm_up_validation_and_a_full_cache_are_no_trend(shape, seed):

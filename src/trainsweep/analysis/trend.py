@@ -58,7 +58,8 @@ class Trend:
             floors = [min(used[kind] or 0 for _, used in part[1:]) for part in parts]
             growth = floors[-1] - floors[0]
             rises = [after - before for before, after in itertools.pairwise(floors)]
-            keeps_on = sum(rises[-2:]) > 0.15 * growth and sum(r > 0.04 * growth for r in rises) > 2
+            # An allocator that settles rises in a few steps too, as at the first validations.
+            keeps_on = sum(rises[-2:]) > 0.15 * growth and sum(r > 0.08 * growth for r in rises) > 3
             if growth > _LEAST_GROWTH_BYTES and keeps_on:
                 rate = growth / (parts[-1][0][0] - parts[0][0][0])
                 found.append(
