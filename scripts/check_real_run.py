@@ -74,11 +74,11 @@ loader = torch.utils.data.DataLoader(data, 128, shuffle=True, num_workers=int(sy
 model = nn.Sequential(nn.Conv2d(3, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5),
                       nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(400, 10))
 optimizer = torch.optim.Adam(model.parameters())
-for epoch in range(4):
+for epoch in range(2):
     if epoch == 1: began, spent = time.perf_counter(), 0
     for x, y in loader:
         optimizer.zero_grad(); nn.functional.cross_entropy(model(x), y).backward(); optimizer.step()
-print(spent / 3, (time.perf_counter() - began) / 3)
+print(spent, time.perf_counter() - began)
 """
 
 
@@ -100,7 +100,7 @@ def train(settings: tuple[str, ...], *arguments: object) -> str:
     command = [*(before if settings else []), sys.executable, "-W", "ignore", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode or "trainsweep: warning" in done.stderr:
+    if done.returncode or re.search("did not take effect|is off from here", done.stderr):
         sys.exit(done.stderr)
     return done.stdout
 

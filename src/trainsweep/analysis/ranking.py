@@ -15,6 +15,7 @@ from trainsweep.result.records import CaseResult, Result
 
 WORTHWHILE_GAIN = 1.25
 _PRECISION_AXES = axes_that_change(Change.PRECISION)
+_LEAST_FIRST = list(Change)
 _FAR_SLOWER = 0.5  # than the baseline: a disturbance is unlikely to hide a gain behind that
 
 
@@ -197,7 +198,7 @@ def largest_change(case: CaseResult, baseline: Mapping[str, Any]) -> Change:
     repeats_samples = case.readings.get("repeats_samples") and "num_workers" in keys
     if splits_statistics or repeats_samples or case.checked is False:
         found.add(Change.LEARNING)
-    return max(found, key=list(Change).index, default=Change.SPEED)
+    return max(found, key=_LEAST_FIRST.index, default=Change.SPEED)
 
 
 def changed(settings: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,14 @@ from trainsweep.cli.options import Files, Form, Format, Prices
 
 def compare(files: Files, form: Form = Format.TABLE, prices: Prices = None) -> None:
     """Compare machines and cases. CSV and JSON give a row for each file and case."""
+    from trainsweep.result.read import no_collection
+
+    with no_collection():
+        _compare(files, form, prices)
+        gc.freeze()
+
+
+def _compare(files: Files, form: Form, prices: Prices) -> None:
     from trainsweep.analysis.pooling import columns
     from trainsweep.analysis.prices import read_prices
     from trainsweep.analysis.table import long_table
@@ -18,7 +26,6 @@ def compare(files: Files, form: Form = Format.TABLE, prices: Prices = None) -> N
     from trainsweep.result.read import read_results
 
     results = read_results(files)
-    gc.freeze()  # they live to the end, so looking for cycles among them is lost time
     per_hour = read_prices(prices or (), results)
     if form is Format.CSV:
         sys.stdout.write(to_csv(*long_table(results, per_hour)))

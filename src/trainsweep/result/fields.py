@@ -1,12 +1,14 @@
 """Taking typed fields from JSON that may be anything."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from trainsweep.plan.axes import BadValue
 from trainsweep.plan.settings import AXES, DEFAULTS
 
+_NUMBERS, _PLAIN = (int, float), (int, float, str)
 _LARGEST = 1e300
 
 
@@ -27,7 +29,7 @@ def get(parent: Any, key: str, kind: type, default: Any = None) -> Any:
 
 
 def is_time(value: Any) -> bool:
-    return not isinstance(value, bool) and isinstance(value, int | float) and 1e-30 < value < 1e30
+    return not isinstance(value, bool) and isinstance(value, _NUMBERS) and 1e-30 < value < 1e30
 
 
 def time_of(value: Any, case: str) -> float:
@@ -39,28 +41,27 @@ def time_of(value: Any, case: str) -> float:
 def checked_readings(readings: dict[str, Any], case: str) -> dict[str, Any]:
     """Return a case's readings, checked to hold no number that would overflow in arithmetic."""
     with suppress(OverflowError):
-        if _magnitude(readings) < _LARGEST:
+        if _magnitude(readings.values()) < _LARGEST:
             return readings
     raise Malformed(f"a reading of {case} is too large")
 
 
-def _magnitude(value: Any) -> Any:
-    """The sum of the sizes of all the numbers in a value."""
-    if type(value) in (float, int):
-        return abs(value)
-    if type(value) is list:
-        try:
-            return sum(map(abs, filter(None, value)))  # several times faster, for long series
-        except TypeError:
-            return sum(map(_magnitude, value))
-    return sum(map(_magnitude, filter(None, value.values()))) if type(value) is dict else 0
+def _magnitude(values: Iterable[Any]) -> float:
+    """The sum of the sizes of all the numbers among them, at any depth."""
+    total = 0.0
+    for value in filter(None, values):
+        if (kind := type(value)) is float or kind is int:
+            total += abs(value)
+        elif kind is list or kind is dict:
+            total += _magnitude(value if kind is list else value.values())
+    return total
 
 
 def checked_settings(stored: dict[str, Any], owner: str) -> dict[str, Any]:
     """Return every setting: the stored ones, checked, and the defaults of the others."""
     settings = DEFAULTS | stored
     for key, value in stored.items():
-        if not isinstance(value, int | float | str):
+        if not isinstance(value, _PLAIN):
             raise Malformed(f"the settings of {owner} are not plain values")
         # A later release may have more choices for a setting that is a word.
         if key in AXES and value != DEFAULTS[key] and {type(value), type(DEFAULTS[key])} != {str}:

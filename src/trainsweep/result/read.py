@@ -1,10 +1,11 @@
 """Reading result files, and saying in one line what is wrong with a bad one."""
 
+import contextlib
 import gc
 import json
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,20 @@ from trainsweep.textfile import read_text
 
 
 def read_results(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
-    files = result_files(paths)
-    gc.disable()  # parsing makes no cycles, and looking for them takes half the time
+    with no_collection():
+        return [read_result(file) for file in result_files(paths)]
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Results hold no cycles, and looking for some among them takes as long as reading them."""
+    was_on = gc.isenabled()
+    gc.disable()
     try:
-        return [read_result(file) for file in files]
+        yield
     finally:
-        gc.enable()
+        if was_on:
+            gc.enable()
 
 
 def read_baselines(path: str) -> list[Result]:
