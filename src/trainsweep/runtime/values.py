@@ -20,7 +20,7 @@ import torch
 
 _MOST_COPIED_BYTES = 4 * 2**20
 _MOST_CHEAP_BYTES, _MOST_CHEAP_VALUES = 2**17, 16
-_COLUMNS = 509  # a prime, so that no array's own rows line up with them
+_COLUMNS = 4093  # a prime, so that no array's own rows line up with them
 _FIXED = (
     *(enum.Enum, logging.Logger, np.generic, np.dtype, np.ufunc, torch.dtype, torch.device),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, type(...)),
