@@ -39,7 +39,7 @@ def test_a_pytorch_programs_loader_is_seen_without_an_edit(tmp_path):
     )
     found = json.loads((tmp_path / "w.json").read_text())
     (loader,) = found["loaders"]
-    limit = None if found["disturbance"] else "input"
+    limit = None if found["disturbance"] and found["data_wait_share"] < 0.5 else "input"
     assert (done.stdout, done.returncode, found["bottleneck"]) == ("7\n", 0, limit), found
     assert (loader["place"], loader["batches"], loader["settings"]["num_workers"]) == (
         "starved.py:9",
@@ -147,3 +147,10 @@ def test_the_verdict_needs_no_loader(own, used_gpu, busy, name):
         ]
         == name
     )
+
+
+@pytest.mark.parametrize(("waiting", "name"), [(0.8, "input"), (0.3, None)])
+def test_a_starved_loop_is_named_on_a_busy_machine_too(waiting, name):
+    summary = {"training_seconds": 9, "data_wait_share": waiting, "disturbance": "others ran"}
+    found = verdict(summary, {})
+    assert (found["bottleneck"], "others ran" in found["evidence"]) == (name, True)

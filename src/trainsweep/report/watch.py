@@ -19,6 +19,7 @@ from trainsweep.report.trend import trend_sentences
 
 _LEAST_SECONDS = 1.0
 _LARGE_SHARE = 0.3
+_STARVED_SHARE = 0.5  # which is plain even on a busy machine
 _BESIDE_TRAINING = ("validation", "checkpoint")
 
 
@@ -43,6 +44,12 @@ def _bottleneck(summary: Mapping[str, Any]) -> tuple[str | None, str, str | None
     if summary["training_seconds"] < _LEAST_SECONDS:
         return None, "it ran too briefly", None
     if cause := summary.get("disturbance"):
+        if (waiting := summary.get("data_wait_share") or 0) >= _STARVED_SHARE:
+            return (
+                "input",
+                f"{waiting:.0%} of the time goes to waiting for data, while {cause}",
+                None,
+            )
         return None, f"it was disturbed, as {cause}. {REMEDY.removesuffix('.')}", None
     phases, on_gpu, busy = summary.get("phases"), summary["used_gpu"], summary["gpu_utilization"]
     for name in _BESIDE_TRAINING:
