@@ -25,6 +25,7 @@ from trainsweep.optimizations import BY_SETTING
 from trainsweep.optimizations.records import Script
 from trainsweep.plan.axes import Change
 from trainsweep.plan.commands import outside_skip_reason
+from trainsweep.plan.next_steps import KnownTraining, moves
 from trainsweep.plan.settings import AXES, DEFAULTS
 
 SOURCE = suite.ROOT / "src" / "trainsweep"
@@ -213,3 +214,39 @@ def test_flush_denormal_reaches_threads_that_have_worked_already(tmp_path):
             assert (tiny * 2).view(torch.int32).count_nonzero() == len(tiny) * (not on)
     finally:
         torch.set_num_threads(threads)
+
+
+class Noisy(Pictures):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image + torch.randn(()), label
+
+
+@pytest.mark.parametrize(
+    ("setting", "loader", "compiler", "is_advised"),
+    [
+        ("data_on", lambda: DataLoader(Pictures(), 8), "sh", True),
+        ("data_on", lambda: DataLoader(Noisy(), 8), "sh", False),
+        ("batch_size", lambda: DataLoader(Pictures(), 1), "sh", True),
+        ("batch_size", lambda: DataLoader(Pictures(), 2), "sh", False),  # too few updates are left
+        ("batch_size", lambda: DataLoader(Pictures(), batch_sampler=[[0]] * 36), "sh", False),
+        ("compile", lambda: DataLoader(Pictures(), 8), "sh", True),
+        ("compile", lambda: DataLoader(Pictures(), 8), "no-such-compiler", False),
+    ],
+)
+def test_a_script_is_advised_only_what_it_could_be_given(
+    setting, loader, compiler, is_advised, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CXX", compiler)
+    with hooked(tmp_path, {}) as run:
+        model, run.may_read_samples = network(0), True
+        for batch in loader():
+            loss_of(model, batch).backward()
+        known = KnownTraining(
+            settings=run.in_use(),
+            machine={},
+            readings={"data_wait_share": 0.5},
+            evidence=run.evidence(),
+            is_script=True,
+        )
+    assert any(setting in move.options[0] for move in moves(known)) == is_advised

@@ -79,6 +79,22 @@ class ScriptRun(Run):
             return False
         return True
 
+    def can_hold_data(self) -> bool:
+        loader = self._observer.feeding.loader if self._observer.feeding else None
+        if loader is None or is_stream(loader.dataset) or loader.batch_sampler is None:
+            return False
+        if not self.may_read_samples:
+            return True
+        from trainsweep.runtime.stand_in import is_random
+
+        return not is_random(loader) or bool(self.can_batch_transforms())
+
+    def can_resize(self) -> bool:
+        return bool((feeding := self._observer.feeding) and loaders.can_resize(feeding.loader))
+
+    def epoch_samples(self) -> int | None:
+        return self._observer.feeding.record.size if self._observer.feeding else None
+
     def room(self) -> Room:
         """On the model's device. The model may not have been called yet."""
         from trainsweep.runtime.stand_in import Room

@@ -124,7 +124,7 @@ class Switch(Optimization):
         type(self)._left_on = self.value
 
     def in_effect(self, run: Run) -> bool:
-        return run.on_gpu and self.is_on()
+        return (run.on_gpu or not self.needs_cuda) and run.applies(self) and self.is_on()
 
 
 class LoaderOption(Optimization):

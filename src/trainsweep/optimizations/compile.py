@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from trainsweep.errors import Unsupported
 from trainsweep.optimizations.base import Call, Optimization
 from trainsweep.optimizations.records import Edit, Move, Script, Situation, Stage
 from trainsweep.optimizations.run import Run
@@ -32,8 +35,17 @@ class Compile(Optimization):
         # TrainingArguments(torch_compile=True) would also turn TF32 on.
         return [Edit("setup", code="model.compile()" if value else "# Do not compile the model.")]
 
+    def detect(self, run: Run) -> bool:
+        """Inductor builds C++ for a CPU, and Triton builds its launchers in C."""
+        variable, usual = ("CC", ("gcc", "clang")) if run.on_gpu else ("CXX", ("g++", "clang++"))
+        names = [os.environ[variable]] if os.environ.get(variable) else usual
+        if not any(map(shutil.which, names)):
+            raise Unsupported(f"it needs a compiler, and this machine has no {names[0]}")
+        return True
+
     def on_model(self, run: Run, model: Any, call: Call) -> Call:
-        if not self.value or (run.is_script and any(map(_is_compiled, model.modules()))):
+        is_done = run.is_script and any(map(_is_compiled, model.modules()))
+        if not self.value or is_done or not run.applies(self):
             return call
         import torch
         import torch._inductor.config

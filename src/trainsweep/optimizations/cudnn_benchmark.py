@@ -52,6 +52,3 @@ class CudnnBenchmark(Switch):
             yield
         finally:
             self.turn(self.value)
-
-    def in_effect(self, run: Run) -> bool:
-        return super().in_effect(run) and run.applies(self)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trainsweep.errors import Unsupported
 from trainsweep.optimizations.base import LoaderOption
 from trainsweep.optimizations.records import Changes, Edit, Move, Script, Situation
+from trainsweep.optimizations.run import Run
 
 
 class DataOn(LoaderOption):
@@ -17,7 +19,7 @@ class DataOn(LoaderOption):
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:
         if at.loader_matters:
-            yield Move(ways_to_hold(at), "if the data fits")
+            yield Move(ways_to_hold(at), "if the data fits and you wrote no random step")
 
     @classmethod
     def setup_seconds(cls, settings: Mapping[str, Any], baseline: Situation) -> float:
@@ -34,6 +36,12 @@ class DataOn(LoaderOption):
     def explain(cls, value: Any, script: Script) -> list[Edit]:
         step = "read the data set once into tensors on the device, and index those for each batch"
         return [Edit("loader", code=f"#   {step}")] if value == "device" else []
+
+    def detect(self, run: Run) -> bool:
+        super().detect(run)
+        if not run.can_hold_data():
+            raise Unsupported("the data set is a stream, makes its own batches, or is random")
+        return True
 
 
 def ways_to_hold(at: Situation) -> list[Changes]:

@@ -58,6 +58,3 @@ class FlushDenormal(Switch):
             library, mode = ctypes.CDLL(None), ctypes.create_string_buffer(64)
             library.fegetenv(mode)
             library.GOMP_parallel(library.fesetenv, mode, torch.get_num_threads(), 0)
-
-    def in_effect(self, run: Run) -> bool:
-        return not run.on_gpu and self.is_on()

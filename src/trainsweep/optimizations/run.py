@@ -66,6 +66,17 @@ class Run:
         """None where it is not known, since finding out would read samples."""
         return None
 
+    def can_hold_data(self) -> bool:
+        """False if reading the data set once is known not to do."""
+        return True
+
+    def can_resize(self) -> bool:
+        """Whether the batch size can be set."""
+        return True
+
+    def epoch_samples(self) -> int | None:
+        return None
+
     def is_own(self, setting: str) -> bool:
         """Whether the user's own code has this setting's value, with all that follows from it."""
         return False

@@ -29,11 +29,15 @@ def batch_samplers(loader: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "batch_sampler", None)
 
 
+def can_resize(loader: Any) -> bool:
+    """Whether it is torch's own sampler that makes its batches."""
+    return type([None, *batch_samplers(loader)][-1]) is BatchSampler
+
+
 def resize(loader: Any, options: Mapping[str, Any]) -> None:
-    """Give the loader itself the batch size among these options, if its sampler is torch's."""
-    chain = list(batch_samplers(loader))
-    if options.get("batch_size") and chain and type(chain[-1]) is BatchSampler:
-        for holder in (loader, *chain):
+    """Give the loader itself the batch size among these options, if that can be done."""
+    if options.get("batch_size") and can_resize(loader):
+        for holder in (loader, *batch_samplers(loader)):
             if isinstance(vars(holder).get("batch_size"), int):
                 vars(holder)["batch_size"] = options["batch_size"]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import own_copy, to_device
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
 from trainsweep.runtime.held import Held
-from trainsweep.runtime.keeping import DataGuard
+from trainsweep.runtime.keeping import DataGuard, Impure
 from trainsweep.runtime.loaders import DRAWN, sampler_copy
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import changes_data
@@ -134,6 +135,18 @@ class _Iterator(_BaseDataLoaderIter):
             return self._read(keys)
         except (Unsupported, TypeError):  # a rare batch fails on the GPU, or has other keys
             return self._collate(fetch(self._dataset, keys))
+
+
+def is_random(loader: Any) -> bool:
+    """Whether its first samples show that reading them again would give others."""
+    guard = DataGuard(loader.dataset)
+    try:
+        with guard.undone():
+            read = partial(fetch, loader.dataset, next(iter(sampler_copy(loader)))[:2])
+        guard.read(read, read, keeps_effects=False)
+    except Exception as error:
+        return isinstance(error, Impure)
+    return False
 
 
 def derived(loader: Any, device: torch.device) -> tuple[Any, Callable[[Any], Any]]:
