@@ -109,7 +109,7 @@ def on_gpu(rate, cell, busy, waiting, cores, **readings):
 
 
 def gpu_run(host=1.0, gpu=1.0):
-    """`host` scales the cases that the host holds back, and `GPU` the others."""
+    """`host` scales the cases that the host holds back, and `gpu` the others."""
     asleep = GRAPH | {"sleep_on_sync": True}
     bf16 = asleep | {"amp": "bf16", "channels_last": True, "cudnn_benchmark": True}
     return [
