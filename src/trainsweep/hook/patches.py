@@ -154,7 +154,8 @@ def _patch_modules() -> None:
             if not is_loss:
                 return original(module, *arguments, **options)
             return forward(phases.FORWARD, original, module, arguments, options)
-        run = model.call or original
+        # An export gets the model as the script has it.
+        run = model.call if model.call and not torch._C._is_tracing() else original
         if _safely(seen.begin_forward, model, module, (arguments, options)):
             return validation(run, module, arguments, options)
         return forward(phases.FORWARD, run, module, arguments, options)

@@ -24,6 +24,7 @@ VIEW_FAILS = (
     "With channels_last, .view() cannot flatten an activation. Use torch.flatten or .reshape."
 )
 _DRAWS = "the model draws a random number for each value of a feature map, in the order of memory"
+_KEEPS = "the model keeps a feature map, which would have the other layout"
 _on_failed_view: list[Callable[[str], Any]] = []
 
 
@@ -75,12 +76,14 @@ class LaidOutCall:
         names = vars(functional)
         self._own.update({name: names[name] for name in self._ours})
         names.update(self._ours)
+        vars(torch).update(_DRAWS_IN_ORDER if model.training in self._watched_modes else {})
         try:
             if model.training not in self._watched_modes:
                 return self._watched(model, *arguments, **options)
             return map_results(self._call(model, *arguments, **options), _in_usual_layout)
         finally:
             names.update(self._own)
+            vars(torch).update(_OWN_DRAWS)
 
     def _watched(self, model: Any, /, *arguments: Any, **options: Any) -> Any:
         self._watched_modes.add(model.training)
@@ -95,6 +98,8 @@ class LaidOutCall:
             self._watch = None
             if watch.draws_by_layout:
                 self._allows(_DRAWS)
+            if watch.is_kept_by(model):
+                self._allows(_KEEPS)
 
     def _converting(self, name: str) -> Callable[..., Any]:
         def converting(input: Tensor, *arguments: Any, **options: Any) -> Any:
@@ -128,6 +133,17 @@ def _in_usual_layout(result: Tensor) -> Tensor:
     return result.contiguous() if is_ours else result
 
 
+def _in_usual_order(draw: Callable[..., Any]) -> Callable[..., Any]:
+    """For noise that begins after the watched call."""
+    return lambda input, *rest, **options: draw(_in_usual_layout(input), *rest, **options)
+
+
+_OWN_DRAWS = {
+    n: getattr(torch, n) for n in ("rand_like", "randn_like", "randint_like", "bernoulli")
+}
+_DRAWS_IN_ORDER = {name: _in_usual_order(draw) for name, draw in _OWN_DRAWS.items()}
+
+
 class _DrawWatch(TorchDispatchMode):
     """Notes random numbers that are drawn for a tensor which has its layout from a convolution."""
 
@@ -135,6 +151,13 @@ class _DrawWatch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.draws_by_layout = self.is_paused = False
         self._maps = WeakIdKeyDictionary()
+
+    def is_kept_by(self, model: nn.Module) -> bool:
+        """Whether an attribute holds one of the feature maps."""
+        held = (value for module in model.modules() for value in vars(module).values())
+        inner = (v.values() if type(v) is dict else v if type(v) is list else [v] for v in held)
+        kept = (item for items in inner for item in items if isinstance(item, Tensor))
+        return any(tensor.dim() == 4 and tensor in self._maps for tensor in kept)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
