@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import random
 import sqlite3
@@ -9,10 +10,11 @@ import time
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 from torchvision import transforms
 
 from tests.support import changing
@@ -100,6 +102,58 @@ def test_a_change_within_an_epoch_reaches_the_next_batch(name, settings, train, 
 
     refusal = both(train, tmp_path, settings, lambda: Data(tmp_path), before, epochs=3)
     assert "within an epoch" in refusal
+
+
+TABLES = {  # how to make it, to read a row, and to change every row
+    "dicts": (
+        lambda: [{"y": 0} for _ in range(20_000)],
+        lambda table, n: table[n]["y"],
+        lambda table: [row.update(y=1) for row in table],
+    ),
+    "wide array": (
+        lambda: np.zeros((300, 20_001), "f"),
+        lambda table, n: table[n, 77],
+        lambda table: table[:, 77].fill(1),
+    ),
+    "frame": (
+        lambda: pd.DataFrame({"y": np.zeros(2_000_000), "name": "a"}),
+        lambda table, n: table.y.iat[n],
+        lambda table: table.loc.__setitem__((slice(None), "y"), 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("train", [script, trainer])
+@pytest.mark.parametrize("settings", [HELD, {"num_workers": 2}], ids=str)
+@pytest.mark.parametrize("name", TABLES)
+def test_a_change_to_a_large_table_reaches_the_next_batch(name, settings, train, tmp_path):
+    build, read, change = TABLES[name]
+
+    class Long(Reads):
+        def __len__(self):
+            return 256
+
+    def make():
+        return Subset(Long(lambda own, n: read(own.table, n), table=build()), range(16, 256))
+
+    def before(data, epoch, number, loader):
+        if number == 11:
+            change(data.dataset.table)
+
+    assert "within an epoch" in both(train, tmp_path, settings, make, before, epochs=1)
+
+
+@pytest.mark.parametrize("train", [script, trainer])
+@pytest.mark.parametrize("settings", [HELD, {"num_workers": 2}], ids=str)
+def test_an_iterator_in_the_data_set_is_not_moved_on(settings, train, tmp_path):
+    def make():
+        return Reads(lambda own, n: next(own.count), count=itertools.count())
+
+    if (train, settings) == (trainer, HELD):
+        with pytest.raises(RuntimeError, match="iterator"):
+            trainer(tmp_path, settings, make())
+    else:
+        assert "iterator" in both(train, tmp_path, settings, make)
 
 
 @pytest.mark.parametrize("train", [script, trainer])
@@ -196,11 +250,30 @@ def test_a_file_that_is_read_without_python_is_watched(tmp_path):
     assert not both(script, tmp_path, HELD, make, before)
 
 
+@pytest.mark.parametrize("train", [script, trainer])
+def test_such_a_file_is_found_however_its_name_is_made(train, tmp_path, monkeypatch):
+    files = pytest.importorskip("safetensors.torch")
+    load_file, save_file = files.load_file, files.save_file
+    (tmp_path / "labels").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def write(value):
+        for n in range(48):
+            save_file({"y": torch.tensor(value)}, f"labels/soft_{n}.st")
+
+    def make():
+        write(0)
+        return Reads(lambda own, n: load_file("/".join(["lab" + "els"[:3], f"soft_{n}.st"]))["y"])
+
+    both(train, tmp_path, HELD, make, lambda _, *at: at[:2] == (2, None) and write(1))
+
+
 @pytest.mark.parametrize(
     ("read", "cause"),
     [
         (lambda own, n: np.random.default_rng().random() < 1e-9, "does not seed"),
         (lambda own, n: random.Random().random() < 1e-9, "does not seed"),
+        (lambda own, n: torch.initial_seed() < 0, "process's seed"),
         (lambda own, n: time.time() < 0, "reads the clock"),
         (lambda own, n: n == 41 and torch.rand(()) < 0, "torch's generator"),
         (lambda own, n: sqlite3.connect(":memory:").execute("select 1").fetchone()[0], "sqlite3"),
@@ -332,6 +405,40 @@ def test_channels_last_changes_no_update(middle, refusal, tmp_path):
     torch.testing.assert_close(found, plain)
     assert bool(run.refusals) == bool(refusal)
     assert refusal in run.refusals.get("channels_last", "")
+
+
+def test_channels_last_keeps_noise_that_begins_late(tmp_path):
+    def during(step, model):
+        model.middle = torch.tanh if step < 3 else lambda x: x + torch.randn_like(x)
+
+    plain, found = (
+        weights_after(tmp_path, settings, torch.tanh, during=during)[0]
+        for settings in ({}, {"channels_last": True})
+    )
+    torch.testing.assert_close(found, plain)
+
+
+def test_channels_last_leaves_a_kept_feature_map_alone(tmp_path):
+    class Keeps(nn.Module):
+        def forward(self, x):
+            self.features = x.detach()
+            return x
+
+    run = weights_after(tmp_path, {"channels_last": True}, keeps := Keeps())[2]
+    assert (keeps.features.is_contiguous(), list(run.refusals)) == (True, ["channels_last"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_is_traced_as_the_script_has_it(tmp_path):
+    graphs = []
+    for settings in ({}, {"channels_last": True}):
+        with hooked(tmp_path, settings):
+            model, x = Net(nn.Tanh()), torch.randn(4, 1, 8, 8)
+            for _ in range(3):
+                model(x).sum().backward()
+            graph = torch.jit.trace(model.eval(), x).inlined_graph
+            graphs.append([node.kind() for node in graph.nodes()])
+    assert graphs[0] == graphs[1]
 
 
 def test_a_checkpoint_resumes_alike_with_and_without_the_settings(tmp_path):

@@ -87,8 +87,8 @@ class Feeding:
         """The batch for the script. Its own loader, if it has no workers, sees changes at once."""
         own = self._own
         if self._guard is not None and not own.num_workers and not self._is_stale:
-            is_indexed = keys is not None and not is_stream(own.dataset)
-            self._is_stale = is_indexed and self._guard.changed_lately()
+            if keys is not None and not is_stream(own.dataset):
+                self._is_stale = self._guard.changed_lately(keys)
             if self._is_stale:
                 self._refuse([*self._ways, "num_workers", "persistent_workers"], WITHIN_EPOCH)
         if self._is_stale and keys is not None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import re
 import struct
 import sys
 import threading
@@ -19,7 +20,7 @@ _LOOKS = ("open", "os.listdir", "os.scandir")
 _REACHES_OUT = ("socket.connect", "subprocess.Popen", "os.system", "sqlite3.connect")
 _ANY_CHANGE, _OVERFLOW = 0xFC6, 0x4000  # inotify's masks
 _SECONDS_FOR_STATS = 0.002
-_MOST_NAMED_FILES = 1_000_000
+_MOST_NAMED_FILES, _MOST_TEMPLATES = 1_000_000, 256
 
 _noting: dict[int, Files] = {}
 """By thread."""
@@ -62,19 +63,33 @@ class Files:
     def note(self, path: Any) -> None:
         if isinstance(path, (str, bytes, os.PathLike)):
             name = os.path.abspath(os.fsdecode(path))  # noqa: PTH100 - a Path is slow
-            is_code = name.endswith((".py", ".so")) or "__pycache__" in name
-            if not (is_code or name.startswith(("/proc/", "/sys/", "/dev/null", "/dev/urandom"))):
+            if _is_data(name):
                 self._paths.add(name)
 
     def note_named(self, texts: Iterable[str], *, within: bool) -> None:
-        """Note the files that these texts name and, if `within`, all in such folders."""
-        for text in texts:
+        """Note the files that these texts name and, if `within`, all in such folders.
+
+        A text may also be the start of a name or a template for one, as `masks/%d.png` is.
+        """
+        texts = list(texts)
+        starts = (re.split("[%{]", text)[0].rpartition("/")[0] for text in texts[:_MOST_TEMPLATES])
+        unnamed = (s for s, text in zip(starts, texts) if s and not os.path.exists(text))  # noqa: PTH110
+        for text in (*texts, *set(unnamed)) if within else texts:
             if os.path.isfile(text):  # noqa: PTH113 - `Path` raises on a long text
                 self.note(text)
             elif within and os.path.isdir(text) and Path(text).resolve().name:  # noqa: PTH112
                 inside = (f"{top}/{name}" for top, _, names in os.walk(text) for name in names)
                 for path in itertools.islice(inside, _MOST_NAMED_FILES):
                     self.note(path)
+
+    def note_beside(self, texts: Iterable[str]) -> bool:
+        """Note the folder's files, for each of these that Python did not open. Was there any?"""
+        files = {os.path.abspath(text) for text in texts if os.path.isfile(text)}  # noqa: PTH100, PTH113
+        files = {file for file in files - self._paths if _is_data(file)}
+        for folder in {Path(file).parent for file in files}:
+            for entry in itertools.islice(folder.iterdir(), _MOST_NAMED_FILES):
+                self.note(entry)
+        return bool(files)
 
     def __bool__(self) -> bool:
         return bool(self._paths)
@@ -97,7 +112,12 @@ class Files:
             self._events = None if -1 in self._watches or _is_remote(parents) else events
 
     def changed(self) -> bool:
-        self._changed = self._changed or self._has_events() or self._has_other_marks()
+        self._changed = self.has_events() or self._has_other_marks()
+        return self._changed
+
+    def has_events(self) -> bool:
+        """The part of `changed` that takes microseconds."""
+        self._changed = self._changed or self._read_events()
         return self._changed
 
     def _has_other_marks(self) -> bool:
@@ -111,7 +131,7 @@ class Files:
                 break
         return False
 
-    def _has_events(self) -> bool:
+    def _read_events(self) -> bool:
         with contextlib.suppress(BlockingIOError):
             while self._events is not None:
                 data, place = os.read(self._events, 2**16), 0
@@ -131,6 +151,11 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             files.note(arguments[0])
         elif event in _REACHES_OUT and not _is_importing():
             files.unbounded = f"what it gets through {event}"
+
+
+def _is_data(name: str) -> bool:
+    is_code = name.endswith((".py", ".so")) or "__pycache__" in name
+    return not (is_code or name.startswith(("/proc/", "/sys/", "/dev/null", "/dev/urandom")))
 
 
 def _is_importing() -> bool:

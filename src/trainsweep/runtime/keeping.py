@@ -6,6 +6,7 @@ It is while all that produced it is unchanged, and while reading is a function o
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -14,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.runtime.files import Files
 from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.runtime.rows import Check, check_of
 from trainsweep.runtime.state import State, changes_data
 
 _CPU = torch.device("cpu")
@@ -26,6 +29,10 @@ _SHARE_OF_TIME = 0.005  # for whole comparisons within an epoch
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 _READERS_IN_C = ("imread", "read_file", "from_file", "get_tensor", "memory_map")
 _MOST_NAMED_PATHS = 256
+_PATH_TYPES = (str, type(Path()))
+_QUICK_SECONDS = 0.0005  # a whole comparison that takes less is made for each batch
+_FIRST_LOOKS, _MOST_TABLES = 3, 16
+USES_ITERATOR = "takes values from an iterator"
 
 
 class Impure(Exception):
@@ -37,7 +44,8 @@ class DataGuard:
 
     def __init__(self, *roots: Any) -> None:
         self._roots, self._state, self._files = roots, State(*roots), Files()
-        self._next_look = 0.0
+        self._next_look, self._quickest, self._looks = 0.0, math.inf, 0
+        self._rows: list[Check] | None = None
 
     @property
     def doubt(self) -> str | None:
@@ -49,19 +57,35 @@ class DataGuard:
     def has_generators(self) -> bool:
         return bool(self._state.generators)
 
+    @property
+    def has_iterator(self) -> bool:
+        return self._state.has_iterator
+
     def changed(self) -> bool:
         began = time.monotonic()
         found = self._state.changed() or self._files.changed()
-        self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        self._quickest = min(self._quickest, took := time.monotonic() - began)
+        self._next_look = 0.0 if self._quickest < _QUICK_SECONDS else began + took / _SHARE_OF_TIME
         return found
 
     def files_changed(self) -> bool:
         return self._files.changed()
 
-    def changed_lately(self) -> bool:
-        """For each batch: a quick look, and a whole comparison as often as that costs little."""
-        return self._state.visibly_changed() or (
-            time.monotonic() > self._next_look and self.changed()
+    def changed_lately(self, keys: Sequence[Any]) -> bool:
+        """For each batch: a look at its own rows, and at all as often as that costs little.
+
+        All is compared for the first batches too, which shows a loop that writes in each step.
+        """
+        self._looks += 1
+        if (self._looks <= _FIRST_LOOKS or time.monotonic() > self._next_look) and self.changed():
+            return True
+        if self._rows is None:
+            self._rows = [check_of(table) for table in self._state.tables[:_MOST_TABLES]]
+        rows = _rows_of(self._roots, keys) if self._rows else []
+        return (
+            self._state.visibly_changed()
+            or self._files.has_events()
+            or any(changed(rows) for changed in self._rows)
         )
 
     @contextlib.contextmanager
@@ -81,18 +105,23 @@ class DataGuard:
 
         With `keeps_effects`, a cache that this fills stays, as it would after the script's reads.
         """
+        if self.has_iterator:
+            raise Impure(USES_ITERATOR)
         before = generator_states()
         with self.undone():
             with self._files.noting():
                 some()
-                reads_files, in_c = _reads_and_requires_no_chance(some)
+                reads_files, in_c, given = _reads_and_requires_no_chance(some)
                 for read in (some, whole):
                     read()
                     self._require_no_draws(before)
                     settled = self.require_settled(some)
             paths = (settled or self._state).paths
-            unseen = in_c or (reads_files and not self._files)  # C opens files without notice
+            unopened = self._files.note_beside(given)  # C opens files without notice
+            unseen = in_c or unopened or (reads_files and not self._files)
             self._files.note_named(paths if unseen else paths[:_MOST_NAMED_PATHS], within=unseen)
+            if in_c and not self._files:
+                self._files.unbounded = "files that only C code knows"
             self._files.keep()
             if settled is not None and keeps_effects:
                 self._state = settled
@@ -116,15 +145,22 @@ class DataGuard:
             raise Impure("draws from a generator of its own")
 
 
-def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool]:
-    """Refuse a read that asks the clock or the system's entropy.
+def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool, set[str]]:
+    """Refuse a read that asks the clock, the system's entropy or its process's seed.
 
-    Returns whether it read a file, and whether it called one of the known readers in C.
+    Returns whether it read a file, whether it called one of the known readers in C, and the texts
+    that its functions were given.
     """
-    asked, names = [], set()
+    asked, names, given = [], set(), set[str]()
 
     def note(frame: Any, event: str, called: Any) -> None:
-        names.add(called.__name__ if event == "c_call" else frame.f_code.co_name)
+        names.add(name := called.__name__ if event == "c_call" else frame.f_code.co_name)
+        if event == "call":
+            given.update(str(v) for v in frame.f_locals.values() if type(v) in _PATH_TYPES)
+        if name == "initial_seed" or (
+            name == "get_worker_info" and "seed" in frame.f_back.f_code.co_names
+        ):
+            asked.append("asks for its process's seed")
         if (
             event == "call"
             and frame.f_code.co_name == "seed"
@@ -143,7 +179,18 @@ def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool]:
     if asked:
         raise Impure(asked[0])
     middle, after = _system_reads(), _system_reads()
-    return not before or middle - before > after - middle, not names.isdisjoint(_READERS_IN_C)
+    reads_files = not before or middle - before > after - middle
+    return reads_files, not names.isdisjoint(_READERS_IN_C), given
+
+
+def _rows_of(roots: Sequence[Any], keys: Sequence[Any]) -> list[int]:
+    """The samples' numbers, also in the data set that a `Subset` is part of."""
+    dataset = roots[0]
+    rows = found = [int(key) for key in keys if hasattr(key, "__index__")]
+    while isinstance(dataset, Subset):
+        rows, dataset = [int(dataset.indices[row]) for row in rows], dataset.dataset
+        found = found + rows
+    return found
 
 
 def _system_reads() -> int:
@@ -163,6 +210,8 @@ def workers_doubt(
     if not all(counts) and changes_data(init):
         return "only workers run its worker_init_fn"
     guard = DataGuard(dataset, collate)
+    if guard.has_iterator:
+        return f"the data set {USES_ITERATOR}, and each worker gets a copy of that"
     if guard.has_generators and not (init and all(counts)):
         return "the data set has a generator of its own, and each worker gets a copy of that"
     try:

@@ -15,7 +15,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import own_copy, to_device
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
 from trainsweep.runtime.held import Held
-from trainsweep.runtime.keeping import DataGuard, Impure
+from trainsweep.runtime.keeping import USES_ITERATOR, DataGuard, Impure
 from trainsweep.runtime.loaders import DRAWN, sampler_copy
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import changes_data
@@ -52,6 +52,8 @@ class StandIn:
         if loader.num_workers and changes_data(loader.worker_init_fn) and not self._reuses:
             raise Unsupported("Its worker_init_fn would not reach the data set's copy.")
         self.guard = DataGuard(loader.dataset)
+        if self.guard.has_iterator and not self._reuses:
+            raise Unsupported(f"Its data set {USES_ITERATOR}, which reading ahead would use up.")
         with self.guard.undone():
             first: Sequence[Any] = next(iter(sampler_copy(loader)), [])
             if "transform_on" in ways:

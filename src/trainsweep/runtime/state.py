@@ -11,6 +11,7 @@ import dis
 import functools
 import gc
 import inspect
+import io
 import operator
 import os
 import sys
@@ -71,6 +72,10 @@ class State:
         self.paths: list[str] = []
         """Its texts that may name a file or a folder."""
         self.generators: list[values.Value] = []
+        self.has_iterator = False
+        """Whether it holds one, which a read would move on for good."""
+        self.tables: list[Any] = []
+        """Its long lists, arrays and pandas tables."""
         self._near, self._far = _Slots(ignored), _Slots(ignored)
         self._values: list[values.Value] = []
         self._lists: list[list[Any]] = []
@@ -124,6 +129,8 @@ class State:
     def _visit(self, item: Any, in_bulk: bool) -> None:
         if issubclass(kind := type(item), self._ignored):
             return None
+        if not in_bulk and values.is_table(item) and _FEW_ITEMS < len(item) <= _MOST_OBJECTS:
+            self.tables.append(item)
         if issubclass(kind, (list, dict, set, deque)):
             self._container(item, in_bulk)
         elif issubclass(kind, _WRAPPERS):
@@ -173,6 +180,7 @@ class State:
             self._undo.append(lambda: get() is held or put(held))
 
     def _opaque(self, item: Any) -> None:
+        self.has_iterator |= isinstance(item, Iterator) and not isinstance(item, io.IOBase)
         try:
             value, inside = values.value_of(item)
         except Exception:

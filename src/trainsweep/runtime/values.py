@@ -63,6 +63,13 @@ def cheapest(values: list[Value]) -> list[Callable[[], bool]]:
     return tests
 
 
+def is_table(item: Any) -> bool:
+    kind = type(item)
+    if kind is np.ndarray:
+        return bool(item.ndim)
+    return kind is list or (kind.__name__ in ("DataFrame", "Series") and _is_from(kind, ["pandas"]))
+
+
 def is_plain_object(item: Any) -> bool:
     """Whether its attributes are all that it has."""
     kind: Any = type(item)

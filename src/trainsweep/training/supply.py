@@ -55,8 +55,11 @@ class Supply:
         self, arrivals: Iterator[Counted], plan: Pass, guard: DataGuard
     ) -> Iterator[Counted]:
         """The baseline has no workers, so it would see each change at once."""
+        order = self.source.order(len(self.source.dataset), plan.epoch)
+        indices, spans = order.indices(plan), order.spans(replace(plan))
         for done, arrival in enumerate(arrivals):
-            if guard.changed_lately():
+            begin, end, _ = next(spans, (0, 0, 0))
+            if guard.changed_lately(indices[begin:end].tolist()):
                 self._rebuild([*_KEEPING, "num_workers"], WITHIN_EPOCH)
                 self.source.begin(plan.epoch)
                 yield from itertools.islice(self.feed.batches(plan), done, None)
