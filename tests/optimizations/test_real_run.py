@@ -115,6 +115,11 @@ TABLES = {  # how to make it, to read a row, and to change every row
         lambda table, n: table[n, 77],
         lambda table: table[:, 77].fill(1),
     ),
+    "short, wide array": (
+        lambda: np.zeros((64, 100_000), "f"),
+        lambda table, n: table[n % 64, 77],
+        lambda table: table[:, 77].fill(1),
+    ),
     "frame": (
         lambda: pd.DataFrame({"y": np.zeros(2_000_000), "name": "a"}),
         lambda table, n: table.y.iat[n],

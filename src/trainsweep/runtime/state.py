@@ -129,7 +129,7 @@ class State:
     def _visit(self, item: Any, in_bulk: bool) -> None:
         if issubclass(kind := type(item), self._ignored):
             return None
-        if not in_bulk and values.is_table(item) and _FEW_ITEMS < len(item) <= _MOST_OBJECTS:
+        if not in_bulk and values.is_table(item, _FEW_ITEMS) and len(item) <= _MOST_OBJECTS:
             self.tables.append(item)
         if issubclass(kind, (list, dict, set, deque)):
             self._container(item, in_bulk)

@@ -63,11 +63,14 @@ def cheapest(values: list[Value]) -> list[Callable[[], bool]]:
     return tests
 
 
-def is_table(item: Any) -> bool:
+def is_table(item: Any, few: int) -> bool:
+    """Whether it has rows, and more in them than the quick tests cover."""
     kind = type(item)
     if kind is np.ndarray:
-        return bool(item.ndim)
-    return kind is list or (kind.__name__ in ("DataFrame", "Series") and _is_from(kind, ["pandas"]))
+        return bool(item.ndim and (len(item) > few or item.nbytes > _MOST_CHEAP_BYTES))
+    if kind is list:
+        return len(item) > few
+    return kind.__name__ in ("DataFrame", "Series") and _is_from(kind, ["pandas"])
 
 
 def is_plain_object(item: Any) -> bool:
