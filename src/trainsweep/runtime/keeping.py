@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import sys
 import time
@@ -25,7 +26,7 @@ from trainsweep.runtime.rows import Check, check_of
 from trainsweep.runtime.state import State, changes_data
 
 _CPU = torch.device("cpu")
-_SHARE_OF_TIME = 0.005  # for whole comparisons within an epoch
+_SHARE_OF_TIME = 0.002  # for whole comparisons within an epoch
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 _READERS_IN_C = ("imread", "read_file", "from_file", "get_tensor", "memory_map")
 _MOST_NAMED_PATHS = 256
@@ -186,7 +187,10 @@ def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool, 
 def _rows_of(roots: Sequence[Any], keys: Sequence[Any]) -> list[int]:
     """The samples' numbers, also in the data set that a `Subset` is part of."""
     dataset = roots[0]
-    rows = found = [int(key) for key in keys if hasattr(key, "__index__")]
+    try:
+        rows = found = list(map(operator.index, keys))
+    except TypeError:
+        return []
     while isinstance(dataset, Subset):
         rows, dataset = [int(dataset.indices[row]) for row in rows], dataset.dataset
         found = found + rows
