@@ -37,7 +37,7 @@ class Files:
         self._folders: dict[str, Any] = {}
         self._watches: dict[int, list[str]] = {}
         self._events: int | None = None
-        self._changed = False
+        self._changed = self.is_watching = False
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -110,6 +110,7 @@ class Files:
                 watch = library.inotify_add_watch(events, os.fsencode(folder), _ANY_CHANGE)
                 self._watches.setdefault(watch, []).append(folder)
             self._events = None if -1 in self._watches or _is_remote(parents) else events
+            self.is_watching = self._events is not None
 
     def changed(self) -> bool:
         self._changed = self.has_events() or self._has_other_marks()

@@ -12,6 +12,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from trainsweep.runtime.randomness import drawn_from, generator_states, generato
 from trainsweep.runtime.rows import Check, check_of
 from trainsweep.runtime.state import State, changes_data
 
+_CALL: Any = partial.__call__
 _CPU = torch.device("cpu")
 _SHARE_OF_TIME = 0.002  # for whole comparisons within an epoch
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
@@ -47,6 +50,7 @@ class DataGuard:
         self._roots, self._state, self._files = roots, State(*roots), Files()
         self._next_look, self._quickest, self._looks = 0.0, math.inf, 0
         self._rows: list[Check] | None = None
+        self._seen: list[Any] = []
 
     @property
     def doubt(self) -> str | None:
@@ -57,6 +61,10 @@ class DataGuard:
     @property
     def has_generators(self) -> bool:
         return bool(self._state.generators)
+
+    @property
+    def has_tables(self) -> bool:
+        return bool(self._state.tables)
 
     @property
     def has_iterator(self) -> bool:
@@ -80,14 +88,19 @@ class DataGuard:
         self._looks += 1
         if (self._looks <= _FIRST_LOOKS or time.monotonic() > self._next_look) and self.changed():
             return True
+        # Unless something differs, this calls no Python: a CUDA graph's whole step has few calls.
+        state, (views, getters) = self._state, self._state.glance
+        seen = self._seen
+        self._seen = [*map(len, views), *chain.from_iterable(views), *map(_CALL, getters)]
+        is_same = len(seen) == len(self._seen) and all(map(operator.is_, seen, self._seen))
+        if (state.has_small_arrays or not is_same) and state.visibly_changed():
+            return True
+        if self._files.is_watching and self._files.has_events():
+            return True
         if self._rows is None:
-            self._rows = [check_of(table) for table in self._state.tables[:_MOST_TABLES]]
+            self._rows = [check_of(table) for table in state.tables[:_MOST_TABLES]]
         rows = _rows_of(self._roots, keys) if self._rows else []
-        return (
-            self._state.visibly_changed()
-            or self._files.has_events()
-            or any(changed(rows) for changed in self._rows)
-        )
+        return bool(rows) and any(changed(rows) for changed in self._rows)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:

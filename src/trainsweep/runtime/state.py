@@ -43,7 +43,7 @@ class _Slots:
     def __init__(self, ignored: tuple[type, ...]) -> None:
         self._ignored = ignored
         self.views: list[Any] = []
-        self.getters: list[Callable[[], Any]] = []
+        self.getters: list[Any] = []
 
     def keep(self) -> None:
         self._lengths, self._items = list(map(len, self.views)), self._read()
@@ -60,7 +60,7 @@ class _Slots:
         )
 
     def _read(self) -> list[Any]:
-        return [*chain.from_iterable(self.views), *(get() for get in self.getters)]
+        return [*chain.from_iterable(self.views), *map(functools.partial.__call__, self.getters)]
 
 
 class State:
@@ -88,6 +88,10 @@ class State:
         self._far.keep()
         self._list_copies = list(map(list.copy, self._lists))
         self._cheap = values.cheapest(self._values)
+        versions = [value.version for value in self._values if value.version is not None]
+        self.glance = self._near.views, self._near.getters + versions[: values.MOST_CHEAP_VALUES]
+        """Containers and partials, which give other objects after most changes."""
+        self.has_small_arrays = any(value.size and not value.hint for value in self._values)
 
     def changed(self) -> bool:
         return (

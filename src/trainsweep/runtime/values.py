@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 _MOST_COPIED_BYTES = 4 * 2**20
-_MOST_CHEAP_BYTES, _MOST_CHEAP_VALUES = 2**17, 16
+_MOST_CHEAP_BYTES, MOST_CHEAP_VALUES = 2**17, 16
 _COLUMNS = 4093  # a prime, so that no array's own rows line up with them
 _FIXED = (
     *(enum.Enum, logging.Logger, np.generic, np.dtype, np.ufunc, torch.dtype, torch.device),
@@ -42,6 +42,7 @@ class Value:
         self._read, self._write, self.size, self._kept = read, write, size, read()
         self.hint: Callable[[], bool] | None = None
         """A quick test that shows most changes."""
+        self.version: Callable[[], int] | None = None
 
     def changed(self) -> bool:
         return bool(self._read() != self._kept)
@@ -54,7 +55,7 @@ class Value:
 def cheapest(values: list[Value]) -> list[Callable[[], bool]]:
     """The tests that together take microseconds."""
     tests, room = [], _MOST_CHEAP_BYTES
-    for value in values[:_MOST_CHEAP_VALUES]:
+    for value in values[:MOST_CHEAP_VALUES]:
         if value.hint is not None:
             tests.append(value.hint)
         elif 0 < value.size <= room:
@@ -149,7 +150,7 @@ def _tensor(tensor: torch.Tensor) -> Value:
     else:
         value = Value(lambda: as_bytes().cpu().numpy().tobytes(), write, size)
     if not tensor.is_inference():
-        version = tensor._version
+        version, value.version = tensor._version, functools.partial(getattr, tensor, "_version")
         value.hint = lambda: tensor._version != version and value.changed()
     return value
 

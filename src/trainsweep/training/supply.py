@@ -1,9 +1,10 @@
 """Choosing a workload's feed, and choosing again once the data that it keeps has changed."""
 
-import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, count, islice, repeat, takewhile
+from operator import itemgetter, not_
 
 from trainsweep.errors import Unsupported
 from trainsweep.plan.settings import AXES, DEFAULTS, effective
@@ -55,16 +56,23 @@ class Supply:
         self, arrivals: Iterator[Counted], plan: Pass, guard: DataGuard
     ) -> Iterator[Counted]:
         """The baseline has no workers, so it would see each change at once."""
-        order = self.source.order(len(self.source.dataset), plan.epoch)
-        indices, spans = order.indices(plan), order.spans(replace(plan))
-        for done, arrival in enumerate(arrivals):
-            begin, end, _ = next(spans, (0, 0, 0))
-            if guard.changed_lately(indices[begin:end].tolist()):
+        keys: Iterator[Sequence[int]] = iter(())
+        if guard.has_tables:
+            order = self.source.order(len(self.source.dataset), plan.epoch)
+            indices = order.indices(plan)
+            keys = (indices[begin:end].tolist() for begin, end, _ in order.spans(replace(plan)))
+        # Of itertools alone, since a generator would add a Python call to a graph's step.
+        looks = map(guard.changed_lately, chain(keys, repeat(())))
+        arrived, delivered = count(), count()
+        steady = zip(arrivals, arrived, takewhile(not_, looks), delivered, strict=False)
+
+        def after_a_change() -> Iterator[Counted]:
+            if (done := next(delivered)) < next(arrived):
                 self._rebuild([*_KEEPING, "num_workers"], WITHIN_EPOCH)
                 self.source.begin(plan.epoch)
-                yield from itertools.islice(self.feed.batches(plan), done, None)
-                return
-            yield arrival
+                yield from islice(self.feed.batches(plan), done, None)
+
+        return chain(map(itemgetter(0), steady), after_a_change())
 
     def _rebuild(self, refused: Sequence[str], reason: str) -> None:
         self._refuse(refused, reason)

@@ -1,5 +1,6 @@
 """The training loop, as users drive it."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -70,11 +71,8 @@ class Trainer:
         """The next epoch's batches, on the device. Give each to `step` before taking the next."""
         self._warn_of_notes()
         self._epochs += 1
-        return self._epoch(Pass(self._epochs - 1))
-
-    def _epoch(self, plan: Pass) -> Iterator[Any]:
-        yield from self._loop.batches(plan)
-        self._warn_of_notes()
+        at_its_end: Iterator[Any] = iter(self._warn_of_notes, None)
+        return itertools.chain(self._loop.batches(Pass(self._epochs - 1)), at_its_end)
 
     def step(self, batch: Any) -> Tensor:
         """Train on one batch. Returns its mean loss, detached, without waiting for the device."""
