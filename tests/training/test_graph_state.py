@@ -230,7 +230,8 @@ def test_a_replayed_step_launches_one_copy_in_and_one_for_the_loss():
     trainer.step(next(batches))
     with Names():
         trainer.step(next(batches))
-    assert names == ["aten.copy_.default", "aten.clone.default"]
+    work = [name for name in names if not name.startswith(("aten.view", "aten.detach"))]
+    assert work == ["aten.copy_.default", "aten.clone.default"]
 
 
 def test_the_memory_that_a_graph_keeps_for_itself_is_counted():
