@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from signal import strsignal
 
+OUT_OF_BUDGET = "It did not fit in the budget."
+
 
 class InputError(ValueError):
     """A file, option or workload is wrong. The message says where, and what would work."""

@@ -52,8 +52,10 @@ def watched(machine, busy=99, **more):
 
 
 def test_watch_advises_only_what_a_script_can_be_given():
-    assert "cuda_graph" not in watched({"gpu": "A"}, busy=20)
-    assert "amp" not in watched({"gpu": "A", "compute_capability": 7})
+    assert "cuda_graph" in watched({"gpu": "A"}, busy=20)
+    assert "cuda_graph" not in watched({"gpu": "A"}, busy=20, applies={"cuda_graph": False})
+    assert "amp=fp16" in watched({"gpu": "A", "compute_capability": 7})
+    assert "parallel" not in watched({"gpu": "A", "gpus": ["A", "A"], "usable_cores": 8})
 
 
 def test_bf16_is_advised_only_where_it_is_native_and_not_yet_on():

@@ -54,7 +54,7 @@ def test_a_script_that_gives_no_figure_gets_a_sentence(tmp_path, code, sentence)
         ("tune --set num_workers=2 -- sh x", "only args.NAME"),
         ("profile", "give a workload, or a command"),
         ("train --epochs 2 -- sh x", "only for a workload"),
-        ("train --set cuda_graph=true -- sh x", "cannot be applied from outside"),
+        ("train --set accumulation_steps=2 -- sh x", "cannot be applied from outside"),
     ],
 )
 def test_wrong_options_are_refused_before_anything_runs(tmp_path, monkeypatch, arguments, sentence):

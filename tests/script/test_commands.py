@@ -63,19 +63,19 @@ def run(folder, scenario, *command, **variables):
 def test_a_script_gives_an_ordinary_result_and_keeps_its_checkpoint(folder):
     (folder / "best.pt").write_text("mine")
     saves = "--each-epoch", "torch.save(model.state_dict(), 'best.pt')  # a-private-word"
-    grid = "[grid]\ncuda_graph = true"
+    grid = "[grid]\nparallel = 'dp'"
     table, done = run(folder, grid, PYTHON, "train.py", "--accumulate=2", *saves, **CPU)
     assert list(table.index) == [
         "train[batch_size=8,accumulation_steps=2]",
-        "train[batch_size=8,accumulation_steps=2,cuda_graph]",
+        "train[batch_size=8,accumulation_steps=2,parallel=dp]",
     ]
-    baseline, graph = (row for _, row in table.iterrows())
+    baseline, copied = (row for _, row in table.iterrows())
     assert (baseline.unit, baseline.epoch_samples, baseline.epoch_share) == ("sample", 64, 1)
     assert 0 < baseline.samples_per_second < 8 / 0.002  # each batch sleeps
     assert baseline.between_share > 0
     assert baseline.flops_per_step == 2 * 8 * 2 * (2 * 36 * 4 * 27 + 3 * 144 * 2)
     assert "whole epochs, with their start, validation" in baseline.notes
-    assert (graph.status, "{NAME}" in graph.reason) == ("skipped", True)
+    assert (copied.status, "{NAME}" in copied.reason) == ("skipped", True)
     assert "a-private-word" not in (folder / "r.json").read_text()
     assert (done.returncode, (folder / "best.pt").read_text(), leftovers(folder)) == (0, "mine", [])
 

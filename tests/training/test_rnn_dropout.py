@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from tests.support.workloads import assert_same, images, train
 from trainsweep.runtime import stand_in
 from trainsweep.runtime.capture import CudaCapture
-from trainsweep.training.step_trace import StepTrace
+from trainsweep.runtime.step_trace import StepTrace
 
 pytestmark = pytest.mark.cuda
 

@@ -38,6 +38,11 @@ class SettingsCallback(Callback):
         if (call := self.run.wrap(module, own_call)) is not own_call:
             model.call = call
 
+    def wrap_backward(self, backward: Any) -> Any:
+        for each in self.run.chosen:
+            backward = each.on_backward(self.run, backward)
+        return backward
+
     def before_update(self, optimizer: Any) -> None:
         if id(optimizer) not in self.run.stepped:
             self.run.stepped[id(optimizer)] = optimizer

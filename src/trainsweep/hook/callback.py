@@ -40,6 +40,9 @@ class Callback:
     def found_model(self, model: Model, module: Any) -> None:
         pass
 
+    def wrap_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        return backward
+
     def before_update(self, optimizer: Any) -> None:
         pass
 

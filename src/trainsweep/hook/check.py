@@ -15,7 +15,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.hook import facts
 from trainsweep.hook.applying import own_call
 from trainsweep.hook.callback import Model
-from trainsweep.hook.link import MOST_SKIPS, MOVED_FILE
+from trainsweep.hook.link import MOST_SKIPS, MOVED_FILE, STEPS_TO_KNOW
 from trainsweep.hook.loaders import LoaderPass, LoaderRecord, first_tensor
 from trainsweep.hook.observer import Observer
 from trainsweep.hook.trials import TrialCallback
@@ -89,7 +89,9 @@ class CheckCallback(TrialCallback):
     def after_step(self) -> None:
         super().after_step()
         seen = self.observer  # a second optimizer may still be skipped, with its weights unmoved
-        if seen.steps >= UPDATES + (MOST_SKIPS if seen.skips else 0):
+        if seen.steps >= (STEPS_TO_KNOW if self._sides else UPDATES) + (
+            MOST_SKIPS if seen.skips else 0
+        ):
             self.finish()
 
     def answer(self) -> dict[str, Any]:

@@ -100,14 +100,14 @@ def step_losses(observer: Observer) -> list[float]:
 
 def closing_readings(observer: Observer, *, is_scaled: bool) -> dict[str, Any]:
     device, losses = device_of(observer), step_losses(observer)
-    on_gpu = device.type == "cuda"
+    on_gpu, peak = device.type == "cuda", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     # Under fp16 the loss is scaled, by a factor that cannot be seen from here.
     loss = sum(losses) / len(losses) if losses and not is_scaled else None
     return {
         "final_loss": loss if loss is None or math.isfinite(loss) else str(loss),
         "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
         "peak_reserved_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
-        "peak_host_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak_host_memory_bytes": max(peak, observer.earlier_peak_bytes),
         "compile_seconds": machine.compile_seconds(),
         "threads": torch.get_num_threads(),
         "batch_norm": machine.has_batch_norm(modules_of(observer)),

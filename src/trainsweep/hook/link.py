@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ MOST_SKIPS = 200
 MOVED_FILE = "moved.npy"
 """Where a check leaves how far the weights moved."""
 TRACE_FILE = "trace.json"
-_CONFIG, _EVENTS, _FINISH = "config.json", "events", "finish"
+ORDERS = "orders"
+"""The pipe on which a parked copy of the script is told to fork a trial."""
+_CONFIG, _EVENTS, _FINISH, _GO_ON = "config.json", "events", "finish", "go-on"
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,20 @@ class Link:
         self._unread = b""
 
     @classmethod
-    def create(cls, folder: Path, config: HookConfig) -> Link:
+    def create(cls, folder: Path, config: HookConfig | None = None) -> Link:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _CONFIG).write_text(json.dumps(asdict(config)))
         os.mkfifo(folder / _EVENTS)
         link = cls(folder)
         link.fileno()
+        if config:
+            link.configure(config)
         return link
+
+    def configure(self, config: HookConfig) -> None:
+        """Begin a run."""
+        for name in (_FINISH, MOVED_FILE, TRACE_FILE):
+            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / _CONFIG).write_text(json.dumps(asdict(config)))
 
     def environment(self, base: dict[str, str]) -> dict[str, str]:
         """The variables with which a Python starts the hook."""
@@ -139,6 +149,17 @@ class Link:
                     event.update(json.loads((self.folder / name).read_text()))
                 events.append(event)
         return events
+
+    def ask(self, event: str, seconds: float, **fields: Any) -> None:
+        """Send an event, and wait at most this long to be told to go on or to finish."""
+        (answer := self.folder / f"{_GO_ON}-{os.getpid()}").unlink(missing_ok=True)
+        self.send(event, is_waiting=True, **fields)
+        deadline = time.monotonic() + seconds
+        while not (answer.exists() or self.is_asked_to_finish() or time.monotonic() > deadline):
+            time.sleep(0.001)
+
+    def let_go_on(self, pid: int) -> None:
+        (self.folder / f"{_GO_ON}-{pid}").touch()
 
     def ask_to_finish(self) -> None:
         (self.folder / _FINISH).touch()

@@ -35,6 +35,11 @@ Captured = list[tuple[Callable[..., Any], tuple[Any, ...]]]
 
 class Observer:
     callback: Callback
+    parker: Any = None
+    has_graphs = False
+    """Whether any CUDA graph has been captured, by the program or for a setting."""
+    earlier_peak_bytes = 0
+    """The most memory that the script held before this process was forked from it."""
 
     def __init__(self, link: Link, config: HookConfig) -> None:
         self.link, self.config = link, config
@@ -124,6 +129,8 @@ class Observer:
             return model
         if not isinstance(module, torch.nn.Module) or next(module.parameters(), None) is None:
             return None
+        if self.parker is not None:  # settings act from here on
+            self.parker.park(last=True)
         reference = weakref.ref(module, lambda _: self.models.pop(key, None))
         model = self.models[key] = Model(reference, users_line())
         self.callback.found_model(model, module)

@@ -54,15 +54,15 @@ _off = False
 
 
 def install(link: Link, config: HookConfig) -> Observer:
-    def begin() -> None:
+    def begin(own: HookConfig) -> None:
         global observer
-        observer = Observer(link, config)
+        observer = Observer(link, own)
         steady.follow(observer)
         never_free(observer)  # a forked child replaces it
-        observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)
+        observer.callback = pkgutil.resolve_name(_CALLBACKS[own.purpose])(observer)
 
-    begin()
-    os.register_at_fork(after_in_child=begin)
+    begin(config)
+    os.register_at_fork(after_in_child=lambda: begin(observer.config))
     atexit.register(lambda: _safely(observer.at_exit))
     _patch_loaders()
     _patch_modules()
@@ -76,11 +76,34 @@ def install(link: Link, config: HookConfig) -> Observer:
         ("torch.distributed.checkpoint", "save"),
     ):
         when_imported(name, lambda module, own=function: time_as(phases.CHECKPOINT, module, own))  # type: ignore[misc]
-    if config.purpose == "profile":
+    _time_copies_if_profiled()
+    when_imported("torch._dynamo", _hide_from_compiler)
+    if config.options.get("parks") and "RANK" not in os.environ:
+        from trainsweep.hook.parking import Parker
+        from trainsweep.hook.profile import note_where_modules_are_built
+
+        note_where_modules_are_built()  # for a profile that is forked later
+        observer.parker = Parker(link, _become)
+        observer.parker.park()
+    return observer
+
+
+def _become(config: HookConfig, peak_bytes: int) -> None:
+    """Make this fork of a parked script a trial. The observer keeps all that it has seen."""
+    os.environ.update(config.options["variables"])
+    if config.purpose == "time":  # or each trial would begin at the same sample
+        torch.default_generator.manual_seed(config.seed or 0)
+    observer.config, observer.earlier_peak_bytes = config, peak_bytes
+    observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)
+    _time_copies_if_profiled()
+    if config.purpose == "check":  # whose module is imported only now
+        when_imported("torch._dynamo", _hide_from_compiler)
+
+
+def _time_copies_if_profiled() -> None:
+    if observer.config.purpose == "profile":
         time_as(phases.COPY, torch.Tensor, "to")
         time_as(phases.COPY, torch.Tensor, "cuda")
-    when_imported("torch._dynamo", _hide_from_compiler)
-    return observer
 
 
 def _safely(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -180,7 +203,7 @@ def _patch_modules() -> None:
 
 
 def _patch_backward() -> None:
-    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(original: Callable[..., Any], *, accumulates: bool) -> Callable[..., Any]:
         @wraps(original)
         def backward(*arguments: Any, **options: Any) -> Any:
             if _is_compiling() or _off or observer.inside:
@@ -189,7 +212,8 @@ def _patch_backward() -> None:
             _safely(seen.begin_backward, loss[0] if isinstance(loss, tuple) else loss)
             before, seen.inside = seen.phases.switch(phases.BACKWARD), True
             try:
-                result = original(*arguments, **options)
+                run = seen.callback.wrap_backward(original) if accumulates else original
+                result = run(*arguments, **options)
             finally:
                 seen.inside = False
                 seen.phases.switch(phases.UPDATE if seen.stepping else before)
@@ -198,8 +222,8 @@ def _patch_backward() -> None:
 
         return _with_short_cut(steady.backward, backward, original, _is_traced)  # type: ignore[no-any-return]
 
-    torch.autograd.backward = wrapped(torch.autograd.backward)
-    torch.autograd.grad = wrapped(torch.autograd.grad)
+    torch.autograd.backward = wrapped(torch.autograd.backward, accumulates=True)
+    torch.autograd.grad = wrapped(torch.autograd.grad, accumulates=False)
 
 
 def _patch_optimizers() -> None:
@@ -269,7 +293,7 @@ def _patch_graphs() -> None:
     @wraps(begin)
     def capture_begin(graph: Any, /, *arguments: Any, **options: Any) -> None:
         begin(graph, *arguments, **options)
-        graph._trainsweep = []
+        graph._trainsweep, observer.has_graphs = [], True
         if _is_outermost():
             observer.captured, observer.steady = graph._trainsweep, None
 
@@ -314,6 +338,8 @@ def _patch_loaders() -> None:
             return start(loader)
         with _inside(seen, on_thread):  # what a setting prepares is no part of an epoch
             current = _safely(new_pass, loader)
+            if seen.parker is not None and current is not None:
+                seen.parker.before_pass(current)
             _safely(seen.callback.before_pass, current)
         if current is None or _off:
             return start(loader)

@@ -38,7 +38,7 @@ class ProfileCallback(TrialCallback):
         self._waits: Counter[tuple[Place | None, str | None]] = Counter()
         self._validating: set[Place | None] = set()
         self._noting = contextlib.ExitStack()
-        _note_where_modules_are_built()
+        note_where_modules_are_built()
         if observer.config.options.get("own_sampler"):
             sampler.start(self.link.folder, lambda: observer.thread)
         else:  # many systems let only a process's ancestors read it
@@ -121,7 +121,7 @@ class ProfileCallback(TrialCallback):
         super().finish()
 
 
-def _note_where_modules_are_built() -> None:
+def note_where_modules_are_built() -> None:
     build = torch.nn.Module.__init__
     if hasattr(build, "__wrapped__"):  # a forked child has it already
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,11 @@ class ScriptRun(Run):
         return {**loaders.USUAL_WAYS, **loaders.with_size(found, current.first_samples)}
 
     @property
+    def scales_loss(self) -> bool:
+        """Whether the script does. A setting's scaling stays within the backward pass."""
+        return torch.float16 in self.dtypes and "fp16" not in self.wanted.values()
+
+    @property
     def stand_in(self) -> Any:
         feeding = self._observer.feeding and self._feedings.get(self._observer.feeding.record)
         return feeding and feeding.stand_in
@@ -106,7 +112,8 @@ class ScriptRun(Run):
             device = weight.device
         elif torch.cuda.is_initialized() and torch.cuda.memory_allocated():
             device = torch.device("cuda", torch.cuda.current_device())
-        return Room(device, config.options["free_bytes"], config.cache)
+        deadline = config.options.get("deadline", math.inf)
+        return Room(device, config.options["free_bytes"], config.cache, deadline)
 
     def resize(self, loader: Any) -> None:
         """Set any batch size, before the script can ask for the loader's length."""

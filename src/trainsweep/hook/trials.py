@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
-
-import torch
 
 from trainsweep.hook import facts, phases
 from trainsweep.hook.applying import SettingsCallback
 from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW, rank
 from trainsweep.hook.observer import Observer
 from trainsweep.runtime.machine import compiled_graphs, device_facts
+
+_SLOW_STEP_SECONDS, _LONGEST_WAIT_SECONDS = 0.7, 0.3
 
 
 class TrialCallback(SettingsCallback):
@@ -23,6 +24,18 @@ class TrialCallback(SettingsCallback):
         super().__init__(observer, wanted)
         self._finished = self._lacks_loader = False
         self._progress = 0
+        self.is_brief = bool(observer.config.options.get("is_brief"))
+        self._step_end = math.inf
+
+    def after_step(self) -> None:
+        """After a slow step, it asks whether another is needed. That takes milliseconds."""
+        super().after_step()
+        seen = self.observer
+        is_slow = seen.phases.now - self._step_end > _SLOW_STEP_SECONDS
+        self._step_end = seen.phases.now
+        if self.is_brief and is_slow and seen.steps > STEPS_TO_KNOW:
+            self.link.ask("slow_step", _LONGEST_WAIT_SECONDS)
+            self.now_and_then()
 
     def settled(self) -> None:
         seen = self.observer
@@ -68,7 +81,7 @@ class TrialCallback(SettingsCallback):
     def finish(self) -> None:
         if not self._finished:
             self._finished, seen = True, self.observer
-            readings = facts.closing_readings(seen, is_scaled=torch.float16 in self.run.dtypes)
+            readings = facts.closing_readings(seen, is_scaled=self.run.scales_loss)
             files = facts.program_facts(seen)["files"]
             self.link.send_large(
                 "finished",
@@ -110,7 +123,8 @@ class TimingCallback(TrialCallback):
     def _count_if_due(self) -> None:
         seen = self.observer
         self._counting.close()
-        if seen.steps == COUNTED_STEP - 1 and not compiled_graphs():  # counting runs it uncompiled
+        # Counting would run compiled code uncompiled.
+        if seen.steps == COUNTED_STEP - 1 and not (self.is_brief or compiled_graphs()):
             with contextlib.suppress(Exception):
                 from trainsweep.runtime.counts import Counts
 
@@ -124,5 +138,6 @@ class TimingCallback(TrialCallback):
 
     def answer(self) -> dict[str, Any]:
         seen = self.observer  # what a replay runs cannot be counted
-        counted = self._counts_of is not None and seen.steps >= COUNTED_STEP and not seen.replays
+        counted = self._counts_of is not None and seen.steps >= COUNTED_STEP
+        counted = counted and not seen.has_graphs
         return {"counts": self._counts_of.readings() if counted else {}}

@@ -1,10 +1,14 @@
-"""Mixed precision. A workload enters it in `training/objective.py`, which replicas' threads run."""
+"""Mixed precision. A workload enters it in `training/objective.py`, which replicas' threads run.
+
+A script's fp16 gets its loss scaling from `runtime/loss_scaling.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+from trainsweep.errors import Unsupported
 from trainsweep.optimizations.base import Call, Optimization
 from trainsweep.optimizations.records import Edit, Move, Script, Situation
 from trainsweep.optimizations.run import Run
@@ -17,13 +21,12 @@ class Amp(Optimization):
     helps = ("device", "forward", "backward")
     needs_capability: ClassVar[Mapping[Any, int]] = {"bf16": 8}  # older GPUs only emulate it
     _casts = False
+    _scaler: Any = None
+    """Set once a script's call has been cast to fp16."""
 
     @classmethod
     def script_refusal(cls, value: Any) -> str | None:
-        return {
-            "fp16": "fp16 needs loss scaling in the script's own loop",
-            "off": "the script's own code decides that",
-        }.get(value)
+        return "the script's own code decides that" if value == "off" else None
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:
@@ -36,9 +39,9 @@ class Amp(Optimization):
         if value == "off":
             return [Edit("step", code="# Run the forward pass without autocast.")]
         keywords = {
-            "transformers": {"bf16": True},
-            "lightning": {"precision": "bf16-mixed"},
-            "accelerate": {"mixed_precision": "bf16"},
+            "transformers": {value: True},
+            "lightning": {"precision": f"{value.removeprefix('fp')}-mixed"},
+            "accelerate": {"mixed_precision": value},
         }
         if script.framework:
             return [Edit("framework", keywords[script.framework])]  # type: ignore[arg-type]
@@ -46,7 +49,11 @@ class Amp(Optimization):
         forward = f'with torch.autocast("{device}", torch.{DTYPES[value]}):\n    loss = ...'
         edits = [Edit("step", code=f"{forward}  # the forward pass")]
         if value == "fp16":
-            update = "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
+            update = (
+                "scaler.scale(loss).backward()\n"
+                "scaler.unscale_(optimizer)  # after any accumulation, and before any clipping\n"
+                "scaler.step(optimizer)\nscaler.update()"
+            )
             edits += [Edit("setup", code=f'scaler = torch.amp.GradScaler("{device}")')]
             edits += [Edit("step", code=update)]
         return edits
@@ -55,29 +62,63 @@ class Amp(Optimization):
         import torch
 
         from trainsweep.runtime.batches import map_results
+        from trainsweep.runtime.loss_scaling import LossScaler
 
         weight = next(model.parameters())
         if not run.is_script or weight.dtype != torch.float32:
             return call
         self._casts, device = True, weight.device.type
+        dtype = getattr(torch, DTYPES[self.value])
 
         def widened(result: Any) -> Any:
-            return result.float() if result.dtype == torch.bfloat16 else result
+            return result.float() if result.dtype == dtype else result
 
         def cast(*arguments: Any, **options: Any) -> Any:
             depth = torch.autocast_increment_nesting()
             torch.autocast_decrement_nesting()
-            if depth > 1:  # the script's own word stands, on or off
+            if depth > 1 or self.setting in run.refusals:  # the script's word stands, on or off
                 return map_results(call(*arguments, **options), widened)
-            with torch.autocast(device, torch.bfloat16):
+            if dtype is torch.float16 and self._scaler is None:
+                self._scaler = LossScaler()
+            with torch.autocast(device, dtype):
                 result = call(*arguments, **options)
             return map_results(result, widened)
 
         return cast
 
+    def on_backward(self, run: Run, backward: Callable[..., Any]) -> Callable[..., Any]:
+        if self._scaler is None or self.setting in run.refusals:
+            return backward
+        from trainsweep.runtime.machine import compiled_graphs
+
+        def scaled(*arguments: Any, **options: Any) -> Any:
+            weights = [p for model in run.models for p in model.parameters() if p.requires_grad]
+            # Neither ranks nor compiled code allow a second pass over one graph.
+            may_repeat = run.ranks == 1 and not compiled_graphs()
+            try:
+                return self._scaler.backward(backward, weights, may_repeat, *arguments, **options)
+            except Unsupported as refusal:
+                run.refusals[self.setting] = str(refusal)
+                return backward(*arguments, **options)
+
+        return scaled
+
+    def before_update(self, run: Run, optimizer: Any) -> None:
+        if self._scaler is not None:
+            if not self._scaler.passes:
+                unscaled = "Its gradients come from torch.autograd.grad, which is not scaled."
+                run.refusals.setdefault(self.setting, unscaled)
+            self._scaler.before_update(optimizer)
+
+    def after_update(self, run: Run, optimizer: Any) -> None:
+        if self._scaler is not None:
+            self._scaler.after_update()
+
     def in_effect(self, run: Run) -> str:
         from trainsweep.runtime.machine import compiled_graphs
 
+        if self.setting in run.refusals or (self._scaler and not self._scaler.passes):
+            return "off"
         if self._casts and compiled_graphs():  # the calls within cannot be seen
             return str(self.value)
         seen = set(map(str, run.dtypes))

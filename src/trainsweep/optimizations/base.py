@@ -33,8 +33,8 @@ class Optimization:
     """Whether a line or two switch it on in one's own code."""
     moves_data: ClassVar[bool] = False
     """Whether it changes the way that data comes, so that other changes deserve another try."""
-    gains_little: ClassVar[bool] = False
-    """Whether a machine's drift may hide its gain."""
+    acts_early: ClassVar[bool] = False
+    """Whether it acts before the training begins, so that a script must start afresh for it."""
     first_trial_seconds: ClassVar[float] = 0.0
     """What its first trial takes beyond another's, at least."""
     idle_cause: ClassVar[str] = (
@@ -79,6 +79,10 @@ class Optimization:
     def on_model(self, run: Run, model: Any, call: Call) -> Call:
         """Return what runs in place of `call`."""
         return call
+
+    def on_backward(self, run: Run, backward: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what runs in place of a script's `torch.autograd.backward`, for one pass."""
+        return backward
 
     def on_odd_batch(self, run: Run) -> AbstractContextManager[Any] | None:
         """What surrounds a workload's passes over a batch whose size is rare."""

@@ -13,6 +13,7 @@ from trainsweep.optimizations.run import Run
 
 class BatchSize(LoaderOption):
     setting = "batch_size"
+    acts_early = True  # the script may ask for its loader's length
     helps = ("host", "device", "update")
 
     @classmethod

@@ -14,7 +14,6 @@ from trainsweep.optimizations.run import Run
 class ChannelsLast(Optimization):
     setting = "channels_last"
     helps = ("device", "forward", "backward")
-    gains_little = True
     idle_cause = "none of its convolutions went through torch.nn.functional"
 
     def __init__(self, value: Any) -> None:

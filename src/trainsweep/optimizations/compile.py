@@ -48,9 +48,12 @@ class Compile(Optimization):
         if not self.value or is_done or not run.applies(self):
             return call
         import torch
+        import torch._functorch.config
         import torch._inductor.config
 
         torch._inductor.config.fallback_random = True  # or dropout would get other numbers
+        if run.is_script and "cuda_graph" in run.wanted:  # whose capture retains the graph
+            torch._functorch.config.donated_buffer = False
         if not run.is_script:  # past its limit of variants, it would go on eagerly, unreported
             torch._dynamo.config.fail_on_recompile_limit_hit = True
         compiled = torch.compile(model._call_impl if run.is_script else model)
@@ -77,7 +80,8 @@ class Compile(Optimization):
     def in_effect(self, run: Run) -> bool:
         from trainsweep.runtime.machine import compiled_graphs
 
-        return compiled_graphs() > 0
+        # A script's own compilation counts. Another training's in this process does not.
+        return compiled_graphs() > 0 and (run.is_script or bool(self.value))
 
 
 def _is_compiled(module: Any) -> bool:

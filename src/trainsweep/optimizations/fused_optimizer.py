@@ -18,7 +18,6 @@ from trainsweep.optimizations.run import Run
 class FusedOptimizer(Optimization):
     setting = "fused_optimizer"
     helps = ("host", "update")
-    gains_little = True
     idle_cause = "its gradients are sparse, complex, or laid out unlike their weights"
 
     def __init__(self, value: Any) -> None:

@@ -136,11 +136,12 @@ def divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) ->
     inner = [place for place in kept if any(map(place.is_relative_to, folders))]
     originals = [os.open(place, os.O_PATH) for place in inner]
     for number, folder in enumerate(folders):
-        (layer := scratch / f"layer-{number}").mkdir(exist_ok=True)
+        upper = upper_folder(scratch, number)
+        (layer := upper.parent).mkdir(exist_ok=True)
         if folder == SHARED_MEMORY:  # which must stay in memory, and as large as it is
             size = f"size={shutil.disk_usage(folder).total}".encode()
             _call("mount", b"tmpfs", os.fsencode(layer), b"tmpfs", 0, size)
-        upper, work = layer / "upper", tempfile.mkdtemp(dir=layer)
+        work = tempfile.mkdtemp(dir=layer)
         upper.mkdir(exist_ok=True)
         upper.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
         os.chdir(folder)  # its name may hold a comma or a colon
@@ -153,6 +154,11 @@ def divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) ->
     os.chdir(here)
 
 
+def upper_folder(scratch: Path, number: int) -> Path:
+    """Where `divert` sends the writes in this one of its folders."""
+    return scratch / f"layer-{number}" / "upper"
+
+
 def _is_all_own(folder: Path) -> bool:
     """Without root, an overlay cannot write to what has another owner or group."""
     inside = (Path(top, name) for top, some, more in os.walk(folder) for name in (*some, *more))
@@ -163,19 +169,31 @@ def _is_all_own(folder: Path) -> bool:
 def keep_new_files(folders: Sequence[Path], scratch: Path, wanted: Sequence[Path]) -> None:
     """After `divert`, make real what was added to the `wanted` among its folders."""
 
-    def move(upper: Path, real: Path) -> None:
+    def keep(upper: Path, real: Path) -> None:
         for entry in upper.iterdir():
             with contextlib.suppress(OSError):
                 if not os.path.lexists(target := real / entry.name):
                     if not entry.is_char_device():  # which marks a deletion
-                        draft = shutil.move(entry, real / f".{entry.name}.{os.getpid()}")
-                        Path(draft).rename(target)
+                        draft = real / f".{entry.name}.{os.getpid()}"
+                        if entry.is_dir() and not entry.is_symlink():
+                            shutil.copytree(entry, draft, True, copy_function=_link_or_copy)
+                        else:
+                            _link_or_copy(entry, draft)
+                        draft.rename(target)
                 elif entry.is_dir() and not entry.is_symlink():
-                    move(entry, target)
+                    keep(entry, target)
 
     for number, folder in enumerate(folders):
-        if folder in wanted and (upper := scratch / f"layer-{number}" / "upper").exists():
-            move(upper, folder)
+        if folder in wanted and (upper := upper_folder(scratch, number)).exists():
+            keep(upper, folder)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    """The source stays, since its overlay may still be in use."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def can_divert(folders: Sequence[Path], scratch: Path, kept: Sequence[Path] = ()) -> bool:

@@ -5,7 +5,6 @@ even one that was killed.
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import pkgutil
@@ -17,9 +16,8 @@ import threading
 
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.process.jobs import Channel, Job, python_command
+from trainsweep.runtime.driver import cuda_has_started
 from trainsweep.sensors.processes import ProcessTree
-
-_CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def main() -> None:
@@ -33,7 +31,7 @@ def main() -> None:
 
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.collect()  # or each child would soon do it, in the middle of its timing
-    can_fork = threading.active_count() == 1 and not _cuda_has_started()
+    can_fork = threading.active_count() == 1 and not cuda_has_started()
     scratch: set[str] = set()
     with contextlib.suppress(BrokenPipeError):
         while line:
@@ -76,13 +74,3 @@ def _wait(pid: int) -> int | None:
             return os.waitstatus_to_exitcode(status)
         if select.select([sys.stdin], [], [], 0.05)[0]:
             return None
-
-
-def _cuda_has_started() -> bool:
-    """Whether this process has started CUDA, which a forked child could then not use."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    code: int = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
-    return code != _CUDA_ERROR_NOT_INITIALIZED

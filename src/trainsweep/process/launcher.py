@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainsweep.errors import OUT_OF_BUDGET
 from trainsweep.process.jobs import Failure, Job, python_command
 from trainsweep.sensors.machine import out_of_memory_kills
 from trainsweep.sensors.poller import POLL_SECONDS
@@ -36,7 +37,8 @@ class TimeLimits:
 class Launcher:
     """Owns one fork server at a time, started when a job needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, server: str = "trainsweep.process.fork_server") -> None:
+        self._module = server
         self._server: subprocess.Popen[bytes] | None = None
         self._events = -1
         self._unread = self._output = b""
@@ -83,6 +85,8 @@ class Launcher:
                         outcome = outcome or job.task.answer(**event)
                     case "failure":
                         outcome = outcome or Failure(**event)
+                    case "done":  # by a server that does its jobs itself
+                        return outcome
                     case "exited":
                         if tree:
                             tree.kill()
@@ -109,7 +113,7 @@ class Launcher:
         if self._server is None:
             self._events, childs_end = os.pipe()
             self._server = subprocess.Popen(
-                python_command("trainsweep.process.fork_server", str(childs_end)),
+                python_command(self._module, str(childs_end)),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -163,7 +167,7 @@ class Launcher:
 
 def _timed_out(limits: TimeLimits, setup: bool, stalls: Mapping[int, str | None]) -> Failure:
     if time.monotonic() > limits.deadline:
-        return Failure("timeout", "It did not fit in the budget.")
+        return Failure("timeout", OUT_OF_BUDGET)
     key, seconds = ("setup_timeout", limits.setup_timeout) if setup else ("timeout", limits.timeout)
     stuck = [f"Rank {rank} is stuck at {line}. " for rank, line in sorted(stalls.items()) if line]
     return Failure(

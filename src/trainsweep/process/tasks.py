@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from trainsweep.plan.workloads import WorkloadFacts
 from trainsweep.result.readings import Readings
@@ -59,6 +59,10 @@ class Launch:
     """The same for the settings that a `Check` compares with."""
     timed: str = "steps"
     """What a trial spans: `epochs`, `validations` (from one to another), or `steps` alone."""
+    start: Literal["afresh", "parking", "forked"] = "afresh"
+    """A `parking` start leaves a copy of the script in its keeper, for `forked` ones."""
+    deadline: float = math.inf
+    """On the monotonic clock."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +83,10 @@ class Observed:
     places: Mapping[str, Sequence[Any]]
     """For `loader`, `model` and `optimizer`, each file and line that has one, or None."""
     warnings: Sequence[str]
+    saved_seconds: float | None = None
+    """What a fork spares a trial. None where the script cannot be forked."""
+    speed: str | None = None
+    """That of this run, roughly and in words."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,8 @@ class TimeTrial(Task[Timed]):
     """Seconds for a sample, from which on it does the least that gives a figure."""
     whole_epochs: bool = False
     counts: bool = True
-    """Whether to count a step's operators too, which takes one more update."""
+    """Whether to count a step's operators too, which takes one more update. Without that, a
+    command with slow steps gets fewer of them."""
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ READINGS = {
     "waits_per_step": Reading("waits", _median),
     "timed": _detail("text"),
     "kept_setup_seconds": _detail("s"),
+    "fork_saved_seconds": _detail("s"),
     "flops_per_sample": Reading("FLOPs", _median, column=False),
     "tokens_per_sample": Reading("tokens", _median, column=False),
     "timed_samples": Reading("samples", _median, column=False),

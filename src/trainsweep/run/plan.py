@@ -20,10 +20,11 @@ from trainsweep.plan.support import Hardware, lacking
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.confinement import unenforced
 from trainsweep.process.jobs import Failure, Job
-from trainsweep.process.launcher import Launcher, TimeLimits
+from trainsweep.process.launcher import TimeLimits
 from trainsweep.process.tasks import DescribeDevice, DeviceFacts
 from trainsweep.result.header import PlannedCase, RunHeader
 from trainsweep.run.command_target import CommandTarget
+from trainsweep.run.forker import Forker
 from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.target import Target, WorkloadTarget
 from trainsweep.sensors.checkup import check_machine
@@ -78,7 +79,7 @@ class RunPlan:
 
 
 def make_plan(
-    request: Request, launcher: Launcher, scratch: Path, repo_copy: RepoCopy | None
+    request: Request, launcher: Forker, scratch: Path, repo_copy: RepoCopy | None
 ) -> RunPlan:
     scenario = resolve_scenario(request, "cpu")
     limits = TimeLimits(scenario.timeout, scenario.setup_timeout)

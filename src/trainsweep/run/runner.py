@@ -31,6 +31,7 @@ from trainsweep.result.readings import Readings, require_listed
 from trainsweep.result.saving import lock
 from trainsweep.run import checking
 from trainsweep.run.fitting import accumulation_advice, largest_batch
+from trainsweep.run.forker import Forker
 from trainsweep.run.plan import make_plan
 from trainsweep.run.request import Request
 from trainsweep.sensors.recorder import Recorder
@@ -48,6 +49,7 @@ class Runner:
     """Plans a request on this machine, then runs trials of its cases.
 
     With `exploring`, cases share one compile cache, and one that runs out of memory gets no advice.
+    With `forks`, a script is started once, and its later runs are forked where they can be.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Runner:
         launcher: Launcher | None = None,
         repo_copy: RepoCopy | None = None,
         exploring: bool = False,
+        forks: bool = False,
     ) -> None:
         if sys.platform != "linux":
             raise InputError("Measuring needs Linux or WSL2. Reading results works everywhere.")
@@ -67,7 +70,8 @@ class Runner:
             folder = tempfile.TemporaryDirectory(prefix="trainsweep-", ignore_cleanup_errors=True)
             self.scratch = Path(stack.enter_context(folder))
             self.launcher = stack.enter_context(contextlib.closing(launcher or Launcher()))
-            self.plan = make_plan(request, self.launcher, self.scratch, repo_copy)
+            self.forker = stack.enter_context(contextlib.closing(Forker(self.launcher, forks)))
+            self.plan = make_plan(request, self.forker, self.scratch, repo_copy)
             self._held = stack.pop_all()
         self._exploring, self._launches = exploring, 0
         self._retries_left: float = _MOST_SAVED_RETRIES
@@ -119,6 +123,7 @@ class Runner:
             turn = turn * self.plan.scenario.repeats + number
         scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
         counts = not number or scenario.budget is None  # a gate reads whether they vary
+        counts &= not (self._exploring and self.plan.targets[case.workload].is_script)
         task = TimeTrial(
             number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts
         )
@@ -196,7 +201,7 @@ class Runner:
             limit_memory=case.settings.batch_size == "max" or bool(batch),
             ranks=self._ranks(case) if case.settings.parallel == "ddp" and not job.launch else None,
         )
-        return cast(Answer | Failure, self.launcher.run(job, limits or self._limits, recorder))
+        return cast(Answer | Failure, self.forker.run(job, limits or self._limits, recorder))
 
     def _ranks(self, case: Case) -> Ranks:
         nodes = self.plan.request.nodes

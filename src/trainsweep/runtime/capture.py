@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+
+T = TypeVar("T")
 
 
 class CudaCapture:
@@ -24,27 +26,20 @@ class CudaCapture:
             yield
         main.wait_stream(self._stream)
 
-    @contextlib.contextmanager
-    def waits_forbidden(self) -> Iterator[None]:
+    def waits_forbidden(self) -> contextlib.AbstractContextManager[None]:
         """Makes `.item()` and the like raise. Inside a capture they would spoil the process."""
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+        return sync_mode("error")
 
-    def record(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        """Capture `work` without running it. Returns its graph, and the tensor that it fills."""
+    def record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """Capture `work` without running it. Returns its graph, and the tensors that it fills."""
         graph = torch.cuda.CUDAGraph()
         try:
             with self._capturing(graph):
                 result = work()
         except Exception:
             # The GPU's generator refuses to draw until some capture has ended well.
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with contextlib.suppress(Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 self._pool = torch.cuda.graph_pool_handle()
                 with self._capturing(torch.cuda.CUDAGraph()):
                     pass
@@ -60,6 +55,19 @@ class CudaCapture:
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
             yield
+
+
+@contextlib.contextmanager
+def sync_mode(mode: str) -> Iterator[None]:
+    """Set what happens when the block waits for the GPU."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def idle_pool_bytes(gpu: int) -> int:

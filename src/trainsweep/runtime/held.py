@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
-from trainsweep.errors import InputError, Unsupported
+from trainsweep.errors import OUT_OF_BUDGET, InputError, Unsupported
 from trainsweep.runtime.batches import digest, own_copy, tensors, to_device, with_leaves
 from trainsweep.runtime.columns import Ragged, bytes_in, stack_columns
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
@@ -37,7 +38,7 @@ class Held:
         self.template: Any = None
         self.columns: list[Any] = []
         self.samples: list[Any] = []
-        self.saved_seconds = 0.0
+        self._reading_seconds = self.saved_seconds = 0.0
         """How much longer reading would have taken without an earlier trial's cache."""
         self.kept_seconds = 0.0
         """The same for later trials, thanks to this one's."""
@@ -54,6 +55,7 @@ class Held:
         keeps_effects: bool = False,
         chunks: Callable[[], Iterable[list[Any]]] | None = None,
         cache: str | None = None,
+        deadline: float = math.inf,
     ) -> None:
         """Read the samples, or raise `Unsupported`. `remedy` gives that for a random data set."""
         if epoch_followers(self._dataset):
@@ -66,9 +68,13 @@ class Held:
 
         def whole() -> None:
             name = self._probe(probed, free_bytes)
-            self._read_all(
-                chunks or self._chunks, Path(cache, f"held-{name}.pt") if cache else None
-            )
+            file = Path(cache, f"held-{name}.pt") if cache else None
+            if time.monotonic() + self._reading_seconds > deadline and not (file and file.exists()):
+                raise Unsupported(
+                    f"Reading the data set once would take {self._reading_seconds:.0f} s or more."
+                    f" {OUT_OF_BUDGET}"
+                )
+            self._read_all(chunks or self._chunks, file)
 
         try:
             guard.read(lambda: self._read(probed[::4]), whole, keeps_effects=keeps_effects)
@@ -109,7 +115,10 @@ class Held:
         samples = self._read(probed)
         if not (first := list(map(digest, samples))):
             raise InputError("dataset is empty. It needs a sample or more.")
-        if first != list(map(digest, self._read(probed))):
+        began, again = time.monotonic(), self._read(probed)
+        if len(self._keys) > CHUNK_SAMPLES and type(self._dataset) is not TensorDataset:
+            self._reading_seconds = (time.monotonic() - began) * len(self._keys) / len(probed)
+        if first != list(map(digest, again)):
             raise Impure("differs between two reads")
         if not is_stream(self._dataset) and getattr(self._dataset, "__getitems__", None):
             alone = [digest(self._read([key])[0]) for key in probed]

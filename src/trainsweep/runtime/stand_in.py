@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,8 @@ class Room:
     free_host_bytes: int
     cache: str | None = None
     """A folder that a run's trials share."""
+    deadline: float = math.inf
+    """On the monotonic clock: when the trial's budget ends."""
 
 
 class StandIn:
@@ -82,7 +85,12 @@ class StandIn:
         self.held = Held(self.dataset, keys or everything, loader.collate_fn, device)
         alone = not loader.num_workers
         self.held.fill(
-            self.guard, free, remedy=lambda: _IF_RANDOM, keeps_effects=alone, cache=cache
+            self.guard,
+            free,
+            remedy=lambda: _IF_RANDOM,
+            keeps_effects=alone,
+            cache=cache,
+            deadline=self._room.deadline,
         )
         self._read, collate = self.held.batch, DataGuard(loader.collate_fn)
         with collate.undone():

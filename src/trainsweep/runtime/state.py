@@ -64,9 +64,13 @@ class _Slots:
 
 
 class State:
-    def __init__(self, *roots: Any, ignored: tuple[type, ...] = ()) -> None:
-        """An object of an `ignored` class may change, or give way to another."""
-        self._ignored = ignored
+    def __init__(
+        self, *roots: Any, ignored: tuple[type, ...] = (), by_identity: tuple[type, ...] = ()
+    ) -> None:
+        """Objects of those classes may change. An `ignored` one may also give way to another."""
+        self._closed = (*ignored, *by_identity)
+        self.unopened: list[Any] = []
+        """Its objects of those classes."""
         self.unbounded: str | None = None
         """Something in it whose changes cannot be seen, if there is any."""
         self.paths: list[str] = []
@@ -131,8 +135,8 @@ class State:
         self._pending.extend((item, in_bulk) for item in items)
 
     def _visit(self, item: Any, in_bulk: bool) -> None:
-        if issubclass(kind := type(item), self._ignored):
-            return None
+        if issubclass(kind := type(item), self._closed):
+            return self.unopened.append(item)
         if not in_bulk and values.is_table(item, _FEW_ITEMS) and len(item) <= _MOST_OBJECTS:
             self.tables.append(item)
         if issubclass(kind, (list, dict, set, deque)):

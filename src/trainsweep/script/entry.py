@@ -1,12 +1,14 @@
 """Where a command's jobs begin. The process that does one starts the command, and follows it."""
 
+from typing import Any
+
 from trainsweep.process import tasks
 from trainsweep.process.jobs import Channel, Failure, Job
 from trainsweep.script import checking, profiling, timing
 from trainsweep.script.endings import Stopped
 
 
-def do(job: Job, channel: Channel) -> object:
+def do(job: Job, channel: Channel) -> Any:
     """Do the job's task, and return its answer."""
     assert job.launch is not None
     try:

@@ -5,16 +5,18 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainsweep.hook import trackers
 from trainsweep.hook.limits import Limits
 from trainsweep.hook.redirect import RepoCopy
+from trainsweep.plan.scratch import SHARED
 from trainsweep.process import confinement
 from trainsweep.process.confinement import SHARED_MEMORY
 from trainsweep.process.tasks import Launch
 from trainsweep.script.mirror import mirror
+from trainsweep.script.snapshot import Layer
 
 
 class Sandbox:
@@ -24,7 +26,7 @@ class Sandbox:
         self.home = Path(tempfile.mkdtemp(prefix="t", dir=scratch))
         """This trial's own."""
         self.temporary = self.home / "t"  # short, since a socket's path has at most 107 bytes
-        self.cache = scratch / "shared"
+        self.cache = scratch / SHARED
         for own in (self.temporary, self.cache):
             own.mkdir(exist_ok=True)
         self._original = top = self.folder = Path(launch.folder).resolve()
@@ -69,9 +71,15 @@ class Sandbox:
         """What stays real within an overlay."""
         return [*self._kept, *(cache for cache in self._caches if cache not in self._diverted)]
 
-    def allow(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._writable.append(folder.resolve())
+    def layers(self, root: Path) -> list[Layer]:
+        """The trial's own files, where `root` is that of a process in the sandbox."""
+        home = root / self.home.relative_to("/")
+        own = [Layer(folder, folder) for folder in (self.temporary, self.mirror) if folder]
+        return own + [
+            Layer(root / folder.relative_to("/"), confinement.upper_folder(home, number), folder)
+            for number, folder in enumerate(self._diverted)
+            if folder not in self._caches
+        ]
 
     @property
     def limits(self) -> Limits | None:
@@ -117,14 +125,20 @@ class Sandbox:
             text = text.replace(str(top), str(self._original))
         return text.replace(str(self.mirror), "") if self.mirror else text
 
-    def remove(self, pids: Sequence[int]) -> None:
-        """Keep new downloads. Delete all else that it wrote, and what these killed ones shared."""
+    def remove_shared_by(self, pids: Iterable[int]) -> None:
+        """Delete the tensors that these killed processes shared."""
         for pid in pids:
             for file in SHARED_MEMORY.glob(f"torch_{pid}_*"):
                 file.unlink(missing_ok=True)
+
+    def keep_downloads(self) -> None:
+        confinement.keep_new_files(self._diverted, self.home, self._caches)
+
+    def remove(self) -> None:
+        """Keep new downloads, and delete all else that it wrote."""
         for parent, folders, _ in os.walk(self.home):  # an overlay's are not open to their owner
             for folder in (Path(parent, name) for name in folders):
                 if not folder.is_symlink() and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
                     folder.chmod(stat.S_IRWXU)
-        confinement.keep_new_files(self._diverted, self.home, self._caches)
+        self.keep_downloads()
         shutil.rmtree(self.home, ignore_errors=True)

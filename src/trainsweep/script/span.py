@@ -5,11 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainsweep.hook.link import COUNTED_STEP, PHASES, Tick
+from trainsweep.hook.link import COUNTED_STEP, PHASES, STEPS_TO_KNOW, Tick
 
 LONGEST_WHOLE_EPOCH_SECONDS = 4.0
 _WARM_UP_SECONDS = 0.5
 _LEAST_STEPS, _LEAST_SECONDS = 3, 0.2  # of a script that ends by itself
+_LONE_STEP_SECONDS = 2.0
 _WINDOW_DEPTHS = 2  # the least length of a window, in prefetch queues
 _PAUSES_THAT_MATTER = 0.03  # as a share of the time
 _MOST_UNFED_STEPS = 16
@@ -34,6 +35,8 @@ class SpanRules:
     """The most that the workers together need for a sample."""
     is_uniform: bool = False
     """Whether an epoch has no start, and any part of it is like any other."""
+    is_brief: bool = False
+    """Whether no step is counted, and one long step may stand for all."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,8 @@ class Span:
 
 def warm_ticks(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool = False) -> Sequence[Tick]:
     """The ticks from which on nothing happens that happens only once."""
-    counted = [
-        tick for tick in ticks if tick.steps >= COUNTED_STEP and tick.graphs == ticks[-1].graphs
-    ]
+    cold = STEPS_TO_KNOW if plan.is_brief else COUNTED_STEP
+    counted = [tick for tick in ticks if tick.steps >= cold and tick.graphs == ticks[-1].graphs]
     if not counted:
         return []
     first, last = counted[0], counted[-1]
@@ -111,7 +113,7 @@ def choose(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool) -> Span | Non
         enough = steps >= _LEAST_STEPS and window.total("seconds") >= _LEAST_SECONDS
     else:
         enough = (
-            steps > 1
+            (steps > 1 or (plan.is_brief and window.total("seconds") >= _LONE_STEP_SECONDS))
             and window.total("seconds") >= plan.min_time
             and window.total("samples") >= least_samples
         )

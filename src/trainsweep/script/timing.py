@@ -12,9 +12,11 @@ from typing import Any
 from trainsweep.hook.link import HookConfig
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import DescribeCommand, Launch, Observed, Timed, TimeTrial
+from trainsweep.report import numbers
 from trainsweep.result.privacy import scrub
 from trainsweep.result.readings import Readings
 from trainsweep.script.endings import Stopped
+from trainsweep.script.parked import ParkedStart
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, SpanRules, choose
 
@@ -47,7 +49,8 @@ def plan_for(facts: dict[str, Any], **given: Any) -> SpanRules:
 
 def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) -> Observed:
     """Run the script as it stands, for its settings and for how much of it a trial can time."""
-    with Session(job, launch, HookConfig("describe", seed=job.seed), channel) as session:
+    config = HookConfig("describe", seed=job.seed, options={"is_brief": True})
+    with Session(job, launch, config, channel) as session:
         span = None
         for _ in session.follow():
             if session.facts and (not task.finds_span or (span := _look(session, ended=False))):
@@ -58,6 +61,9 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
                 raise session.too_soon()
         answer, facts, outward = session.finish(), session.facts, session.sandbox.outward
         assert facts is not None
+        saved, is_alone = None, facts["world_size"] == 1 and len(session.trainers) <= 1
+        if isinstance(session.start, ParkedStart) and is_alone:
+            saved = session.start.seconds_saved_for(session.leader)
 
     def place(found: list[Any] | None) -> list[Any] | None:
         return found and [outward(found[0]), found[1]]
@@ -82,12 +88,21 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
             "optimizer": list(map(place, facts["optimizer_places"])),
         },
         warnings=session.blocked.notes(),
+        saved_seconds=saved,
+        speed=_speed(span, facts) if span else None,
     )
+
+
+def _speed(span: Span, facts: dict[str, Any]) -> str:
+    unit, count = counted(span, has_loader=bool(facts["loader"]))
+    return f"{numbers.rate(count * facts['world_size'] / span.total('seconds'))} {unit}s/s"
 
 
 def _look(session: Session, *, ended: bool) -> Span | None:
     assert session.facts is not None
-    plan = plan_for(session.facts, min_time=1.0, patience=PATIENCE_SECONDS, between=True)
+    plan = plan_for(
+        session.facts, min_time=1.0, patience=PATIENCE_SECONDS, between=True, is_brief=True
+    )
     span = choose(session.ticks, plan, ended=ended)
     if span is None or span.cycle == "resume" or ended:
         return span
@@ -101,7 +116,8 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
     # No two trials start at the same sample, or the page cache would serve the second.
     seed = job.seed + task.number * 7919 + int(task.start * 2**20)
     timed = "epochs" if task.whole_epochs and launch.timed == "steps" else launch.timed
-    with Session(job, launch, HookConfig("time", dict(launch.changes), seed), channel) as session:
+    config = HookConfig("time", dict(launch.changes), seed, {"is_brief": not task.counts})
+    with Session(job, launch, config, channel) as session:
         sensed: list[_Sensed] = []
 
         def chosen(*, ended: bool) -> Span | None:
@@ -114,6 +130,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
                 min_time=task.min_time,
                 patience=max(PATIENCE_SECONDS, 5 * task.min_time),
                 between=bool(awaited),
+                is_brief=not task.counts,
                 awaited=awaited and (awaited if loader else "resume"),
                 timeout=math.inf if awaited == "epoch" and loader else launch.timeout,
             )
@@ -169,6 +186,7 @@ def _timed(
     samples = count * ranks
     first_step = next(tick for tick in session.ticks if tick.steps)
     setup = first_step.seconds - session.began + loader.get("saved_seconds", 0.0)
+    setup += session.start.saved_seconds or 0.0
     readings |= {
         **answer["counts"],
         "unit": unit,
@@ -186,6 +204,7 @@ def _timed(
         "updates": span.total("steps"),
         "setup_seconds": max(setup - (readings["compile_seconds"] or 0), 0.0),
         "kept_setup_seconds": loader.get("kept_seconds"),
+        "fork_saved_seconds": session.start.saved_seconds,
         "peak_tree_memory_bytes": memory and max(memory, readings["peak_host_memory_bytes"]),
         "batch_size_used": facts["settings"].get("batch_size"),
         "devices_used": facts["settings"].get("devices", 1),

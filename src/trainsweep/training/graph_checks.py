@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import tensors
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
+from trainsweep.runtime.step_trace import StepTrace
 from trainsweep.training.learner import Learner
-from trainsweep.training.step_trace import StepTrace
 
 _ON_DEVICE = "Keep it in a tensor on the device and change it in place"
 _IN_PLACE = "Change it in place (copy_, lerp_)"

@@ -82,7 +82,12 @@ int cuDeviceGetCount(int* count) {
 }
 
 int cuDevicePrimaryCtxGetState(int index, unsigned* flags, int* active) {
-  *flags = 0, *active = state.has_context[index];
+  *flags = state.context_flags[index], *active = state.has_context[index];
+  return 0;
+}
+
+int cuDevicePrimaryCtxSetFlags_v2(int index, unsigned flags) {
+  state.context_flags[index] = flags;
   return 0;
 }
 

@@ -58,6 +58,7 @@ struct Block {
 struct State {
   std::recursive_mutex mutex;
   bool started = false, forked = false, has_context[kMostCards] = {};
+  unsigned context_flags[kMostCards] = {};
   std::vector<int> cards;  // those that are visible
   std::map<const char*, Block> blocks;
   std::map<uint64_t, Capture*> captures;

@@ -1,5 +1,8 @@
 """Watching the operators of a step, for the state that it keeps from one update to the next."""
 
+from __future__ import annotations
+
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from trainsweep.runtime.capture import sync_mode
 
 # The schemas of batch norm and of cuDNN's RNNs do not say so.
 _WRITTEN_WITHOUT_NOTICE = ("running_mean", "running_var", "dropout_state")
@@ -37,7 +42,8 @@ class StepTrace(TorchDispatchMode):
     def save(self, tensors: Iterable[Tensor]) -> None:
         for storage in (tensor.untyped_storage() for tensor in _dense(tensors)):
             if id(storage) not in self._saved and storage not in self._made_in:
-                values = storage.cpu() if storage.is_cuda else storage.clone()
+                with sync_mode("default") if storage.is_cuda else contextlib.nullcontext():
+                    values = storage.cpu() if storage.is_cuda else storage.clone()
                 self._saved[id(storage)] = storage, values
 
     def restore(self) -> None:
@@ -46,7 +52,7 @@ class StepTrace(TorchDispatchMode):
             storage.copy_(values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+        given = dict(zip((a.name for a in func._schema.arguments), args))
         given |= kwargs or {}
         written = _dense(
             given.get(a.name)
@@ -70,7 +76,7 @@ class StepTrace(TorchDispatchMode):
         return result
 
     def _note(self, name: str, values: list[Any], written: list[Tensor]) -> None:
-        numbers = [value for value in values if isinstance(value, int | float | complex)]
+        numbers = [value for value in values if isinstance(value, (int, float, complex))]
         for tensor in _dense(values):
             storage = tensor.untyped_storage()
             made_in = self._made_in.get(storage)
