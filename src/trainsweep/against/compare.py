@@ -16,7 +16,7 @@ from trainsweep.against.checkout import (
     differing_dependencies,
     run_setup,
 )
-from trainsweep.analysis.gate import Gate, Rules, gate
+from trainsweep.analysis.gate import CaseVerdict, Gate, Rules, gate
 from trainsweep.analysis.pairing import pair_cases
 from trainsweep.analysis.sequential import next_pair
 from trainsweep.analysis.verdict import FIRST_REPEATS
@@ -36,6 +36,9 @@ from trainsweep.script.mirror import place_within
 from trainsweep.sensors.machine import describe_commit, git
 from trainsweep.textfile import warn
 
+_Pair = tuple[str | None, str | None]
+"""A case's id on each side."""
+
 
 @dataclass
 class _Side:
@@ -54,6 +57,11 @@ class _Side:
             self.journal.append(trial)
             print(trial_line(self.name, trial), file=sys.stderr)
 
+    def forget(self, case_id: str) -> None:
+        """Drop the case's trials. From now on, the script starts afresh."""
+        self.runner.forker.close()
+        self.journal.plan(next(case for case in self.journal.header.cases if case.name == case_id))
+
     def result(self) -> Result:
         return parse_result(build_result(self.journal), self.name)
 
@@ -71,24 +79,13 @@ def compare_to_ref(
     with _sides(ref, request, setup, out) as (old, new, changed, notes):
         planned = pair_cases(old.result(), new.result())
         pairs = [(a.id if a else None, b.id if b else None) for a, b in planned]
-        first = old.journal.header.scenario["repeats"]
-        for number in range(first):
-            for side, case_id in _turns(old, new, pairs, number):
-                if sum(trial.case == case_id for trial in side.journal.trials) <= number:
-                    side.measure(case_id)
-                    new.runner.follow(old.journal.trials)
-            if number == 0:
-                _require_own_code(old, ref)
-        while True:
-            found = gate([old.result()], [new.result()], rules)
-            unclear = next_pair(found)
-            if unclear is None or time.monotonic() > deadline:
-                break
-            assert unclear.before is not None
-            assert unclear.after is not None
-            pair = unclear.before.id, unclear.after.id
-            for side, case_id in _turns(old, new, [pair], len(unclear.before.trials)):
-                side.measure(case_id)
+        found, unclear = _judge(old, new, pairs, rules, deadline, ref)
+        # All of a side's forks share one memory layout and hash seed, and so its luck.
+        if suspects := _forked_suspects(found, old, new):
+            print("Measuring that again, with fresh starts.", file=sys.stderr)
+            for side, case_id in _turns(old, new, suspects, 0):
+                side.forget(case_id)
+            found, unclear = _judge(old, new, suspects, rules, deadline, ref)
         found = with_causes(found, [(side.runner, side.repo) for side in (old, new)])
     if unseen := sorted(set(changed) - old.imported() - new.imported()):
         notes.append(
@@ -100,13 +97,55 @@ def compare_to_ref(
     return replace(found, notes=[*notes, *found.notes])
 
 
+def _judge(
+    old: _Side, new: _Side, pairs: list[_Pair], rules: Rules, deadline: float, ref: str
+) -> tuple[Gate, CaseVerdict | None]:
+    """Measure the pairs, and go on while any case is unclear. Returns one that still is, too."""
+    for number in range(old.journal.header.scenario["repeats"]):
+        for side, case_id in _turns(old, new, pairs, number):
+            if sum(trial.case == case_id for trial in side.journal.trials) <= number:
+                side.measure(case_id)
+                new.runner.follow(old.journal.trials)
+                _start_alike(old, new)
+        if number == 0:
+            _require_own_code(old, ref)
+    while True:
+        found = gate([old.result()], [new.result()], rules)
+        unclear = next_pair(found)
+        if unclear is None or time.monotonic() > deadline:
+            return found, unclear
+        assert unclear.before is not None
+        assert unclear.after is not None
+        pair = unclear.before.id, unclear.after.id
+        for side, case_id in _turns(old, new, [pair], len(unclear.before.trials)):
+            side.measure(case_id)
+            _start_alike(old, new)
+
+
+def _start_alike(*sides: _Side) -> None:
+    """Both sides are forked, or neither is."""
+    if not all(side.runner.forker.has_copy for side in sides):
+        for side in sides:
+            side.runner.forker.close()
+
+
+def _forked_suspects(found: Gate, old: _Side, new: _Side) -> list[_Pair]:
+    """The cases that regressed in forked trials."""
+    trials = (*old.journal.trials, *new.journal.trials)
+    forked = {trial.case for trial in trials if trial.readings.get("fork_saved_seconds")}
+    return [
+        (case.before.id, case.after.id)
+        for case in found.findings
+        if case.verdict == "regressed" and case.before and case.after
+        if forked & {case.before.id, case.after.id}
+    ]
+
+
 def _some(names: list[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _turns(
-    old: _Side, new: _Side, pairs: list[tuple[str | None, str | None]], number: int
-) -> Iterator[tuple[_Side, str]]:
+def _turns(old: _Side, new: _Side, pairs: list[_Pair], number: int) -> Iterator[tuple[_Side, str]]:
     """Yield each side and case in turn. The order flips each round, so that warming up is fair."""
     for pair in pairs:
         turns = list(zip((old, new), pair, strict=True))
@@ -166,7 +205,7 @@ def _sides(
             repo_copy = RepoCopy(str(repository.root), str(copy))
             try:
                 runner = stack.enter_context(
-                    Runner(request, launcher=launcher, repo_copy=repo_copy)
+                    Runner(request, launcher=launcher, repo_copy=repo_copy, forks=True)
                 )
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
@@ -180,6 +219,7 @@ def _sides(
         notes += [
             f"{file} is not in {ref}, and came from the working tree." for file in sides[0].borrowed
         ]
+        _start_alike(*sides)
         warn([*runner.claim_device(), *notes])
         yield sides[0], sides[1], changed, notes
 
