@@ -1,7 +1,9 @@
 """The tuner on a simulated machine and clock, to test its choices. No figure comes from this."""
 
+import contextlib
 import re
 import tomllib
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,19 +13,23 @@ import pytest
 from tests.support.results import MACHINE
 from trainsweep import Settings
 from trainsweep.analysis.ranking import changed
+from trainsweep.errors import OUT_OF_BUDGET
 from trainsweep.plan.next_steps import KnownTraining, moves
 from trainsweep.plan.scenario import Scenario
 from trainsweep.plan.settings import to_flat
 from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
-from trainsweep.process.tasks import Learned, Profiled
+from trainsweep.process.tasks import Launch, Learned, Profiled
 from trainsweep.report.blocks import plain_text
+from trainsweep.result.header import RunHeader
 from trainsweep.result.journal import Trial
+from trainsweep.run.command_target import CommandTarget
 from trainsweep.run.target import WorkloadTarget
 from trainsweep.tuning import budget as trial_budget
 from trainsweep.tuning import tune
 from trainsweep.tuning.advice import tuning_blocks
-from trainsweep.tuning.search import Search
+from trainsweep.tuning.probe import ResourceLimits
+from trainsweep.tuning.progress import Progress
 from trainsweep.tuning.snippets import best_scenario, flag_lines
 
 TUNED = {"data_on": "device", "fused_optimizer": True, "cuda_graph": True, "sleep_on_sync": True}
@@ -58,7 +64,8 @@ class Machine:
         self.targets = {
             ref: WorkloadTarget(facts, None, self.scenario, ref) for ref in self.scenario.workloads
         }
-        self.header = lambda cases: None
+        self.header = lambda cases: RunHeader(label="", scenario={}, machine={})
+        self.forker = SimpleNamespace(afresh=contextlib.nullcontext)
 
     def monotonic(self):
         return self.now
@@ -78,7 +85,7 @@ class Machine:
         self.now += setup + compiling + min(max(50_000 / rate, 1.2), 3)
         if self.now > deadline:
             self.now = deadline
-            return Trial(case=case.id, number=number, status="timeout", reason="budget")
+            return Trial(case=case.id, number=number, status="timeout", reason=OUT_OF_BUDGET)
         if status := self.breaks(s):
             return Trial(case=case.id, number=number, status=status, reason="planted")
         readings = {
@@ -98,6 +105,9 @@ class Machine:
 
     def check(self, case, seconds_per_sample, limits):
         self.now += self.seconds
+        if self.now > limits.deadline:
+            self.now = limits.deadline
+            return {"checked": None, "check": OUT_OF_BUDGET}
         return {"checked": not self.spoils(case.settings), "check": "Its batches differ."}
 
     def ask(self, case, task, limits, seed_offset):
@@ -106,10 +116,45 @@ class Machine:
         return Learned(0, [0.6] * epochs, 1.0 if epochs <= task.max_epochs else None)
 
 
+class ScriptMachine(Machine):
+    """Its `seconds` are the script's start, which a fork spares."""
+
+    def __init__(self, *arguments, gpu=False, **options):
+        super().__init__(*arguments, **options)
+        ref = WorkloadRef("/x/train.py", command=("python", "train.py"))
+        self.scenario = Scenario(name="tune", source="", workloads=(ref,))
+        if not gpu:
+            self.hardware, self.machine = Hardware(), {"usable_cores": 2}
+        places = {"loader": [None], "model": [None], "optimizer": []}
+        seen = SimpleNamespace(frameworks=[], evidence={}, uuids=[], places=places, speed="9/s")
+        launch = Launch(words=ref.command, folder="", timeout=1, setup_timeout=1)
+        self.targets = {ref: CommandTarget(self.facts(ref), seen, None, launch)}
+        self.start, self.seconds, self.is_afresh, self.tried = self.seconds, 0.5, False, []
+        self.forker = SimpleNamespace(afresh=lambda: mock.patch.object(self, "is_afresh", True))
+
+    def trial(self, case, number, deadline):
+        self.now += self.start * self.is_afresh
+        self.tried.append((case.cell, self.is_afresh))
+        found = super().trial(case, number, deadline)
+        found.readings["fork_saved_seconds"] = None if self.is_afresh else self.start
+        if found.status == "skipped":
+            return replace(found, reason="transform_on = ... did not take effect.")
+        return found
+
+
 @pytest.fixture
-def tuned(monkeypatch, tmp_path):
-    def run(rates=small_network, baseline=None, budget=120, allow=(), limits=None, **options):
-        machine = Machine(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
+def tuned(monkeypatch, tmp_path, capsys):
+    def run(
+        rates=small_network,
+        baseline=None,
+        budget=120,
+        allow=(),
+        limits=None,
+        kind=Machine,
+        resumes=False,
+        **options,
+    ):
+        machine = kind(rates, baseline or Settings(batch_size=64, num_workers=4), **options)
         monkeypatch.setattr(
             trial_budget, "profile_case", lambda *_: Profiled({"lines": []}, [], {}, {})
         )
@@ -117,14 +162,18 @@ def tuned(monkeypatch, tmp_path):
             monkeypatch.setattr(module, "time", machine)
         monkeypatch.setattr(tune, "open_journal", lambda *_: mock.Mock())
         monkeypatch.setattr(tune, "save_result", lambda *_: None)
-        limits = trial_budget.ResourceLimits(**limits or {})
-        found = tune.tune(machine, budget=budget, allow=frozenset(allow), limits=limits, path=None)
+        progress = Progress(tmp_path / "progress.json", machine.header([]), resumes=resumes)
+        given = {"allow": frozenset(allow), "limits": ResourceLimits(**limits or {}), "path": None}
+        found = tune.tune(machine, progress, budget=budget, **given)
+        budget = budget or int(re.search(r"the budget is (\d+) s", capsys.readouterr().err)[1])
         assert machine.now <= budget
         changes = found.winner and changed(
             found.winner.probe.settings, found.baseline.probe.settings
         )
         text = " ".join(plain_text(tuning_blocks(found, tmp_path / "best.toml")).split())
-        return SimpleNamespace(found=found, changes=changes, text=text)
+        return SimpleNamespace(
+            found=found, changes=changes, text=text, machine=machine, budget=budget
+        )
 
     return run
 
@@ -222,9 +271,39 @@ def test_noise_alone_is_rarely_called_a_gain(tuned):
     assert "Nothing beats the baseline" in found[0].text
 
 
-def test_a_budget_that_is_too_small_names_one_that_works(tuned):
-    needed = int(tuned(seconds=30).text.partition("--budget ")[2].split()[0])
-    assert tuned(seconds=30, budget=needed).changes
+@pytest.mark.parametrize("kind", [Machine, ScriptMachine])
+@pytest.mark.parametrize("start", [1, 10, 30, 200])
+def test_without_a_budget_it_chooses_one_that_is_enough(tuned, kind, start):
+    done = tuned(kind=kind, seconds=start, budget=None)
+    assert done.changes["data_on"] == "device"
+    assert done.budget >= 120
+    assert done.budget <= 330 or start > 10
+
+
+@pytest.mark.parametrize(("kind", "budget"), [(Machine, 200), (ScriptMachine, 100)])
+def test_a_budget_that_is_too_small_gives_its_best_and_resume_confirms_it(
+    tuned, tmp_path, kind, budget
+):
+    first = tuned(kind=kind, seconds=30, budget=budget)
+    assert first.changes is None
+    assert re.search(r"^Unconfirmed: \S+× as fast.*data_on=device.*tune --resume", first.text)
+    assert re.search(
+        r'(?s)^# Unconfirmed.*data_on = "device"', best_scenario(first.found, tmp_path)
+    )
+    later = tuned(kind=kind, seconds=30, budget=900, resumes=True)
+    assert later.changes["data_on"] == "device"
+    if kind is ScriptMachine:
+        assert ({}, False) not in later.machine.tried
+
+
+def test_short_resumes_add_up_to_a_confirmation(tuned):
+    found = [tuned(kind=ScriptMachine, seconds=30, budget=100, resumes=bool(n)) for n in range(6)]
+    assert (found[0].changes, bool(found[-1].changes)) == (None, True)
+
+
+def test_a_budget_that_ends_with_the_first_run_still_tells_what_that_showed(tuned):
+    text = tuned(kind=ScriptMachine, budget=14).text
+    assert re.search(r"Unconfirmed.* about 9/s.*neither measured nor checked: .*fused", text)
 
 
 def test_best_toml_also_turns_off_what_the_workloads_baseline_has_on(tuned, tmp_path):
@@ -242,19 +321,47 @@ def test_the_lines_to_paste_are_python(amp):
     )
 
 
-def test_a_commands_change_that_lost_to_drift_gets_a_second_look(monkeypatch):
+def small_gains(s):
+    return (
+        np.inf,
+        np.inf,
+        1000 * (1.025 if s.fused_optimizer else 1) * (1.025 if s.channels_last else 1),
+    )
+
+
+def test_a_scripts_likeliest_gains_are_tried_together_and_confirmed_afresh(tuned):
+    done = tuned(kind=ScriptMachine, gpu=True)
+    assert done.machine.tried[1][0].items() >= TUNED.items()
+    assert done.changes.items() >= TUNED.items()
+    assert [afresh for _, afresh in done.machine.tried[-7:]] == [False, *[True] * 6]
+
+
+def test_changes_that_are_each_too_small_are_proved_together(tuned):
+    done = tuned(small_gains, kind=ScriptMachine)
+    assert done.changes == {"fused_optimizer": True, "channels_last": True}
+    assert done.text.count("only with the rest") == 2
+
+
+@pytest.mark.parametrize("loss", [0.3, 0.9])
+def test_a_change_that_costs_is_taken_out_of_those_tried_together(tuned, loss):
+    def rates(s):
+        return np.inf, np.inf, 1000 * (1.5 if s.fused_optimizer else 1) * loss**s.channels_last
+
+    assert tuned(rates, kind=ScriptMachine).changes == {"fused_optimizer": True}
+
+
+def test_what_does_not_take_effect_is_left_out_and_the_rest_is_tried_again(tuned):
+    done = tuned(kind=ScriptMachine, breaks=lambda s: "skipped" * (s.transform_on == "device"))
+    first, second = (cell for cell, _ in done.machine.tried[1:3])
+    assert {key: first[key] for key in first if key != "transform_on"} == second != first
+
+
+def test_a_scripts_change_that_lost_to_drift_gets_a_second_look(tuned):
     slow_spells = iter([0.8])
 
     def rates(s):
         drift = next(slow_spells, 1) if s.fused_optimizer else 1
         return np.inf, np.inf, 1000 * (1.2 if s.fused_optimizer else 1) * drift
 
-    machine = Machine(rates, Settings(batch_size=64))
-    script = WorkloadRef("/x/train.py", command=("python", "train.py"))
-    machine.scenario = Scenario(name="tune", source="", workloads=(script,))
-    machine.hardware, machine.machine = Hardware(), {"usable_cores": 2}
-    machine.targets = {script: SimpleNamespace(is_script=True)}
-    monkeypatch.setattr(trial_budget, "time", machine)
-    trials = trial_budget.TrialBudget(machine, mock.Mock(), deadline=600)
-    search = Search(trials, trials.start(), trial_budget.ResourceLimits(), frozenset())
-    assert search.run().changes == {"fused_optimizer": True}
+    baseline = Settings(batch_size=64, channels_last=True)
+    assert tuned(rates, baseline, kind=ScriptMachine).changes["fused_optimizer"]

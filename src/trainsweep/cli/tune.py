@@ -1,5 +1,6 @@
 """`trainsweep tune`."""
 
+import glob
 import math
 import re
 import sys
@@ -31,8 +32,11 @@ def tune(
     workload: WorkloadUnlessCommand = None,
     budget: Annotated[
         float | None,
-        option("SECONDS", "For all of it. By default 120, or 300 for a command.", min=1),
+        option("SECONDS", "For all of it. By default it follows from the first trial.", min=1),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the tuning in --out, or else the latest.")
+    ] = False,
     allow: Annotated[list[str] | None, option("precision,batch", "Widen the search.")] = None,
     max_memory: Annotated[str | None, option("SIZE", "The most memory, as in 8GiB.")] = None,
     max_cores: Annotated[
@@ -59,8 +63,9 @@ def tune(
     from trainsweep.result.read import read_result
     from trainsweep.run.request import Request, single_scenario
     from trainsweep.tuning.advice import tuning_blocks
-    from trainsweep.tuning.budget import ResourceLimits
     from trainsweep.tuning.folder import tune_into
+    from trainsweep.tuning.probe import ResourceLimits
+    from trainsweep.tuning.progress import PROGRESS_FILE
 
     allowed = frozenset(word.strip().lower() for text in allow or () for word in text.split(","))
     for word in allowed - {"precision", "batch"}:
@@ -74,6 +79,11 @@ def tune(
     scenario = replace(single_scenario("tune", workload, command, ()), min_time=2 if command else 1)
     stem = scenario.workloads[0].name.partition(":")[0]
     folder = out or Path("results") / f"tune-{stem}-{datetime.now():%Y%m%d-%H%M%S}"
+    if resume:
+        earlier = Path("results").glob(f"tune-{glob.escape(stem)}-{'[0-9]' * 8}-*/{PROGRESS_FILE}")
+        folder = out or max((file.parent for file in earlier), default=folder)
+        if not (resume := (folder / PROGRESS_FILE).exists()):
+            print("There is no tuning to resume, so this one starts afresh.", file=sys.stderr)
     request = Request(
         scenario=scenario,
         overrides=overrides or (),
@@ -87,12 +97,12 @@ def tune(
     from trainsweep.report.page import earlier_page, write_report
 
     earlier_page(folder)
-    tuning = tune_into(folder, request, budget or (300 if command else 120), allowed, limits)
+    tuning = tune_into(folder, request, budget=budget, allow=allowed, limits=limits, resumes=resume)
     blocks.show(tuning_blocks(tuning, folder / "best.toml"))
     write_report([read_result(folder / "result.json")], {}, folder)
     files = "best.toml, result.json" if tuning.searched else "result.json"
     print(f"\nIn {printable(folder)}: {files}, index.html", file=sys.stderr)
-    raise typer.Exit(int(tuning.search.baseline.trial.status != "ok"))
+    raise typer.Exit(int(not (tuning.searched or tuning.is_cut_short)))
 
 
 def _parse_size(size: str | None) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed, differences
 from trainsweep.analysis.reliability import REMEDY, check_sentence
 from trainsweep.analysis.statistics import times
+from trainsweep.errors import OUT_OF_BUDGET
 from trainsweep.optimizations.run import EDIT_ONLY
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import spell
@@ -18,13 +19,15 @@ from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
 from trainsweep.report.profile import line_items
 from trainsweep.run.command_target import CommandTarget
-from trainsweep.tuning.budget import Probe
 from trainsweep.tuning.edits import edit_lines
+from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.proof import Finalist
+from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.snippets import flag_lines, trainer_lines
 from trainsweep.tuning.tune import Tuning
 
 _FAR_ABOVE = 1.5
+_GO_ON = "The budget ran out. To go on from here, repeat the command with tune --resume."
 
 
 def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
@@ -33,6 +36,7 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
         *([Heading(warning)] if warning else []),
         *_answer(tuning, scenario_file, bool(warning)),
         *_what_is_left(tuning),
+        *([Heading(_GO_ON)] if tuning.is_cut_short else []),
     ]
 
 
@@ -62,22 +66,25 @@ def _warning(tuning: Tuning) -> str | None:
 def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     search, winner = tuning.search, tuning.winner
     baseline, notes = search.baseline, list(tuning.notes)
-    if baseline.trial.status != "ok" or not tuning.searched:
+    if not tuning.searched and tuning.is_cut_short:
+        return _before_any_trial(tuning)
+    if not tuning.searched:
         return [Heading("Nothing was tuned."), *map(Item, notes)]
     words = differences(baseline.settings) or "the defaults"
-    start = f"The baseline ({words}) trains {_speed(tuning.baseline)}."
+    shown = Finalist(baseline) if tuning.unconfirmed and not winner else tuning.baseline
+    start = f"The baseline ({words}) trains {_speed(shown)}."
     if search.ceiling and search.ceiling.cost < baseline.cost:
         ceiling = numbers.rate(1 / search.ceiling.cost)
         start += f" If data cost nothing, those settings would reach {ceiling}."
+    if winner is None and tuning.unconfirmed:
+        winner = Finalist(tuning.unconfirmed)
     if winner is None:
         caveat = ", of what there was time to try" if search.trials.dropped else ""
         title = f"Nothing beats the baseline{caveat}."
         gains = [finalist.gain(tuning.baseline) for finalist in tuning.finalists]
-        if (
-            in_doubt
-            or tuning.unconfirmed
-            or any(not g or (g.high or 0) > WORTHWHILE_GAIN for g in gains)
-        ):
+        if len(search.trials.probes) == 1 + bool(search.ceiling) and search.trials.dropped:
+            title = "Unconfirmed: the baseline is all that there was time to measure."
+        elif in_doubt or any(not g or (g.high or 0) > WORTHWHILE_GAIN for g in gains):
             title = "This run could not tell whether anything beats the baseline."
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
             title = "Nothing keeps within the limits, not even the baseline."
@@ -87,6 +94,11 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         notes.append("It has no score to go by, so the batch size was chosen by throughput alone.")
     rows = [_row(spell(key, value), search.without.get(key)) for key, value in changes.items()]
     whole = _typical(tuning.baseline), _typical(winner)
+    if tuning.winner:
+        title = f"Full gain: {_gain(winner, tuning)}"
+    else:
+        whole, gain = (baseline, winner.probe), times(baseline.cost / winner.probe.cost)
+        title = f"Unconfirmed: {gain} as fast in the search, with no time for fresh trials."
     if len(rows) == 1:  # its fresh trials are the better figure for it
         rows = [_row(rows[0][0], whole)]
     else:
@@ -100,7 +112,7 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     notes += winner.probe.trial.notes[: target.is_script]  # what was timed
     notes += [note for note in winner.probe.trial.notes if note.startswith(EDIT_ONLY)]
     blocks: list[Block] = [
-        Heading(f"Full gain: {_gain(winner, tuning)}"),
+        Heading(title),
         start,
         f"With {differences(winner.probe.settings, baseline.settings)}: {_speed(winner)}.",
         Table(("Change", "Gain", "CPU cores", "Set-up", "Epochs to repay"), rows),
@@ -124,12 +136,26 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     return [*blocks, Heading(title), *map(Item, checks), Code(flag_lines(flags, on_gpu=on_gpu))]
 
 
+def _before_any_trial(tuning: Tuning) -> list[Block]:
+    """What the first run alone has shown."""
+    search, target = tuning.search, tuning.search.trials.target
+    blocks: list[Block] = [Heading("Unconfirmed: the budget ended before the first trial did.")]
+    if isinstance(target, CommandTarget) and isinstance(search, ScriptSearch):
+        blocks.append(f"In its first run, the script trained about {target.observed.speed}.")
+        if likeliest := search.likeliest(search.baseline):
+            words = ", ".join(spell(key, value) for key, value in likeliest.items())
+            blocks.append(f"The likeliest gains, neither measured nor checked: {words}.")
+    return blocks
+
+
 def _arguments(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in changes.items() if key.startswith(ARG_PREFIX)}
 
 
 def _check_notes(tuning: Tuning, finalist: Finalist) -> list[str]:
     found = tuning.search.trials.checks().get(finalist.probe.case.id, {})
+    if finalist.probe.case.id not in tuning.search.trials.checks():
+        return ["There was no time to check that it trains as the baseline does."]
     if found.get("checked"):
         return ["Checked: it gets the baseline's batches, and makes the same first updates."]
     return list(filter(None, [check_sentence(found.get("checked"), found.get("check"))]))
@@ -140,16 +166,16 @@ def _left_out(tuning: Tuning) -> list[Block]:
     search, reasons = tuning.search, dict[str, str]()
     for probe in search.trials.probes.values():
         words = differences(probe.settings, search.baseline.settings)
-        if probe.trial.status != "ok":
+        if probe.trial.status != "ok" and probe.trial.reason != OUT_OF_BUDGET:
             reasons.setdefault(
                 f"{probe.trial.status.replace('_', ' ')}. {probe.trial.reason}", words
             )
     for case, found in search.trials.checks().items():
         if found.get("checked") is False:
             reasons.setdefault(f"set aside. {check_sentence(False, found['check'])}", case)
-    for probe in tuning.unconfirmed[:1]:
-        words = differences(probe.settings, search.baseline.settings)
-        reasons["there was no time to confirm it. Give a larger --budget."] = words
+    if tuning.unconfirmed and tuning.winner:
+        words = differences(tuning.unconfirmed.settings, search.baseline.settings)
+        reasons["there was no time to confirm it."] = words
     if not reasons:
         return []
     title, best = "What was left out", _typical(tuning.winner or tuning.baseline)
@@ -189,7 +215,7 @@ def _gain(finalist: Finalist, tuning: Tuning) -> str:
 
 def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
     if pair is None:
-        return [name, "not tried alone", "", "", ""]
+        return [name, "only with the rest", "", "", ""]
     without, with_it = pair
     if without.trial.status != "ok":
         return [name, "needed by the rest", "", "", ""]

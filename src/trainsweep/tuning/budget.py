@@ -1,19 +1,17 @@
 """The tuner's trials: each set of changes measured at most once, within a budget."""
 
-import math
+import itertools
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from trainsweep.analysis.diagnosis import diagnose
 from trainsweep.analysis.ranking import changed, differences
-from trainsweep.errors import InputError
+from trainsweep.errors import OUT_OF_BUDGET, InputError
 from trainsweep.optimizations import BY_SETTING, OPTIMIZATIONS
 from trainsweep.optimizations.records import Changes
-from trainsweep.optimizations.reuse_batch import CEILING
-from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import Case, make_case
 from trainsweep.plan.next_steps import KnownTraining
 from trainsweep.plan.settings import AXES, to_flat
@@ -26,73 +24,24 @@ from trainsweep.result.readings import Readings
 from trainsweep.run.profile import profile_case
 from trainsweep.run.progress import trial_line
 from trainsweep.run.runner import Runner
+from trainsweep.tuning.probe import Probe
+from trainsweep.tuning.progress import Progress, key_for
 
 CONFIRMATIONS = 3
 FLAGS = {kind.setting for kind in OPTIMIZATIONS if kind.is_flag}
-_MEMORY_READINGS = ("peak_reserved_bytes", "peak_tree_memory_bytes", "peak_host_memory_bytes")
-_CLOSING_SECONDS = 6.0  # for the result and its report
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResourceLimits:
-    memory_bytes: float = math.inf
-    cores: float = math.inf
-
-
-@dataclass(frozen=True)
-class Probe:
-    """One trial of the baseline with some changes."""
-
-    changes: Changes
-    case: Case
-    trial: Trial
-    duration: float
-    """The wall-clock seconds that another trial of it would take."""
-    epochs: float = 1.0
-    """The epochs that it needs to reach the baseline's score."""
-
-    @property
-    def cost(self) -> float:
-        """The value that the search minimises: seconds per sample, times the epochs needed."""
-        return (self.trial.seconds_per_sample or math.inf) * self.epochs
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return to_flat(self.case.settings)
-
-    @property
-    def cores(self) -> float:
-        return float(self.trial.readings.get("cpu_cores") or 0)
-
-    @property
-    def setup_seconds(self) -> float:
-        readings = self.trial.readings
-        return sum(readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds"))
-
-    @property
-    def checked(self) -> bool | None:
-        return self.trial.readings.get("checked")
-
-    @property
-    def is_ceiling(self) -> bool:
-        return CEILING.items() <= self.settings.items()
-
-    @property
-    def learns_otherwise(self) -> bool:
-        """Whether it must be compared by its time to a score."""
-        return any(AXES[key].changes is Change.LEARNING for key in self.changes if key in AXES)
-
-    def excess(self, limits: ResourceLimits) -> float:
-        """How many times over the limits it is. 1 if it is within them."""
-        readings = self.trial.readings
-        memory = next(filter(None, map(readings.get, _MEMORY_READINGS)), 0)
-        return float(max(self.cores / limits.cores, memory / limits.memory_bytes, 1))
+_WARM_SHARE = 0.2  # of a compilation, once its cache is warm
+CLOSING_SECONDS = 6.0  # for the result and its report
 
 
 class TrialBudget:
     """Runs the search's trials, each only if there is then still time to confirm the winner."""
 
-    def __init__(self, runner: Runner, journal: Journal, deadline: float) -> None:
+    def __init__(
+        self, runner: Runner, journal: Journal, progress: Progress, deadline: float
+    ) -> None:
+        self._progress = progress
+        self.keeps_reserve = True
+        """False where the budget is too small for that, and all of it goes to the search."""
         self._runner, self._journal, self.plan = runner, journal, runner.plan
         self.deadline = self._job_deadline = deadline
         self.workload = self.plan.scenario.workloads[0]
@@ -101,8 +50,6 @@ class TrialBudget:
         self.dropped: dict[str, str] = {}
         """The candidates that the budget had no room for, and what each would have changed."""
         self._checks: dict[str, Readings] = {}
-        self.lacking_seconds = 0.0
-        """The largest amount of time by which one of those did not fit."""
 
     def case(self, changes: Mapping[str, Any]) -> Case:
         return make_case(self.workload, self.facts, self.plan.scenario.baseline, changes)
@@ -113,46 +60,55 @@ class TrialBudget:
         return fresh and not self.plan.skip_reason(case)
 
     def start(self) -> Probe:
-        self._job_deadline = self.deadline - _CLOSING_SECONDS
+        self._job_deadline = self.deadline - CLOSING_SECONDS
         return self._measure({})
 
     def probe(self, changes: Changes, best: Probe) -> Probe | None:
         """Measure these changes. None if that and confirming them would not fit in the budget."""
         if known := self.probes.get(self.case(changes).id):
             return replace(known, changes=changes)
+        if key_for("search", self.case(changes).id) in self._progress:
+            return self._measure(changes)
         extra = self._repeated_setup(changes, best)
         new = changed(to_flat(self.case(changes).settings), best.settings)
         once = sum(BY_SETTING[key].first_trial_seconds for key in new if key in AXES and new[key])
+        extra += _WARM_SHARE * once
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
-        if (lacking := time.monotonic() + best.duration + extra + once - latest) > 0:
+        if time.monotonic() + best.duration + extra + once > latest:
             case = self.case(changes)
             self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
-            self.lacking_seconds = max(self.lacking_seconds, lacking)
             return None
         self._job_deadline = latest
-        return self._measure(changes)
+        probe = self._measure(changes)
+        if _ran_out(probe.trial):
+            self.dropped[probe.case.id] = differences(probe.settings, best.settings)
+        return probe
 
     def again(self, probes: Sequence[Probe]) -> list[float] | None:
         """Each one's seconds for a sample in one more trial, if confirming leaves time for them."""
         latest = self.deadline - self.reserve(probes[0])
-        if time.monotonic() + sum(probe.duration for probe in probes) > latest:
-            return None
-        self._job_deadline, seconds = latest, []
-        for probe in probes:
-            trial = self._runner.trial(probe.case, 0, deadline=latest)
-            print(trial_line("again", trial), file=sys.stderr)
-            seconds.append(trial.seconds_per_sample or math.inf)
-        return seconds if all(map(math.isfinite, seconds)) else None
+        fits = time.monotonic() + sum(probe.duration for probe in probes) <= latest
+        trials = (
+            self._round("again", probes, 0, latest) if fits or self._has("again", probes) else []
+        )
+        seconds = [trial.seconds_per_sample for trial in trials if trial.seconds_per_sample]
+        return seconds if len(seconds) == len(probes) else None
 
     def check(self, probe: Probe) -> Readings:
         """Check the case against the baseline, once. Returns the readings `checked` and `check`."""
         case = probe.case
         if case.id not in self._checks:
-            seconds = probe.trial.seconds_per_sample or 1
-            found = self._runner.check(case, seconds, self._limits())
-            cut_short = self._job_deadline < min(time.monotonic(), self.deadline)
-            if cut_short and found.get("checked") is None:
-                return {}  # the search's time ran out, and the answer's check gets another try
+            if (key := key_for("check", case.id)) not in self._progress:
+                self._job_deadline = max(
+                    self._job_deadline, self.deadline - self._kept_from_checks(probe)
+                )
+                found = self._runner.check(
+                    case, probe.trial.seconds_per_sample or 1, self._limits()
+                )
+                if found.get("check") == OUT_OF_BUDGET:
+                    return {}  # the answer's check gets another try
+                self._progress.keep(key, [Trial(case=case.id, number=0, status="", readings=found)])
+            found = self._progress[key][0][0].readings
             self._checks[case.id] = found
             if (known := self.probes.get(case.id)) and known.trial.status == "ok":
                 known.trial.readings.update(self._checks[case.id])
@@ -162,27 +118,49 @@ class TrialBudget:
     def checks(self) -> Mapping[str, Readings]:
         return self._checks
 
-    def can_confirm(self, *probes: Probe, rounds: float = CONFIRMATIONS) -> bool:
-        return rounds * sum(probe.duration for probe in probes) <= self.seconds_left()
+    def rounds(self, probes: Sequence[Probe]) -> float:
+        """How many rounds of fresh trials these can have, with those of an earlier tuning."""
+        done = next(n for n in itertools.count() if not self._has(f"confirm {n + 1}", probes))
+        return done + max(self.seconds_left(), 0) / sum(probe.fresh_duration for probe in probes)
 
     def reserve(self, best: Probe) -> float:
         """The time to keep for confirming the baseline, the best and the flags, with checks."""
-        baseline = self.probes[self.case({}).id]
-        flags = 0 if set(best.changes) <= FLAGS else best.duration
-        one_round = baseline.duration + best.duration + flags
-        return (CONFIRMATIONS + 1) * one_round + _CLOSING_SECONDS
+        checks = sum(probe.duration for probe in self._finalists(best))
+        return self._kept_from_checks(best) + checks
+
+    def _kept_from_checks(self, best: Probe) -> float:
+        one_round = sum(probe.fresh_duration for probe in self._finalists(best))
+        return CONFIRMATIONS * one_round * self.keeps_reserve + CLOSING_SECONDS
+
+    def _finalists(self, best: Probe) -> list[Probe]:
+        has_flags_alone = not (self.target.is_script or set(best.changes) <= FLAGS)
+        return [self.probes[self.case({}).id], best, *[best] * has_flags_alone]
 
     def seconds_left(self) -> float:
-        return self.deadline - _CLOSING_SECONDS - time.monotonic()
+        return self.deadline - CLOSING_SECONDS - time.monotonic()
 
-    def confirm(self, probe: Probe, number: int) -> Trial | None:
-        """A fresh trial, if there is time for it."""
-        self._job_deadline = self.deadline - _CLOSING_SECONDS / 2
-        if time.monotonic() + probe.duration > self._job_deadline:
-            return None
-        trial = self._runner.trial(probe.case, number, deadline=self._job_deadline)
-        print(trial_line("confirm", trial), file=sys.stderr)
-        return trial
+    def confirm(self, probes: Sequence[Probe], number: int) -> list[Trial]:
+        """A fresh trial of each, or none at all if time runs out."""
+        work, latest = f"confirm {number}", self.deadline - CLOSING_SECONDS / 2
+        fits = time.monotonic() + sum(probe.fresh_duration for probe in probes) <= latest
+        with self._runner.forker.afresh():
+            return (
+                self._round(work, probes, number, latest) if fits or self._has(work, probes) else []
+            )
+
+    def _has(self, work: str, probes: Sequence[Probe]) -> bool:
+        return key_for(work, *(probe.case.id for probe in probes)) in self._progress
+
+    def _round(self, work: str, probes: Sequence[Probe], number: int, latest: float) -> list[Trial]:
+        key, trials, self._job_deadline = key_for(work, *(p.case.id for p in probes)), [], latest
+        if key not in self._progress:
+            for probe in probes:
+                trials.append(self._runner.trial(probe.case, number, deadline=latest))
+                print(trial_line(work.split()[0], trials[-1]), file=sys.stderr)
+                if _ran_out(trials[-1]):
+                    return []
+            self._progress.keep(key, trials)
+        return self._progress[key][0]
 
     def ask(self, case: Case, task: Task[Answer], seed: int = 0) -> Answer | Failure:
         """Run a task other than a trial, under the same deadline as the last trial."""
@@ -209,18 +187,27 @@ class TrialBudget:
         return TimeLimits(scenario.timeout, scenario.setup_timeout, self._job_deadline)
 
     def _measure(self, changes: Changes) -> Probe:
-        case, began = self.case(changes), time.monotonic()
-        trial = self._runner.trial(case, 0, deadline=self._job_deadline)
+        case = self.case(changes)
+        is_known = (key := key_for("search", case.id)) in self._progress
+        (trial,), duration = self._progress[key] if is_known else self._search_trial(case)
         if trial.status == "invalid" and not changes:
             raise InputError(f"{self.workload.name}: {trial.reason}")
+        if not _ran_out(trial) and (changes or trial.status == "ok"):
+            self._progress.keep(key, [trial], duration)
         self.record(case, trial)
-        compiling = trial.readings.get("compile_seconds") or 0  # a warm cache saves most of it
+        self.probes[case.id] = Probe(changes, case, trial, duration)
+        print(trial_line("earlier" if is_known else "search", trial), file=sys.stderr)
+        return self.probes[case.id]
+
+    def _search_trial(self, case: Case) -> tuple[list[Trial], float]:
+        began = time.monotonic()
+        trial = self._runner.trial(case, 0, deadline=self._job_deadline)
+        compiling = trial.readings.get("compile_seconds") or 0
         tries = 1 + (trial.readings.get("retries") or 0)
         kept = trial.readings.get("kept_setup_seconds") or 0
-        duration = (time.monotonic() - began - 0.8 * compiling - kept) / tries
-        self.probes[case.id] = Probe(changes, case, trial, duration)
-        print(trial_line("search", trial), file=sys.stderr)
-        return self.probes[case.id]
+        return [trial], max(
+            time.monotonic() - began - (1 - _WARM_SHARE) * compiling - kept, 0.1
+        ) / tries
 
     def _repeated_setup(self, changes: Changes, best: Probe) -> float:
         """The seconds that each trial's set-up takes beyond the best case's."""
@@ -248,3 +235,7 @@ class TrialBudget:
             evidence=self.facts.evidence,
             is_script=self.target.is_script,
         )
+
+
+def _ran_out(trial: Trial) -> bool:
+    return str(trial.reason).endswith(OUT_OF_BUDGET)

@@ -16,22 +16,32 @@ from trainsweep.result.files import (
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable, warn
-from trainsweep.tuning.budget import ResourceLimits
+from trainsweep.tuning.probe import ResourceLimits
+from trainsweep.tuning.progress import PROGRESS_FILE, Progress
 from trainsweep.tuning.snippets import best_scenario
 from trainsweep.tuning.tune import Tuning, tune
 
 
 def tune_into(
-    folder: Path, request: Request, budget: float, allow: frozenset[str], limits: ResourceLimits
+    folder: Path,
+    request: Request,
+    *,
+    budget: float | None,
+    allow: frozenset[str],
+    limits: ResourceLimits,
+    resumes: bool,
 ) -> Tuning:
     """Tune, and write `result.json` and, if there was a search, `best.toml`."""
     path = folder / "result.json"
-    with Runner(request, exploring=True) as runner:
+    with Runner(request, exploring=True, forks=True) as runner:
         refuse_stream(path)
         require_writable(path)
-        keep_earlier(folder)
+        progress = Progress(folder / PROGRESS_FILE, runner.plan.header([]), resumes=resumes)
+        runner.follow(progress.trials)
+        if not resumes:
+            keep_earlier(folder)
         warn(runner.claim_device())
-        tuning = tune(runner, budget=budget, allow=allow, limits=limits, path=path)
+        tuning = tune(runner, progress, budget=budget, allow=allow, limits=limits, path=path)
     if tuning.searched:
         write_text(folder / "best.toml", best_scenario(tuning, folder))
     return tuning
@@ -41,7 +51,8 @@ def keep_earlier(folder: Path) -> None:
     """Move an earlier tuning's files to a subfolder, so that they are neither lost nor mixed in."""
     if _stored(folder, "result.json*"):  # a tuning that was killed has left its journal
         earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
-        for pattern in ("result.json*", "best.toml", "index.html", "[0-9][0-9]-*.[ps][nv]g"):
+        plots = "[0-9][0-9]-*.[ps][nv]g"
+        for pattern in ("result.json*", "best.toml", PROGRESS_FILE, "index.html", plots):
             for file in _stored(folder, pattern):
                 try:
                     shutil.move(target_of(file), earlier / file.name)  # a link stays one

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from trainsweep.analysis.reliability import is_unsteady
 from trainsweep.analysis.statistics import Ratio, speedup
 from trainsweep.result.journal import Trial
-from trainsweep.tuning.budget import CONFIRMATIONS, Probe
+from trainsweep.tuning.budget import CONFIRMATIONS
+from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.search import GAIN, Search
 
-_MOST_CONFIRMATIONS = 5
+_MOST_ROUNDS, _MOST_ROUNDS_OF_A_SCRIPT = 5, 8
+_LARGE_GAIN = 2.0  # which the fewest rounds show
 
 
 @dataclass
@@ -43,17 +45,18 @@ class Finalist:
 
 def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
     """Run fresh trials of the finalists in turn. Their number is fixed before any is seen."""
-    trials = search.trials
-    rounds = int(trials.seconds_left() / sum(finalist.probe.duration for finalist in finalists))
-    for number in range(min(max(rounds, CONFIRMATIONS), _MOST_CONFIRMATIONS)):
-        for finalist in finalists:
-            probe = finalist.probe
-            trial = trials.confirm(probe, number + 1)
-            if trial is None or (trial.status == "timeout" and trials.seconds_left() <= 0):
-                return
-            epochs = 1.0
+    trials, probes = search.trials, [finalist.probe for finalist in finalists]
+    most = _MOST_ROUNDS
+    if trials.target.is_script:
+        is_large = search.baseline.cost > _LARGE_GAIN * probes[-1].cost
+        most = CONFIRMATIONS if is_large else _MOST_ROUNDS_OF_A_SCRIPT
+    for number in range(1, 1 + min(max(int(trials.rounds(probes)), CONFIRMATIONS), most)):
+        if not (found := trials.confirm(probes, number)):
+            return
+        for finalist, trial in zip(finalists, found, strict=True):
+            probe, epochs = finalist.probe, 1.0
             if search.target is not None and probe.learns_otherwise:
-                epochs = search.epochs_to_target(probe, int(2 * probe.epochs + 1), number + 1)
+                epochs = search.epochs_to_target(probe, int(2 * probe.epochs + 1), number)
                 if trials.seconds_left() <= 0:
                     return
             trials.record(probe.case, trial)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from typing import Any
 
 from trainsweep.analysis.ranking import changed
 from trainsweep.optimizations import BY_SETTING, OPTIMIZATIONS
@@ -13,12 +13,12 @@ from trainsweep.plan.next_steps import moves
 from trainsweep.plan.settings import AXES
 from trainsweep.process.jobs import Failure
 from trainsweep.process.tasks import Learn
-from trainsweep.tuning.budget import FLAGS, Probe, ResourceLimits, TrialBudget
+from trainsweep.tuning.budget import FLAGS, TrialBudget
+from trainsweep.tuning.probe import Probe, ResourceLimits
 
 GAIN = 1.03
 """Closer than this, two single trials count as equally fast."""
 _LESS_CPU = 0.8
-_NARROW_LOSS = 1.35
 _MOST_EPOCHS = 30
 _ALLOWED = {"precision": Change.PRECISION, "batch": Change.LEARNING}
 _DATA_PATH = [kind.setting for kind in OPTIMIZATIONS if kind.moves_data]
@@ -35,18 +35,17 @@ class Search:
     """The baseline's score after one epoch, where batches are compared by their time to it."""
     without: dict[str, tuple[Probe, Probe]] = field(default_factory=dict)
     """For each change that was kept: a trial without it, and the same with it."""
+    refused: list[set[tuple[str, Any]]] = field(default_factory=list)
+    """Settings that were seen not to take effect."""
 
     def run(self) -> Probe:
+        self._measure_ceiling()
+        best = self._prune(self._climb(self.baseline, Stage.FIRST, Stage.USUAL))
+        return self._learn_otherwise(self._climb(best, Stage.SLOW_TO_START))
+
+    def _measure_ceiling(self) -> None:
         if not self.trials.plan.skip_reason(self.trials.case(CEILING)):
             self.ceiling = self.trials.probe(dict(CEILING), self.baseline)
-        best = self.baseline
-        for grid in self.trials.plan.scenario.grids:  # the values that the user gave a command
-            for move in ({key: value} for key, values in grid.items() for value in values):
-                best = self._better(best, move) or best
-        best = self._prune(self._climb(best, Stage.FIRST, Stage.USUAL))
-        if self.trials.target.is_script:
-            best = self._second_look(best)
-        return self._learn_otherwise(self._climb(best, Stage.SLOW_TO_START))
 
     def flags_alone(self, best: Probe) -> Changes:
         """The changes that need no `Trainer`: the winner's flags, and the best loader seen."""
@@ -85,6 +84,7 @@ class Search:
             self.trials.training(best),
             headroom=best.cost / self.ceiling.cost if self.ceiling else 1,
             most_cores=self.limits.cores,
+            refused=self.refused,
         )
         allowed = [Change.SPEED, *(_ALLOWED[word] for word in self.allow)]
         return [move.options for move in moves(training, allowed=allowed) if move.stage in stages]
@@ -108,7 +108,10 @@ class Search:
     def _better(self, best: Probe, move: Changes) -> Probe | None:
         changes = best.changes | move
         probe = self.trials.probe(changes, best) if self.trials.is_new(changes) else None
-        if probe is None or not self._beats(probe, best):
+        if probe is None:
+            return None
+        probe, best = self._looked_again(probe, best)
+        if not self._beats(probe, best):
             return None
         # Checked now, or the search would go on to build on a case that cannot be advised.
         if self.trials.check(probe).get("checked") is False:
@@ -116,6 +119,10 @@ class Search:
         if len(added := changed(probe.settings, best.settings)) == 1:
             self.without[next(iter(added))] = best, probe
         return probe
+
+    def _looked_again(self, probe: Probe, best: Probe) -> tuple[Probe, Probe]:
+        """The two, as they are to be compared."""
+        return probe, best
 
     def _beats(self, probe: Probe, other: Probe) -> bool:
         """Whether `probe` is better: first by the limits, then by speed, then by CPU load."""
@@ -141,34 +148,6 @@ class Search:
                 self.without[key] = probe, best
             else:
                 best = self._without_idle(probe)
-        return best
-
-    def _second_look(self, best: Probe) -> Probe:
-        """Measure the changes that only just lost again, beside the best.
-
-        A command's trials lie many seconds apart, and a shared machine drifts in that time.
-        """
-        for key in (kind.setting for kind in OPTIMIZATIONS if kind.gains_little):
-            lost = [
-                probe
-                for probe in self.trials.probes.values()
-                if probe.changes.get(key) and not best.settings[key] and self._valid(probe)
-                if _data_path(probe) == _data_path(best)
-                if probe.cost < _NARROW_LOSS * best.cost
-            ]
-            if not lost or (rival := self.trials.probe(best.changes | {key: True}, best)) is None:
-                continue
-            usable = self._valid(rival) and rival.excess(self.limits) <= best.excess(self.limits)
-            # In this order, a steady drift favours neither.
-            seconds = self.trials.again([best, rival, rival, best]) if usable else None
-            if seconds is None:
-                continue
-            old, new = (
-                replace(probe, trial=replace(probe.trial, seconds_per_sample=fmean(own)))
-                for probe, own in ((best, seconds[::3]), (rival, seconds[1:3]))
-            )
-            if self._beats(new, old) and self.trials.check(rival).get("checked") is not False:
-                best, self.without[key] = new, (old, new)
         return best
 
     def _without_idle(self, probe: Probe) -> Probe:

@@ -81,7 +81,7 @@ def _import_lines(workload: WorkloadRef) -> list[str]:
 
 
 def _best_settings(tuning: Tuning) -> dict[str, Any]:
-    return (tuning.winner.probe if tuning.winner else tuning.search.baseline).settings
+    return tuning.answer.settings
 
 
 def best_scenario(tuning: Tuning, folder: Path) -> str:
@@ -96,4 +96,5 @@ def best_scenario(tuning: Tuning, folder: Path) -> str:
     def lines(table: Mapping[str, Any]) -> str:
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
 
-    return f"{lines(top)}\n[baseline]\n{lines(own)}"
+    mark = "# Unconfirmed: the budget ran out.\n" * bool(tuning.unconfirmed and not tuning.winner)
+    return f"{mark}{lines(top)}\n[baseline]\n{lines(own)}"

@@ -7,17 +7,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
-from trainsweep.errors import Edited, InputError
+from trainsweep.errors import OUT_OF_BUDGET, Edited, InputError
 from trainsweep.process.jobs import Failure
 from trainsweep.process.tasks import Profiled
 from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
-from trainsweep.tuning.budget import Probe, ResourceLimits, TrialBudget
+from trainsweep.tuning.allowance import choose_budget
+from trainsweep.tuning.budget import CONFIRMATIONS, TrialBudget
+from trainsweep.tuning.probe import Probe, ResourceLimits
+from trainsweep.tuning.progress import Progress
 from trainsweep.tuning.proof import Finalist, confirm
+from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.search import Search
 
-_LEAST_TRIALS = 8
+_FIRST_TRIALS = 2  # for the likeliest gains, which come before any time for confirming
+_FEWEST_ROUNDS = 2  # where the budget is too small anyway, one is kept for `--resume`
 _PROFILE_SHARE, _MOST_PROFILE_SECONDS, _LEAST_BUDGET_TO_PROFILE = 0.1, 20.0, 60.0
 
 
@@ -29,49 +34,51 @@ class Tuning:
     """None where nothing beats the baseline."""
     flags: Finalist | None = None
     finalists: list[Finalist] = field(default_factory=list)
-    unconfirmed: list[Probe] = field(default_factory=list)
-    """Cases that did well in the search, and that there was no time to confirm."""
+    unconfirmed: Probe | None = None
+    """The best case of the search that there was no time to confirm."""
     notes: list[str] = field(default_factory=list)
     left: Profiled | None = None
     """The profile of the winner, or else of the baseline."""
     searched: bool = False
+    is_cut_short: bool = False
+    """Whether `--resume` has more to do."""
     within_limits: bool = True
     """Whether the baseline kept within the resource limits in its fresh trials."""
 
+    @property
+    def answer(self) -> Probe:
+        """What to train with."""
+        return self.winner.probe if self.winner else self.unconfirmed or self.baseline.probe
+
 
 def tune(
-    runner: Runner, *, budget: float, allow: frozenset[str], limits: ResourceLimits, path: Path
+    runner: Runner,
+    progress: Progress,
+    *,
+    budget: float | None,
+    allow: frozenset[str],
+    limits: ResourceLimits,
+    path: Path,
 ) -> Tuning:
     """Search and confirm within `budget` seconds of the runner's start. Saves to `path`."""
     journal = open_journal(path, runner.plan.header([]))
-    for_profile = min(_PROFILE_SHARE * budget, _MOST_PROFILE_SECONDS) * (
-        budget >= _LEAST_BUDGET_TO_PROFILE
-    )
-    trials = TrialBudget(runner, journal, runner.began + budget - for_profile)
-    ready = time.monotonic() - runner.began
+    trials = TrialBudget(runner, journal, progress, runner.began + (budget or math.inf))
     try:
         baseline = trials.start()
-        tuning = Tuning(Search(trials, baseline, limits, allow), Finalist(baseline))
-        # With room to spare: other cases may start more slowly, and so may the next try.
-        search_seconds = _LEAST_TRIALS * max(baseline.duration, 2)
-        needed = 1.5 * (ready + search_seconds + trials.reserve(baseline))
-        advice = _ask_for(needed)
-        if baseline.trial.status == "timeout" and trials.seconds_left() <= 3:
-            tuning.notes.append(f"The budget ran out during the baseline's first trial. {advice}")
+        kind = ScriptSearch if trials.target.is_script else Search
+        tuning = Tuning(kind(trials, baseline, limits, allow), Finalist(baseline))
+        if baseline.trial.reason == OUT_OF_BUDGET:
+            tuning.is_cut_short = True
         elif baseline.trial.status != "ok":
             tuning.notes.append(f"The baseline did not run: {baseline.trial.reason}")
-        elif trials.reserve(baseline) + 2 * baseline.duration > trials.deadline - time.monotonic():
-            tuning.notes.append(
-                f"The budget is too small: a trial takes {baseline.duration:.1f} s. {advice}"
-            )
         else:
-            tuning.searched = True
-            _confirm_winner(tuning, tuning.search.run())
-            _profile_winner(tuning, runner.began + budget - 3)
-            if trials.dropped:
-                untried = "; ".join(dict.fromkeys(trials.dropped.values()))
-                more = _ask_for(max(budget + 1.5 * trials.lacking_seconds, needed))
-                tuning.notes.append(f"The budget had no room to try: {untried}. {more}")
+            if budget is None:
+                budget = choose_budget(tuning.search, time.monotonic() - runner.began)
+                print(
+                    f"A trial takes {baseline.duration:.1f} s, so the budget is {budget} s in all.",
+                    file=sys.stderr,
+                )
+            _search_and_confirm(tuning, runner.began, budget)
         journal.finished = True
         return tuning
     except Edited as error:
@@ -83,20 +90,31 @@ def tune(
         save_result(journal, path)
 
 
+def _search_and_confirm(tuning: Tuning, began: float, budget: float) -> None:
+    search, trials = tuning.search, tuning.search.trials
+    baseline, end = search.baseline, began + budget
+    spare = end - time.monotonic() - trials.reserve(baseline) - _FIRST_TRIALS * baseline.duration
+    for_profile = min(_PROFILE_SHARE * budget, _MOST_PROFILE_SECONDS, 2 * baseline.duration + 3)
+    has_room = budget >= _LEAST_BUDGET_TO_PROFILE and spare > 3 * for_profile
+    trials.deadline, trials.keeps_reserve = end - for_profile * has_room, spare > 0
+    tuning.searched = True
+    _confirm_winner(tuning, search.run())
+    _profile_winner(tuning, end - 3)
+    tuning.is_cut_short = bool(trials.dropped or tuning.unconfirmed)
+    if untried := "; ".join(dict.fromkeys(trials.dropped.values())):
+        tuning.notes.append(f"The budget had no room to try: {untried}.")
+
+
 def _profile_winner(tuning: Tuning, deadline: float) -> None:
-    probe = (tuning.winner or tuning.baseline).probe
-    found: Profiled | Failure = Failure("timeout", "Give a larger --budget.")
+    probe = tuning.answer
+    found: Profiled | Failure = Failure("timeout", OUT_OF_BUDGET)
     if time.monotonic() + probe.duration + 3 < deadline:
         print("Profiling what is left.", file=sys.stderr)
         found = tuning.search.trials.profile(probe.case, deadline)
     if isinstance(found, Failure):
-        tuning.notes.append(f"Its costliest lines were not found. {found.reason}")
+        tuning.notes.append(f"The profile of its costliest lines is missing. {found.reason}")
     else:
         tuning.left = found
-
-
-def _ask_for(seconds: float) -> str:
-    return f"Give it --budget {10 * math.ceil(seconds / 10)} or more."
 
 
 def _confirm_winner(tuning: Tuning, best: Probe) -> None:
@@ -118,12 +136,15 @@ def _confirm_winner(tuning: Tuning, best: Probe) -> None:
         return
     confirm(search, [tuning.baseline, *finalists])
     tuning.within_limits = _within_limits(search, tuning.baseline) or not tuning.baseline.trials
-    if first and not _qualifies(tuning, first):
+    if first and _is_unfinished(tuning, first):
+        tuning.unconfirmed = tuning.unconfirmed or first.probe
+    elif first and not _qualifies(tuning, first):
         tuning.notes.append(f"{first.probe.case.id} led the search, but {_failing(tuning, first)}.")
         queue = [probe for probe in queue if probe.case != flags.case]
-        if second := _next_finalist(tuning, queue[:1]):
-            confirm(search, [second])
-            finalists.append(second)
+        if queue and trials.rounds(queue[:1]) >= CONFIRMATIONS:
+            for second in filter(None, [_next_finalist(tuning, queue[:1])]):
+                confirm(search, [second])
+                finalists.append(second)
     tuning.finalists = finalists
     qualified = [finalist for finalist in finalists if _qualifies(tuning, finalist)]
     tuning.flags = next((f for f in qualified if f.probe.case == flags.case), None)
@@ -137,11 +158,21 @@ def _next_finalist(tuning: Tuning, queue: list[Probe], *beside: Probe) -> Finali
     trials = tuning.search.trials
     while queue:
         probe = queue.pop(0)
-        if not trials.can_confirm(probe, *beside, rounds=2):
-            tuning.unconfirmed.append(probe)
-        elif trials.check(probe).get("checked") is not False:
+        if trials.check(probe).get("checked") is False:
+            continue
+        if trials.rounds([*beside, probe]) >= (_FEWEST_ROUNDS if trials.keeps_reserve else 1):
             return Finalist(probe)
+        if probe.case.id in trials.probes:  # the flags alone have had no trial
+            tuning.unconfirmed = tuning.unconfirmed or probe
+        if beside and trials.rounds(beside) < 2 * _FEWEST_ROUNDS:  # nor is there time for another
+            break
     return None
+
+
+def _is_unfinished(tuning: Tuning, finalist: Finalist) -> bool:
+    """Whether time ran out before its trials could prove anything."""
+    are_good = all(map(math.isfinite, finalist.costs)) and len(finalist.costs) < CONFIRMATIONS
+    return are_good and not _qualifies(tuning, finalist)
 
 
 def _within_limits(search: Search, finalist: Finalist) -> bool:
