@@ -4,18 +4,25 @@ python scripts/check_tuning.py starved               a data set that sleeps 5 ms
 python scripts/check_tuning.py best                  a workload that is already at its best
 python scripts/check_tuning.py watch                 its cost, and planted bottlenecks
 python scripts/check_tuning.py gpu PLAIN_LOOP.py     the built-in workloads; needs a GPU
+python scripts/check_tuning.py forks PAIRS COMMAND... a forked trial's rate against a fresh one's
 """
 
 import argparse
+import contextlib
 import json
+import math
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import trainsweep
+from trainsweep.run.request import Request, single_scenario
+from trainsweep.run.runner import Runner
 
 WORKLOAD = """
 import time, torch
@@ -121,6 +128,25 @@ def gpu(options: Any, folder: Path) -> list[bool]:
     ]
 
 
+def forks(options: argparse.Namespace, folder: Path) -> list[bool]:
+    scenario = replace(single_scenario("forks", None, options.command, ()), min_time=2)
+    logs = []
+    with Runner(Request(scenario=scenario), exploring=True, forks=True) as runner:
+        if not runner.forker.has_copy:
+            return [verdict("it cannot be forked", False)]
+        for number in range(1, options.pairs + 1):
+            seconds = {}
+            for is_fresh in (True, False)[:: 1 if number % 2 else -1]:
+                with runner.forker.afresh() if is_fresh else contextlib.nullcontext():
+                    seconds[is_fresh] = runner.trial(
+                        runner.plan.cases[0], number
+                    ).seconds_per_sample
+            logs.append(math.log((seconds[True] or math.nan) / (seconds[False] or math.nan)))
+    ratio, error = math.exp(statistics.fmean(logs)), statistics.stdev(logs) / len(logs) ** 0.5
+    text = f"forked / fresh: {ratio:.3f}, standard error {error:.3f}; target 0.95 to 1.05"
+    return [verdict(text, abs(ratio - 1) <= 0.05)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -130,6 +156,10 @@ def main() -> None:
         own = checks.add_parser(check.__name__)
         own.set_defaults(check=check)
     own.add_argument("program")
+    own = checks.add_parser("forks")
+    own.set_defaults(check=forks)
+    own.add_argument("pairs", type=int)
+    own.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(not all(options.check(options, Path(folder))))

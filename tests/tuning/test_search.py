@@ -277,7 +277,7 @@ def test_without_a_budget_it_chooses_one_that_is_enough(tuned, kind, start):
     done = tuned(kind=kind, seconds=start, budget=None)
     assert done.changes["data_on"] == "device"
     assert done.budget >= 120
-    assert done.budget <= 330 or start > 10
+    assert done.budget <= 340 or start > 10
 
 
 @pytest.mark.parametrize(("kind", "budget"), [(Machine, 200), (ScriptMachine, 100)])

@@ -45,7 +45,8 @@ class CheckCallback(TrialCallback):
         self._draws = False
         self._skipped: list[int] = []
         """The backward passes whose update a GradScaler skipped."""
-        without_dropout_calls().__enter__()
+        if not self._options.get("keeps_dropout"):
+            without_dropout_calls().__enter__()
 
     def before_pass(self, current: LoaderPass) -> None:
         super().before_pass(current)
@@ -55,7 +56,8 @@ class CheckCallback(TrialCallback):
             )
 
     def found_model(self, model: Model, module: Any) -> None:
-        zero_dropout_rates(module)
+        if not self._options.get("keeps_dropout"):
+            zero_dropout_rates(module)
         known, generator = {id(weight) for weight, _ in self._started}, torch.Generator()
         for weight in module.parameters():
             if (

@@ -91,7 +91,7 @@ def install(link: Link, config: HookConfig) -> Observer:
 def _become(config: HookConfig, peak_bytes: int) -> None:
     """Make this fork of a parked script a trial. The observer keeps all that it has seen."""
     os.environ.update(config.options["variables"])
-    if config.purpose == "time":  # or each trial would begin at the same sample
+    if config.seed != observer.config.seed:  # so that it begins at another sample
         torch.default_generator.manual_seed(config.seed or 0)
     observer.config, observer.earlier_peak_bytes = config, peak_bytes
     observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)

@@ -24,16 +24,14 @@ class TrialCallback(SettingsCallback):
         super().__init__(observer, wanted)
         self._finished = self._lacks_loader = False
         self._progress = 0
-        self.is_brief = bool(observer.config.options.get("is_brief"))
         self._step_end = math.inf
 
-    def after_step(self) -> None:
-        """After a slow step, it asks whether another is needed. That takes milliseconds."""
-        super().after_step()
+    def ask_if_slow(self) -> None:
+        """After a slow step, ask whether another is needed. That takes milliseconds."""
         seen = self.observer
         is_slow = seen.phases.now - self._step_end > _SLOW_STEP_SECONDS
         self._step_end = seen.phases.now
-        if self.is_brief and is_slow and seen.steps > STEPS_TO_KNOW:
+        if is_slow and seen.steps > STEPS_TO_KNOW:
             self.link.ask("slow_step", _LONGEST_WAIT_SECONDS)
             self.now_and_then()
 
@@ -98,6 +96,10 @@ class TrialCallback(SettingsCallback):
 
 
 class DescribeCallback(TrialCallback):
+    def after_step(self) -> None:
+        super().after_step()
+        self.ask_if_slow()
+
     def finish(self) -> None:
         self.run.may_read_samples = True
         super().finish()
@@ -115,6 +117,7 @@ class TimingCallback(TrialCallback):
         super().after_step()
         if self.observer.steps <= COUNTED_STEP:
             self._count_if_due()
+        self.ask_if_slow()
 
     def restart_step(self) -> None:
         super().restart_step()
@@ -123,8 +126,8 @@ class TimingCallback(TrialCallback):
     def _count_if_due(self) -> None:
         seen = self.observer
         self._counting.close()
-        # Counting would run compiled code uncompiled.
-        if seen.steps == COUNTED_STEP - 1 and not (self.is_brief or compiled_graphs()):
+        is_due = seen.steps == COUNTED_STEP - 1 and not seen.config.options.get("is_brief")
+        if is_due and not compiled_graphs():  # counting runs it uncompiled
             with contextlib.suppress(Exception):
                 from trainsweep.runtime.counts import Counts
 

@@ -85,6 +85,7 @@ class Observed:
     warnings: Sequence[str]
     saved_seconds: float | None = None
     """What a fork spares a trial. None where the script cannot be forked."""
+    waits_for_data: bool = True
     speed: str | None = None
     """That of this run, roughly and in words."""
 
@@ -120,6 +121,9 @@ class TimeTrial(Task[Timed]):
     counts: bool = True
     """Whether to count a step's operators too, which takes one more update. Without that, a
     command with slow steps gets fewer of them."""
+    may_repeat: bool = False
+    """Whether a command that never waits for data may get the same batches in every trial. They
+    then have the same shapes, which a compile cache knows."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from trainsweep.plan.settings import DEFAULTS, Flat, Settings, effective, from_f
 from trainsweep.plan.support import Hardware, skip_reason
 from trainsweep.plan.workloads import WorkloadFacts, WorkloadRef
 from trainsweep.process.jobs import Job
-from trainsweep.process.tasks import Check, DescribeCommand, Launch, Observed, Task
+from trainsweep.process.tasks import Check, DescribeCommand, Launch, Observed, Task, TimeTrial
 from trainsweep.result.readings import Readings
 
 ENTRY = "trainsweep.script.entry:do"
@@ -80,6 +80,8 @@ class CommandTarget:
         return refusal or skip_reason(from_flat(changes), hardware)
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
+        if isinstance(task, TimeTrial) and task.may_repeat and not self.observed.waits_for_data:
+            task = replace(task, number=0, start=0.0)  # from which its seed follows
         launch = replace(
             self.launch,
             words=commands.filled(self.launch.words, settings),

@@ -123,9 +123,16 @@ class Runner:
             turn = turn * self.plan.scenario.repeats + number
         scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
         counts = not number or scenario.budget is None  # a gate reads whether they vary
-        counts &= not (self._exploring and self.plan.targets[case.workload].is_script)
+        if self._exploring and self.plan.targets[case.workload].is_script:
+            counts = bool(number)  # a search's trials are brief, and its proof's are not
         task = TimeTrial(
-            number, start, scenario.min_time, far_slower, scenario.whole_epochs, counts
+            number,
+            start,
+            scenario.min_time,
+            far_slower,
+            scenario.whole_epochs,
+            counts,
+            self._exploring,
         )
         reason = self.plan.skip_reason(case)
         found = Failure("skipped", reason) if reason else self._measure(case, task, limits)

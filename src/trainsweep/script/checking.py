@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainsweep.hook.link import MOVED_FILE, HookConfig
+from trainsweep.optimizations import BY_SETTING
 from trainsweep.plan.scratch import SCRATCH_VARIABLE
 from trainsweep.plan.settings import AXES
 from trainsweep.process.jobs import Channel, Job
@@ -17,6 +18,7 @@ from trainsweep.runtime.checks.finding import CannotTell, Differs
 from trainsweep.runtime.checks.rounding import (
     LAYOUT_OR_DTYPE,
     Trained,
+    is_close,
     precision_of,
     require_alike,
 )
@@ -42,6 +44,19 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
         found: Run = pickle.loads(file.read_bytes())
         return found
 
+    def is_alike_with_dropout() -> bool:
+        """Turning dropout off would mean compiling anew, so that is spared where it can be."""
+        if not any(BY_SETTING[key].first_trial_seconds for key in steps[0]):
+            return False
+        (ours, found), (theirs, wanted) = (run(step, keeps_dropout=True) for step in steps)
+        is_paired = ours["start"] == theirs["start"] and len(found.losses) == len(wanted.losses)
+        is_telling = is_paired and bool(found.losses) and bool(wanted.moved.any())
+        return is_telling and is_close(found, wanted, precision(ours))
+
+    def precision(answer: dict[str, Any]) -> str:
+        modes = {str(job.settings["amp"]), str(task.baseline["amp"])}
+        return precision_of(modes, on_gpu=answer["on_gpu"])
+
     doubts = []
     try:
         if feeds[0] != feeds[1]:
@@ -49,7 +64,7 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
             if "differs" in answer:
                 raise Differs(answer["differs"])
             doubts += [answer["doubt"]] if "doubt" in answer else []
-        if steps[0] != steps[1]:
+        if steps[0] != steps[1] and not is_alike_with_dropout():
             (ours, found), (theirs, wanted) = run(steps[0]), run(steps[1])
             if ours["start"] != theirs["start"] or not 0 < len(found.losses) == len(wanted.losses):
                 raise CannotTell("the script starts from other weights or data in each run")
@@ -62,10 +77,8 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
                 _require_same_skips(answer, theirs)
                 return trained
 
-            modes = {str(job.settings["amp"]), str(task.baseline["amp"])}
-            precision = precision_of(modes, on_gpu=ours["on_gpu"])
             try:
-                require_alike(found, wanted, control, precision, LAYOUT_OR_DTYPE)
+                require_alike(found, wanted, control, precision(ours), LAYOUT_OR_DTYPE)
             except Differs:
                 if wanted.is_random:
                     raise CannotTell(

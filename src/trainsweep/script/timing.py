@@ -21,6 +21,7 @@ from trainsweep.script.session import Session
 from trainsweep.script.span import Span, SpanRules, choose
 
 PATIENCE_SECONDS, _LEAST_LOOK_SECONDS = 12.0, 4.0
+_LITTLE_WAIT = 0.02
 _CYCLES = {"epochs": "epoch", "validations": "resume"}
 
 
@@ -49,7 +50,7 @@ def plan_for(facts: dict[str, Any], **given: Any) -> SpanRules:
 
 def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) -> Observed:
     """Run the script as it stands, for its settings and for how much of it a trial can time."""
-    config = HookConfig("describe", seed=job.seed, options={"is_brief": True})
+    config = HookConfig("describe", seed=job.seed)
     with Session(job, launch, config, channel) as session:
         span = None
         for _ in session.follow():
@@ -89,6 +90,7 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         },
         warnings=session.blocked.notes(),
         saved_seconds=saved,
+        waits_for_data=not span or span.phases()["data"] > _LITTLE_WAIT * span.total("seconds"),
         speed=_speed(span, facts) if span else None,
     )
 

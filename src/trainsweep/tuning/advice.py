@@ -27,7 +27,7 @@ from trainsweep.tuning.snippets import flag_lines, trainer_lines
 from trainsweep.tuning.tune import Tuning
 
 _FAR_ABOVE = 1.5
-_GO_ON = "The budget ran out. To go on from here, repeat the command with tune --resume."
+_GO_ON = "For what the budget had no room for, repeat the command with tune --resume."
 
 
 def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
@@ -82,12 +82,14 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         caveat = ", of what there was time to try" if search.trials.dropped else ""
         title = f"Nothing beats the baseline{caveat}."
         gains = [finalist.gain(tuning.baseline) for finalist in tuning.finalists]
-        if len(search.trials.probes) == 1 + bool(search.ceiling) and search.trials.dropped:
-            title = "Unconfirmed: the baseline is all that there was time to measure."
+        if not search.trials.keeps_reserve and search.trials.dropped:
+            title = "Unconfirmed: the baseline is the best of what there was time to try."
         elif in_doubt or any(not g or (g.high or 0) > WORTHWHILE_GAIN for g in gains):
             title = "This run could not tell whether anything beats the baseline."
         if baseline.excess(search.limits) > 1 or not tuning.within_limits:
             title = "Nothing keeps within the limits, not even the baseline."
+        if wider := [word for word in ("precision", "batch") if word not in search.allow]:
+            notes.append(f"To try changes of more than speed, pass --allow {','.join(wider)}.")
         return [Heading(title), start, *map(Item, notes), *_left_out(tuning)]
     changes = changed(winner.probe.settings, baseline.settings)
     if winner.probe.learns_otherwise and search.target is None:
@@ -98,7 +100,7 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         title = f"Full gain: {_gain(winner, tuning)}"
     else:
         whole, gain = (baseline, winner.probe), times(baseline.cost / winner.probe.cost)
-        title = f"Unconfirmed: {gain} as fast in the search, with no time for fresh trials."
+        title = f"Unconfirmed: {gain} as fast in the search, with no time to prove it."
     if len(rows) == 1:  # its fresh trials are the better figure for it
         rows = [_row(rows[0][0], whole)]
     else:
@@ -166,7 +168,8 @@ def _left_out(tuning: Tuning) -> list[Block]:
     search, reasons = tuning.search, dict[str, str]()
     for probe in search.trials.probes.values():
         words = differences(probe.settings, search.baseline.settings)
-        if probe.trial.status != "ok" and probe.trial.reason != OUT_OF_BUDGET:
+        is_in_table = any(probe.case == without.case for without, _ in search.without.values())
+        if probe.trial.status != "ok" and probe.trial.reason != OUT_OF_BUDGET and not is_in_table:
             reasons.setdefault(
                 f"{probe.trial.status.replace('_', ' ')}. {probe.trial.reason}", words
             )

@@ -1,31 +1,45 @@
 """The budget that a tuning needs, from what its first trial took."""
 
 import math
+from dataclasses import dataclass
 
 from trainsweep.optimizations import BY_SETTING
 from trainsweep.tuning.budget import CLOSING_SECONDS, CONFIRMATIONS
+from trainsweep.tuning.proof import MOST_ROUNDS_OF_A_SCRIPT
 from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.search import Search
 
-_LEAST_SECONDS, _MOST_SECONDS = 120, 330
-_LEAST_TRIALS, _MORE_TRIALS = 5, 6
-_LONGEST_READ_SECONDS, _COMPILE_SECONDS = 90.0, 120.0
+_LEAST_SECONDS, _MOST_SECONDS = 120, 340
+_LEAST_TRIALS = 5
+_LONGEST_READ_SECONDS = 90.0
 
 
-def choose_budget(search: Search, spent: float) -> int:
+@dataclass(frozen=True)
+class Allowance:
+    seconds: float
+    for_doubt: float = 0.0
+    """Those of them that the search must leave alone, for a gain that needs more rounds to show."""
+
+
+def choose_allowance(search: Search, spent: float) -> Allowance:
     """Enough to try, check and confirm the likeliest gains and, up to a limit, more than that."""
-    baseline, trials = search.baseline, search.trials
+    baseline, is_script = search.baseline, isinstance(search, ScriptSearch)
     one_round = 2 * baseline.fresh_duration
-    least = spent + _LEAST_TRIALS * baseline.duration + CONFIRMATIONS * one_round + CLOSING_SECONDS
-    more = _MORE_TRIALS * baseline.duration + CONFIRMATIONS * one_round
+    # A workload's search takes one change at a time, and has two answers to confirm.
+    work = (_LEAST_TRIALS * baseline.duration + CONFIRMATIONS * one_round) * (1 if is_script else 2)
+    least = max(spent + work + CLOSING_SECONDS, _LEAST_SECONDS)
     if not isinstance(search, ScriptSearch):
-        least += more  # its search takes one change at a time, and has two answers to confirm
-    elif any(BY_SETTING[key].moves_data for key in search.likeliest(baseline)):
-        epoch = baseline.cost * (baseline.trial.readings.get("epoch_samples") or 0)
-        least += min(epoch / 2, _LONGEST_READ_SECONDS)
-        # That gain is large enough for few trials to show. A GPU has other large ones.
-        more = (more + _COMPILE_SECONDS) * bool(trials.plan.hardware.gpus)
-    else:
-        more += _COMPILE_SECONDS
-    wanted = least + more * isinstance(search, ScriptSearch)
-    return 10 * math.ceil(max(_LEAST_SECONDS, least, min(wanted, _MOST_SECONDS)) / 10)
+        return Allowance(_rounded_up(least))
+    if search.trials.plan.hardware.gpus or not any(
+        BY_SETTING[key].moves_data for key in search.likeliest(baseline)
+    ):  # then compiling may bring as much as all else
+        return Allowance(_rounded_up(max(least, _MOST_SECONDS)))
+    epoch = baseline.cost * (baseline.trial.readings.get("epoch_samples") or 0)
+    least = max(least, spent + work + min(epoch / 3, _LONGEST_READ_SECONDS))
+    more_rounds = (MOST_ROUNDS_OF_A_SCRIPT - CONFIRMATIONS) * one_round
+    seconds = _rounded_up(max(least, min(least + more_rounds, _MOST_SECONDS)))
+    return Allowance(seconds, seconds - least)
+
+
+def _rounded_up(seconds: float) -> int:
+    return 10 * math.ceil(seconds / 10)

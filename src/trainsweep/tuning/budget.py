@@ -39,7 +39,7 @@ class TrialBudget:
     def __init__(
         self, runner: Runner, journal: Journal, progress: Progress, deadline: float
     ) -> None:
-        self._progress = progress
+        self._progress, self._round_seconds = progress, 0.0
         self.keeps_reserve = True
         """False where the budget is too small for that, and all of it goes to the search."""
         self._runner, self._journal, self.plan = runner, journal, runner.plan
@@ -63,8 +63,11 @@ class TrialBudget:
         self._job_deadline = self.deadline - CLOSING_SECONDS
         return self._measure({})
 
-    def probe(self, changes: Changes, best: Probe) -> Probe | None:
-        """Measure these changes. None if that and confirming them would not fit in the budget."""
+    def probe(self, changes: Changes, best: Probe, *, may_gain: bool = True) -> Probe | None:
+        """Measure these changes. None if that and confirming them would not fit in the budget.
+
+        Only one that `may_gain` is then named as dropped.
+        """
         if known := self.probes.get(self.case(changes).id):
             return replace(known, changes=changes)
         if key_for("search", self.case(changes).id) in self._progress:
@@ -75,12 +78,16 @@ class TrialBudget:
         extra += _WARM_SHARE * once
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
         if time.monotonic() + best.duration + extra + once > latest:
-            case = self.case(changes)
-            self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
+            if may_gain:
+                case = self.case(changes)
+                self.dropped[case.id] = differences(to_flat(case.settings), best.settings)
             return None
-        self._job_deadline = latest
+        # What is slow to start is also slow to check and to confirm, by an amount yet unknown.
+        now = time.monotonic()
+        is_open_ended = once and self.target.is_script
+        self._job_deadline = max((now + latest) / 2, now + once) if is_open_ended else latest
         probe = self._measure(changes)
-        if _ran_out(probe.trial):
+        if _ran_out(probe.trial) and may_gain:
             self.dropped[probe.case.id] = differences(probe.settings, best.settings)
         return probe
 
@@ -142,11 +149,18 @@ class TrialBudget:
     def confirm(self, probes: Sequence[Probe], number: int) -> list[Trial]:
         """A fresh trial of each, or none at all if time runs out."""
         work, latest = f"confirm {number}", self.deadline - CLOSING_SECONDS / 2
-        fits = time.monotonic() + sum(probe.fresh_duration for probe in probes) <= latest
+        began, estimate = time.monotonic(), sum(probe.fresh_duration for probe in probes)
+        if self._has(work, probes):
+            return self._round(work, probes, number, latest)
+        if (
+            began + (self._round_seconds if number > 1 and self._round_seconds else estimate)
+            > latest
+        ):
+            return []
         with self._runner.forker.afresh():
-            return (
-                self._round(work, probes, number, latest) if fits or self._has(work, probes) else []
-            )
+            trials = self._round(work, probes, number, latest)
+        self._round_seconds = time.monotonic() - began
+        return trials
 
     def _has(self, work: str, probes: Sequence[Probe]) -> bool:
         return key_for(work, *(probe.case.id for probe in probes)) in self._progress

@@ -11,8 +11,8 @@ from trainsweep.tuning.budget import CONFIRMATIONS
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.search import GAIN, Search
 
-_MOST_ROUNDS, _MOST_ROUNDS_OF_A_SCRIPT = 5, 8
-_LARGE_GAIN = 2.0  # which the fewest rounds show
+_MOST_ROUNDS, MOST_ROUNDS_OF_A_SCRIPT = 5, 8
+_BEYOND_DOUBT = 0.002  # a p-value so low that stopping at it adds next to no false gains
 
 
 @dataclass
@@ -44,13 +44,10 @@ class Finalist:
 
 
 def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
-    """Run fresh trials of the finalists in turn. Their number is fixed before any is seen."""
+    """Run fresh trials of the finalists in turn. Time ends them, or a gain beyond doubt."""
     trials, probes = search.trials, [finalist.probe for finalist in finalists]
-    most = _MOST_ROUNDS
-    if trials.target.is_script:
-        is_large = search.baseline.cost > _LARGE_GAIN * probes[-1].cost
-        most = CONFIRMATIONS if is_large else _MOST_ROUNDS_OF_A_SCRIPT
-    for number in range(1, 1 + min(max(int(trials.rounds(probes)), CONFIRMATIONS), most)):
+    most = MOST_ROUNDS_OF_A_SCRIPT if trials.target.is_script else _MOST_ROUNDS
+    for number in range(1, 1 + most):
         if not (found := trials.confirm(probes, number)):
             return
         for finalist, trial in zip(finalists, found, strict=True):
@@ -62,3 +59,11 @@ def confirm(search: Search, finalists: Sequence[Finalist]) -> None:
             trials.record(probe.case, trial)
             finalist.trials.append(trial)
             finalist.costs.append((trial.seconds_per_sample or math.inf) * epochs)
+        gain = finalists[-1].gain(finalists[0]) if trials.target.is_script else None
+        if (
+            number >= CONFIRMATIONS
+            and gain
+            and gain.differs
+            and (gain.p_value or 0) < _BEYOND_DOUBT
+        ):
+            return

@@ -55,7 +55,10 @@ class ScriptSearch(Search):
         untold = [key for key in best.changes if key in AXES and key not in self.without]
         for key in sorted(untold, key=lambda k: (AXES[k].changes is Change.SPEED, AXES[k].feeds)):
             rest = {other: value for other, value in best.changes.items() if other != key}
-            if key not in best.changes or (probe := self.trials.probe(rest, best)) is None:
+            if (
+                key not in best.changes
+                or (probe := self.trials.probe(rest, best, may_gain=False)) is None
+            ):
                 continue
             kept = best
             if not self._beats(kept, probe):
@@ -68,6 +71,8 @@ class ScriptSearch(Search):
         return best
 
     def _looked_again(self, probe: Probe, best: Probe) -> tuple[Probe, Probe]:
+        if best.case == self.baseline.case and self._beats(probe, best):
+            return probe, best  # the fresh trials will judge that
         if not self._is_close(probe, best) or not (again := self.trials.again([best, probe])):
             return probe, best
 

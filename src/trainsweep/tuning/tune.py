@@ -13,7 +13,7 @@ from trainsweep.process.tasks import Profiled
 from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
-from trainsweep.tuning.allowance import choose_budget
+from trainsweep.tuning.allowance import Allowance, choose_allowance
 from trainsweep.tuning.budget import CONFIRMATIONS, TrialBudget
 from trainsweep.tuning.probe import Probe, ResourceLimits
 from trainsweep.tuning.progress import Progress
@@ -72,13 +72,8 @@ def tune(
         elif baseline.trial.status != "ok":
             tuning.notes.append(f"The baseline did not run: {baseline.trial.reason}")
         else:
-            if budget is None:
-                budget = choose_budget(tuning.search, time.monotonic() - runner.began)
-                print(
-                    f"A trial takes {baseline.duration:.1f} s, so the budget is {budget} s in all.",
-                    file=sys.stderr,
-                )
-            _search_and_confirm(tuning, runner.began, budget)
+            allowance = Allowance(budget) if budget else _choose(tuning.search, runner.began)
+            _search_and_confirm(tuning, runner.began, allowance)
         journal.finished = True
         return tuning
     except Edited as error:
@@ -90,16 +85,26 @@ def tune(
         save_result(journal, path)
 
 
-def _search_and_confirm(tuning: Tuning, began: float, budget: float) -> None:
+def _choose(search: Search, began: float) -> Allowance:
+    allowance = choose_allowance(search, time.monotonic() - began)
+    took = f"A trial takes {search.baseline.duration:.1f} s"
+    print(f"{took}, so the budget is {allowance.seconds} s at most.", file=sys.stderr)
+    return allowance
+
+
+def _search_and_confirm(tuning: Tuning, began: float, allowance: Allowance) -> None:
     search, trials = tuning.search, tuning.search.trials
-    baseline, end = search.baseline, began + budget
+    baseline, budget = search.baseline, allowance.seconds - allowance.for_doubt
+    end = began + budget
     spare = end - time.monotonic() - trials.reserve(baseline) - _FIRST_TRIALS * baseline.duration
     for_profile = min(_PROFILE_SHARE * budget, _MOST_PROFILE_SECONDS, 2 * baseline.duration + 3)
     has_room = budget >= _LEAST_BUDGET_TO_PROFILE and spare > 3 * for_profile
     trials.deadline, trials.keeps_reserve = end - for_profile * has_room, spare > 0
     tuning.searched = True
-    _confirm_winner(tuning, search.run())
-    _profile_winner(tuning, end - 3)
+    best = search.run()
+    trials.deadline += allowance.for_doubt
+    _confirm_winner(tuning, best)
+    _profile_winner(tuning, began + allowance.seconds - 3)
     tuning.is_cut_short = bool(trials.dropped or tuning.unconfirmed)
     if untried := "; ".join(dict.fromkeys(trials.dropped.values())):
         tuning.notes.append(f"The budget had no room to try: {untried}.")
@@ -171,7 +176,8 @@ def _next_finalist(tuning: Tuning, queue: list[Probe], *beside: Probe) -> Finali
 
 def _is_unfinished(tuning: Tuning, finalist: Finalist) -> bool:
     """Whether time ran out before its trials could prove anything."""
-    are_good = all(map(math.isfinite, finalist.costs)) and len(finalist.costs) < CONFIRMATIONS
+    enough = _FEWEST_ROUNDS if tuning.search.trials.keeps_reserve else CONFIRMATIONS
+    are_good = all(map(math.isfinite, finalist.costs)) and len(finalist.costs) < enough
     return are_good and not _qualifies(tuning, finalist)
 
 
@@ -191,6 +197,7 @@ def _failing(tuning: Tuning, finalist: Finalist) -> str:
     if (gain := finalist.gain(tuning.baseline)) is None:
         return "too few fresh trials fitted, or one failed"
     if _within_limits(tuning.search, finalist):
-        return f"fresh trials gave {gain.value:.2f}×, which proves no gain"
+        interval = f"95%: {gain.low or 0:.2f}× to {gain.high or 0:.2f}×"
+        return f"fresh trials gave {gain.value:.2f}× ({interval}), which proves no gain"
     cores = max(trial.readings["cpu_cores"] for trial in finalist.trials)
     return f"at {gain.value:.2f}× it goes over the limits, with up to {cores:.2f} cores"

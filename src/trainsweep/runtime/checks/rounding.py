@@ -51,6 +51,11 @@ def precision_of(modes: set[str], *, on_gpu: bool) -> str:
     return "bf16" if "bf16" in modes else "fp16" if "fp16" in modes or on_gpu else "fp32"
 
 
+def is_close(found: Trained, wanted: Trained, precision: str) -> bool:
+    """Whether they need no closer look."""
+    return _within(found.apart_from(wanted), list(_PRECISIONS[precision][1:]))
+
+
 def require_alike(
     found: Trained,
     wanted: Trained,
