@@ -12,7 +12,8 @@ from trainsweep.plan.settings import AXES
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.search import Search
 
-_CLOSE = 1.35
+_CLOSE = 1.8  # two single trials of one case have been this far apart
+_CLEAR_LEAD = 1.15
 _STARVED = 0.1  # the share of the time spent waiting, from which on the ceiling is of interest
 
 
@@ -71,7 +72,7 @@ class ScriptSearch(Search):
         return best
 
     def _looked_again(self, probe: Probe, best: Probe) -> tuple[Probe, Probe]:
-        if best.case == self.baseline.case and self._beats(probe, best):
+        if best.case == self.baseline.case and best.cost > _CLEAR_LEAD * probe.cost:
             return probe, best  # the fresh trials will judge that
         if not self._is_close(probe, best) or not (again := self.trials.again([best, probe])):
             return probe, best

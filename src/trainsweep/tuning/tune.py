@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
+from trainsweep.analysis.ranking import differences
 from trainsweep.errors import OUT_OF_BUDGET, Edited, InputError
 from trainsweep.process.jobs import Failure
 from trainsweep.process.tasks import Profiled
@@ -23,6 +24,7 @@ from trainsweep.tuning.search import Search
 
 _FIRST_TRIALS = 2  # for the likeliest gains, which come before any time for confirming
 _FEWEST_ROUNDS = 2  # where the budget is too small anyway, one is kept for `--resume`
+_SMALL_LEAD, _ROUNDS_FOR_A_SMALL_LEAD = 1.1, 5
 _PROFILE_SHARE, _MOST_PROFILE_SECONDS, _LEAST_BUDGET_TO_PROFILE = 0.1, 20.0, 60.0
 
 
@@ -163,7 +165,7 @@ def _next_finalist(tuning: Tuning, queue: list[Probe], *beside: Probe) -> Finali
     trials = tuning.search.trials
     while queue:
         probe = queue.pop(0)
-        if trials.check(probe).get("checked") is False:
+        if _is_too_close(tuning, probe) or trials.check(probe).get("checked") is False:
             continue
         if trials.rounds([*beside, probe]) >= (_FEWEST_ROUNDS if trials.keeps_reserve else 1):
             return Finalist(probe)
@@ -172,6 +174,18 @@ def _next_finalist(tuning: Tuning, queue: list[Probe], *beside: Probe) -> Finali
         if beside and trials.rounds(beside) < 2 * _FEWEST_ROUNDS:  # nor is there time for another
             break
     return None
+
+
+def _is_too_close(tuning: Tuning, probe: Probe) -> bool:
+    """Whether a script's lead is so small that the few rounds which fit could never prove it."""
+    search, trials = tuning.search, tuning.search.trials
+    lead = search.baseline.cost / probe.cost
+    is_small = lead < _SMALL_LEAD and search.baseline.excess(search.limits) == 1
+    are_few = trials.rounds([search.baseline, probe]) < _ROUNDS_FOR_A_SMALL_LEAD
+    if found := trials.target.is_script and trials.keeps_reserve and is_small and are_few:
+        words = differences(probe.settings, search.baseline.settings)
+        tuning.notes.append(f"With {words}, the search gave {lead:.2f}×: too little to prove here.")
+    return found
 
 
 def _is_unfinished(tuning: Tuning, finalist: Finalist) -> bool:
