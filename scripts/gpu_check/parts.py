@@ -149,6 +149,18 @@ def search(state: State) -> Outcome | None:
     return outcome
 
 
+def tutorial(state: State) -> Outcome:
+    """`tune` on the tutorial's script, unedited, against the plain loop's tuned rate."""
+    yardstick, small = _plain_rate(state, "tuned"), ["--samples=640"] * state.rehearsal
+    command = Path(sys.executable).name, "tutorial.py", "--epochs=999", *small
+    outcome = _tune(state, "tutorial", "--", *command, most=300)
+    rows = measured_rows(state.folder / "tutorial" / "result.json")
+    if confirmed := [row for row in rows if row["trials"] > 1]:
+        best = max(confirmed, key=lambda row: row["samples_per_second"])
+        state.findings["unedited"] = share_of(best, yardstick, 0.7)
+    return outcome
+
+
 def cuda_tests(state: State, selection: tuple[str, ...] = ("-m", "cuda")) -> Outcome | None:
     """The CUDA tests, until the time is up. After one that crashes or hangs, the others go on."""
     file = state.folder / OUTCOMES
@@ -218,6 +230,7 @@ PARTS = [
     Part("resnet18", 200, 400, partial(resnet, "resnet18", 27_000, math.inf)),
     Part("resnet50", 140, 300, partial(resnet, "resnet50", 3_000, 2)),
     Part("search", 190, 240, search),
+    Part("tutorial", 200, 360, tutorial),
     Part("tests", 65, math.inf, cuda_tests),  # last: it can use every second that is left
 ]
 FIRST_CALL = ["bench", "plain", "tune", "script", "replay", "sensors", "tests"]

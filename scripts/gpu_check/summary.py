@@ -18,6 +18,7 @@ TARGETS = {  # by key: the part that measures it, and its row in docs/figures.md
     "resnet18": ("resnet18", "Tuned `resnet18` reaches 27,000 samples/s"),
     "resnet50": ("resnet50", "Tuned `resnet50` reaches 3,000 samples/s on 2 cores"),
     "search": ("search", "`tune` finds 95% of the best known case"),
+    "unedited": ("tutorial", "The tutorial's script, unedited, reaches 70% of the tuned rate"),
     "stopwatch": ("script", "A script's rate is within 5% of its own stopwatch"),
     "profile": ("script", "`profile` gives the GPU's times"),
 }

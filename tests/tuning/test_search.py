@@ -132,7 +132,7 @@ class ScriptMachine(Machine):
         self.start, self.seconds, self.is_afresh, self.tried = self.seconds, 0.5, False, []
         self.forker = SimpleNamespace(afresh=lambda: mock.patch.object(self, "is_afresh", True))
 
-    def trial(self, case, number, deadline):
+    def trial(self, case, number, deadline, min_time=0):
         self.now += self.start * self.is_afresh
         self.tried.append((case.cell, self.is_afresh))
         found = super().trial(case, number, deadline)
@@ -347,7 +347,7 @@ def test_a_change_that_costs_is_taken_out_of_those_tried_together(tuned, loss):
     def rates(s):
         return np.inf, np.inf, 1000 * (1.5 if s.fused_optimizer else 1) * loss**s.channels_last
 
-    assert tuned(rates, kind=ScriptMachine).changes == {"fused_optimizer": True}
+    assert tuned(rates, kind=ScriptMachine, budget=200).changes == {"fused_optimizer": True}
 
 
 def test_what_does_not_take_effect_is_left_out_and_the_rest_is_tried_again(tuned):

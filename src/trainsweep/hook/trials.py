@@ -126,8 +126,7 @@ class TimingCallback(TrialCallback):
     def _count_if_due(self) -> None:
         seen = self.observer
         self._counting.close()
-        is_due = seen.steps == COUNTED_STEP - 1 and not seen.config.options.get("is_brief")
-        if is_due and not compiled_graphs():  # counting runs it uncompiled
+        if seen.steps == COUNTED_STEP - 1 and not compiled_graphs():  # counting runs it uncompiled
             with contextlib.suppress(Exception):
                 from trainsweep.runtime.counts import Counts
 

@@ -119,8 +119,7 @@ class TimeTrial(Task[Timed]):
     """Seconds for a sample, from which on it does the least that gives a figure."""
     whole_epochs: bool = False
     counts: bool = True
-    """Whether to count a step's operators too, which takes one more update. Without that, a
-    command with slow steps gets fewer of them."""
+    """Whether to count a step's operators too, which takes one more update."""
     may_repeat: bool = False
     """Whether a command that never waits for data may get the same batches in every trial. They
     then have the same shapes, which a compile cache knows."""

@@ -108,6 +108,7 @@ class Runner:
         *,
         deadline: float = math.inf,
         far_slower: float = math.inf,
+        min_time: float = 0.0,
         on_tick: Callable[[], None] | None = None,
         check: bool = False,
     ) -> Trial:
@@ -123,12 +124,11 @@ class Runner:
             turn = turn * self.plan.scenario.repeats + number
         scenario, start = self.plan.scenario, turn * _GOLDEN_RATIO % 1
         counts = not number or scenario.budget is None  # a gate reads whether they vary
-        if self._exploring and self.plan.targets[case.workload].is_script:
-            counts = bool(number)  # a search's trials are brief, and its proof's are not
+        min_time = max(min_time, scenario.min_time)
         task = TimeTrial(
             number,
             start,
-            scenario.min_time,
+            min_time,
             far_slower,
             scenario.whole_epochs,
             counts,

@@ -36,7 +36,7 @@ class SpanRules:
     is_uniform: bool = False
     """Whether an epoch has no start, and any part of it is like any other."""
     is_brief: bool = False
-    """Whether no step is counted, and one long step may stand for all."""
+    """Whether a rough figure will do, for which one long step may stand for all."""
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
     # No two trials start at the same sample, or the page cache would serve the second.
     seed = job.seed + task.number * 7919 + int(task.start * 2**20)
     timed = "epochs" if task.whole_epochs and launch.timed == "steps" else launch.timed
-    config = HookConfig("time", dict(launch.changes), seed, {"is_brief": not task.counts})
+    config = HookConfig("time", dict(launch.changes), seed)
     with Session(job, launch, config, channel) as session:
         sensed: list[_Sensed] = []
 
@@ -132,7 +132,6 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
                 min_time=task.min_time,
                 patience=max(PATIENCE_SECONDS, 5 * task.min_time),
                 between=bool(awaited),
-                is_brief=not task.counts,
                 awaited=awaited and (awaited if loader else "resume"),
                 timeout=math.inf if awaited == "epoch" and loader else launch.timeout,
             )

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 
 from trainsweep.optimizations import BY_SETTING
-from trainsweep.tuning.budget import CLOSING_SECONDS, CONFIRMATIONS
-from trainsweep.tuning.proof import MOST_ROUNDS_OF_A_SCRIPT
+from trainsweep.tuning.budget import CLOSING_SECONDS, CONFIRMATIONS, MOST_ROUNDS_OF_A_SCRIPT
 from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.search import Search
 

@@ -27,7 +27,9 @@ from trainsweep.run.runner import Runner
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.progress import Progress, key_for
 
-CONFIRMATIONS = 3
+CONFIRMATIONS, MOST_ROUNDS_OF_A_SCRIPT = 3, 8
+_LARGE_LEAD = 1.5  # which the fewest rounds can prove
+_LONGEST_TIMING_SECONDS = 5.0
 FLAGS = {kind.setting for kind in OPTIMIZATIONS if kind.is_flag}
 _WARM_SHARE = 0.2  # of a compilation, once its cache is warm
 CLOSING_SECONDS = 6.0  # for the result and its report
@@ -133,11 +135,21 @@ class TrialBudget:
     def reserve(self, best: Probe) -> float:
         """The time to keep for confirming the baseline, the best and the flags, with checks."""
         checks = sum(probe.duration for probe in self._finalists(best))
-        return self._kept_from_checks(best) + checks
+        return self._kept_from_checks(best) + checks + self._for_a_small_lead(best)
 
     def _kept_from_checks(self, best: Probe) -> float:
         one_round = sum(probe.fresh_duration for probe in self._finalists(best))
         return CONFIRMATIONS * one_round * self.keeps_reserve + CLOSING_SECONDS
+
+    def _for_a_small_lead(self, best: Probe) -> float:
+        """The time for the further rounds that it needs, which comes before more searching."""
+        more = MOST_ROUNDS_OF_A_SCRIPT - CONFIRMATIONS
+        one_round = sum(probe.fresh_duration for probe in self._finalists(best))
+        return more * one_round * (self.keeps_reserve and self._has_small_lead(best))
+
+    def _has_small_lead(self, best: Probe) -> bool:
+        is_small = self.probes[self.case({}).id].cost < _LARGE_LEAD * best.cost
+        return self.target.is_script and bool(best.changes) and is_small
 
     def _finalists(self, best: Probe) -> list[Probe]:
         has_flags_alone = not (self.target.is_script or set(best.changes) <= FLAGS)
@@ -167,9 +179,13 @@ class TrialBudget:
 
     def _round(self, work: str, probes: Sequence[Probe], number: int, latest: float) -> list[Trial]:
         key, trials, self._job_deadline = key_for(work, *(p.case.id for p in probes)), [], latest
+        longer: dict[str, Any] = {}
+        if number and self._has_small_lead(probes[-1]):  # beside a start, more timing costs little
+            start = probes[-1].fresh_duration - probes[-1].duration
+            longer["min_time"] = min(start / 1.5, _LONGEST_TIMING_SECONDS)
         if key not in self._progress:
             for probe in probes:
-                trials.append(self._runner.trial(probe.case, number, deadline=latest))
+                trials.append(self._runner.trial(probe.case, number, deadline=latest, **longer))
                 print(trial_line(work.split()[0], trials[-1]), file=sys.stderr)
                 if _ran_out(trials[-1]):
                     return []

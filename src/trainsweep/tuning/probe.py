@@ -39,12 +39,8 @@ class Probe:
 
     @property
     def fresh_duration(self) -> float:
-        """The same for a confirming trial, which starts its script afresh and takes more steps."""
-        readings = self.trial.readings
-        updates = readings.get("updates") or 1
-        steps = (1 + (updates == 1)) * ("fork_saved_seconds" in readings)
-        step = (readings.get("timed_seconds") or 0) / updates
-        return float(self.duration + (readings.get("fork_saved_seconds") or 0) + steps * step)
+        """`duration`, for a trial that starts its script afresh."""
+        return self.duration + (self.trial.readings.get("fork_saved_seconds") or 0)
 
     @property
     def settings(self) -> dict[str, Any]:

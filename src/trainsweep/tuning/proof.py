@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from trainsweep.analysis.reliability import is_unsteady
 from trainsweep.analysis.statistics import Ratio, speedup
 from trainsweep.result.journal import Trial
-from trainsweep.tuning.budget import CONFIRMATIONS
+from trainsweep.tuning.budget import CONFIRMATIONS, MOST_ROUNDS_OF_A_SCRIPT
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.search import GAIN, Search
 
-_MOST_ROUNDS, MOST_ROUNDS_OF_A_SCRIPT = 5, 8
+_MOST_ROUNDS = 5
 _BEYOND_DOUBT = 0.002  # a p-value so low that stopping at it adds next to no false gains
 
 
