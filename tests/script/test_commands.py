@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import trainsweep
-from tests.support.commands import ENVIRONMENT, leftovers, spawn, words
+from tests.support.commands import ENVIRONMENT, leftovers, spawn, start, words
 from trainsweep import suite
 
 PYTHON = sys.executable
@@ -180,6 +180,24 @@ def test_tune_gives_edits_and_a_file_that_train_applies(folder):
 
 
 @pytest.mark.slow
+def test_tune_resumes_the_latest_tuning_unless_the_script_has_changed(folder):
+    command = "--", PYTHON, "train.py", "--read-seconds=0.01", "--samples=800"
+    done = spawn("tune", "--budget=1", *command, cwd=folder, **CPU)
+    assert (done.returncode, "neither measured nor checked" in words(done.stdout)) == (0, True)
+    with start("tune", "--resume", *command, cwd=folder, env=CPU) as killed:
+        assert any(line.startswith("[search]") for line in killed.stderr)
+        killed.kill()
+    assert leftovers(folder) == []
+    done = spawn("tune", "--resume", "--budget=1", *command, cwd=folder, **CPU)
+    assert "[earlier] train[batch_size=8]" in done.stderr
+    assert "Unconfirmed" in done.stdout
+    with (folder / "train.py").open("a") as file:
+        file.write("print()")
+    done = spawn("tune", "--resume", *command, cwd=folder, **CPU)
+    assert (done.returncode, "code changed" in words(done.stderr)) == (2, True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["py-spy", "a thread in each process"])
 def test_profile_names_a_line_in_a_worker(folder, sampler):
     variables = dict(CPU)
@@ -296,6 +314,7 @@ def test_the_gate_names_the_line_that_got_slower_and_leaves_the_tree_alone(folde
     done = spawn("gate", *options, "--", PYTHON, "train.py", *saves, cwd=folder, **CPU)
     (case,) = json.loads(done.stdout)["cases"]
     assert (done.returncode, case["verdict"]) == (1, "regressed"), done.stderr
+    assert "Measuring that again, with fresh starts." in done.stderr
     assert [case["causes"][0][key] for key in ("file", "line")] == ["train.py", place + 2]
     counts = case["counts"]["operators_per_step"]
     assert counts["after"] > counts["before"]

@@ -1,6 +1,7 @@
 """The tuner on a simulated machine and clock, to test its choices. No figure comes from this."""
 
 import contextlib
+import itertools
 import re
 import tomllib
 from dataclasses import replace
@@ -365,3 +366,23 @@ def test_a_scripts_change_that_lost_to_drift_gets_a_second_look(tuned):
 
     baseline = Settings(batch_size=64, channels_last=True)
     assert tuned(rates, baseline, kind=ScriptMachine).changes["fused_optimizer"]
+
+
+def test_a_lead_is_judged_beside_the_baseline_of_its_own_time(tuned):
+    quick_spell = iter([1.3])
+
+    def rates(s):
+        return np.inf, np.inf, 1000 * (1.25 if s.fused_optimizer else 1) * next(quick_spell, 1)
+
+    baseline = Settings(batch_size=64, channels_last=True)
+    assert tuned(rates, baseline, kind=ScriptMachine, seconds=8).changes["fused_optimizer"]
+
+
+def test_a_likely_gain_that_too_few_rounds_cannot_prove_is_given_as_unconfirmed(tuned):
+    gains = itertools.cycle([1.5, 1.05, 1.4])
+
+    def rates(s):
+        return np.inf, np.inf, 1000 * (next(gains) if s.fused_optimizer else 1)
+
+    done = tuned(rates, kind=ScriptMachine, seconds=10)
+    assert re.search(r"Unconfirmed: 1.\d+× as fast \(95%.*fused_optimizer.*--resume", done.text)

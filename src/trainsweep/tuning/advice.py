@@ -71,13 +71,15 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     if not tuning.searched:
         return [Heading("Nothing was tuned."), *map(Item, notes)]
     words = differences(baseline.settings) or "the defaults"
-    shown = Finalist(baseline) if tuning.unconfirmed and not winner else tuning.baseline
+    if winner is None and tuning.unconfirmed:
+        measured = (f for f in tuning.finalists if f.gain(tuning.baseline))
+        winner = next((f for f in measured if f.probe is tuning.unconfirmed), None)
+        winner = winner or Finalist(tuning.unconfirmed)
+    shown = Finalist(baseline) if winner and not winner.trials else tuning.baseline
     start = f"The baseline ({words}) trains {_speed(shown)}."
     if search.ceiling and search.ceiling.cost < baseline.cost:
         ceiling = numbers.rate(1 / search.ceiling.cost)
         start += f" If data cost nothing, those settings would reach {ceiling}."
-    if winner is None and tuning.unconfirmed:
-        winner = Finalist(tuning.unconfirmed)
     if winner is None:
         caveat = ", of what there was time to try" if search.trials.dropped else ""
         title = f"Nothing beats the baseline{caveat}."
@@ -98,6 +100,8 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     whole = _typical(tuning.baseline), _typical(winner)
     if tuning.winner:
         title = f"Full gain: {_gain(winner, tuning)}"
+    elif winner.trials:
+        title = f"Unconfirmed: {_gain(winner, tuning)}. That is too few trials to prove it."
     else:
         whole, gain = (baseline, winner.probe), times(baseline.cost / winner.probe.cost)
         title = f"Unconfirmed: {gain} as fast in the search, with no time to prove it."

@@ -9,7 +9,7 @@ from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.search import Search
 
 _LEAST_SECONDS, _MOST_SECONDS = 120, 340
-_LEAST_TRIALS = 5
+_LEAST_TRIALS = 3  # the likeliest gains, and their check
 _LONGEST_READ_SECONDS = 90.0
 
 
@@ -25,7 +25,9 @@ def choose_allowance(search: Search, spent: float) -> Allowance:
     baseline, is_script = search.baseline, isinstance(search, ScriptSearch)
     one_round = 2 * baseline.fresh_duration
     # A workload's search takes one change at a time, and has two answers to confirm.
-    work = (_LEAST_TRIALS * baseline.duration + CONFIRMATIONS * one_round) * (1 if is_script else 2)
+    work = (_LEAST_TRIALS * baseline.duration + CONFIRMATIONS * one_round) * (
+        1 if is_script else 2.5
+    )
     least = max(spent + work + CLOSING_SECONDS, _LEAST_SECONDS)
     if not isinstance(search, ScriptSearch):
         return Allowance(_rounded_up(least))
@@ -34,7 +36,7 @@ def choose_allowance(search: Search, spent: float) -> Allowance:
     ):  # then compiling may bring as much as all else
         return Allowance(_rounded_up(max(least, _MOST_SECONDS)))
     epoch = baseline.cost * (baseline.trial.readings.get("epoch_samples") or 0)
-    least = max(least, spent + work + min(epoch / 3, _LONGEST_READ_SECONDS))
+    least = max(least, spent + work + 3 * baseline.duration + min(epoch / 3, _LONGEST_READ_SECONDS))
     more_rounds = (MOST_ROUNDS_OF_A_SCRIPT - CONFIRMATIONS) * one_round
     seconds = _rounded_up(max(least, min(least + more_rounds, _MOST_SECONDS)))
     return Allowance(seconds, seconds - least)

@@ -28,7 +28,7 @@ from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.progress import Progress, key_for
 
 CONFIRMATIONS, MOST_ROUNDS_OF_A_SCRIPT = 3, 8
-_LARGE_LEAD = 1.5  # which the fewest rounds can prove
+_LARGE_LEAD = 2.0  # which the fewest rounds can prove
 _LONGEST_TIMING_SECONDS = 5.0
 FLAGS = {kind.setting for kind in OPTIMIZATIONS if kind.is_flag}
 _WARM_SHARE = 0.2  # of a compilation, once its cache is warm

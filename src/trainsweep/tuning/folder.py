@@ -40,6 +40,7 @@ def tune_into(
         runner.follow(progress.trials)
         if not resumes:
             keep_earlier(folder)
+        progress.save()
         warn(runner.claim_device())
         tuning = tune(runner, progress, budget=budget, allow=allow, limits=limits, path=path)
     if tuning.searched:

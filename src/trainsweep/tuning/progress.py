@@ -37,6 +37,9 @@ class Progress:
 
     def keep(self, key: str, trials: list[Trial], seconds: float = 0.0) -> None:
         self._entries[key] = trials, seconds
+        self.save()
+
+    def save(self) -> None:
         entries = {
             key: {"trials": list(map(asdict, own)), "seconds": seconds}
             for key, (own, seconds) in self._entries.items()

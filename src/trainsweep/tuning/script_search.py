@@ -61,27 +61,22 @@ class ScriptSearch(Search):
                 or (probe := self.trials.probe(rest, best, may_gain=False)) is None
             ):
                 continue
-            kept = best
-            if not self._beats(kept, probe):
-                probe, kept = self._looked_again(probe, best)
-            is_sure = kept is not best or not self._is_close(probe, best)
-            if self._beats(kept, probe):
-                self.without[key] = probe, kept
-            elif AXES[key].changes is not Change.SPEED or (is_sure and self._beats(probe, kept)):
-                best = self._without_idle(probe)
+            seen = probe if self._beats(best, probe) else self._looked_again(probe, best)
+            is_sure = seen is not probe or not self._is_close(probe, best)
+            if self._beats(best, seen):
+                self.without[key] = seen, best
+            elif AXES[key].changes is not Change.SPEED or (is_sure and self._beats(seen, best)):
+                best = self._without_idle(seen)
         return best
 
-    def _looked_again(self, probe: Probe, best: Probe) -> tuple[Probe, Probe]:
+    def _looked_again(self, probe: Probe, best: Probe) -> Probe:
         if best.case == self.baseline.case and best.cost > _CLEAR_LEAD * probe.cost:
-            return probe, best  # the fresh trials will judge that
+            return probe  # the fresh trials will judge that
         if not self._is_close(probe, best) or not (again := self.trials.again([best, probe])):
-            return probe, best
-
-        def averaged(own: Probe, seconds: float) -> Probe:
-            mean = geometric_mean([own.cost, seconds])
-            return replace(own, trial=replace(own.trial, seconds_per_sample=mean))
-
-        return averaged(probe, again[1]), averaged(best, again[0])
+            return probe
+        # On the scale of the best's first trial, since the machine may have drifted since.
+        seconds = geometric_mean([probe.cost, best.cost * again[1] / again[0]])
+        return replace(probe, trial=replace(probe.trial, seconds_per_sample=seconds))
 
     def _is_close(self, one: Probe, other: Probe) -> bool:
         are_valid = self._valid(one) and self._valid(other)

@@ -110,7 +110,7 @@ class Search:
         probe = self.trials.probe(changes, best) if self.trials.is_new(changes) else None
         if probe is None:
             return None
-        probe, best = self._looked_again(probe, best)
+        probe = self._looked_again(probe, best)
         if not self._beats(probe, best):
             return None
         # Checked now, or the search would go on to build on a case that cannot be advised.
@@ -120,9 +120,9 @@ class Search:
             self.without[next(iter(added))] = best, probe
         return probe
 
-    def _looked_again(self, probe: Probe, best: Probe) -> tuple[Probe, Probe]:
-        """The two, as they are to be compared."""
-        return probe, best
+    def _looked_again(self, probe: Probe, best: Probe) -> Probe:
+        """The probe, as it is to be compared with the best."""
+        return probe
 
     def _beats(self, probe: Probe, other: Probe) -> bool:
         """Whether `probe` is better: first by the limits, then by speed, then by CPU load."""

@@ -15,7 +15,7 @@ from trainsweep.result.saving import open_journal, save_result
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable
 from trainsweep.tuning.allowance import Allowance, choose_allowance
-from trainsweep.tuning.budget import CONFIRMATIONS, TrialBudget
+from trainsweep.tuning.budget import CONFIRMATIONS, MOST_ROUNDS_OF_A_SCRIPT, TrialBudget
 from trainsweep.tuning.probe import Probe, ResourceLimits
 from trainsweep.tuning.progress import Progress
 from trainsweep.tuning.proof import Finalist, confirm
@@ -24,6 +24,7 @@ from trainsweep.tuning.search import Search
 
 _FIRST_TRIALS = 2  # for the likeliest gains, which come before any time for confirming
 _FEWEST_ROUNDS = 2  # where the budget is too small anyway, one is kept for `--resume`
+_LIKELY_GAIN = 1.15
 _SMALL_LEAD, _ROUNDS_FOR_A_SMALL_LEAD = 1.1, 5
 _PROFILE_SHARE, _MOST_PROFILE_SECONDS, _LEAST_BUDGET_TO_PROFILE = 0.1, 20.0, 60.0
 
@@ -100,7 +101,9 @@ def _search_and_confirm(tuning: Tuning, began: float, allowance: Allowance) -> N
     end = began + budget
     spare = end - time.monotonic() - trials.reserve(baseline) - _FIRST_TRIALS * baseline.duration
     for_profile = min(_PROFILE_SHARE * budget, _MOST_PROFILE_SECONDS, 2 * baseline.duration + 3)
-    has_room = budget >= _LEAST_BUDGET_TO_PROFILE and spare > 3 * for_profile
+    has_room = (
+        budget >= _LEAST_BUDGET_TO_PROFILE and spare > 3 * for_profile > 3 * baseline.duration
+    )
     trials.deadline, trials.keeps_reserve = end - for_profile * has_room, spare > 0
     tuning.searched = True
     best = search.run()
@@ -115,7 +118,7 @@ def _search_and_confirm(tuning: Tuning, began: float, allowance: Allowance) -> N
 def _profile_winner(tuning: Tuning, deadline: float) -> None:
     probe = tuning.answer
     found: Profiled | Failure = Failure("timeout", OUT_OF_BUDGET)
-    if time.monotonic() + probe.duration + 3 < deadline:
+    if time.monotonic() + 2 * probe.duration < deadline:
         print("Profiling what is left.", file=sys.stderr)
         found = tuning.search.trials.profile(probe.case, deadline)
     if isinstance(found, Failure):
@@ -136,7 +139,10 @@ def _confirm_winner(tuning: Tuning, best: Probe) -> None:
     queue = [best, *search.runners_up(best)] if best.case != search.baseline.case else []
     first = _next_finalist(tuning, queue, search.baseline)
     finalists = [first] if first else []
-    if flags.case not in (search.baseline.case, first and first.probe.case):
+    if not trials.target.is_script and flags.case not in (
+        search.baseline.case,
+        first and first.probe.case,
+    ):
         others = [search.baseline, *(finalist.probe for finalist in finalists)]
         finalists += filter(None, [_next_finalist(tuning, [flags], *others)])
     if not finalists:
@@ -189,8 +195,11 @@ def _is_too_close(tuning: Tuning, probe: Probe) -> bool:
 
 
 def _is_unfinished(tuning: Tuning, finalist: Finalist) -> bool:
-    """Whether time ran out before its trials could prove anything."""
-    enough = _FEWEST_ROUNDS if tuning.search.trials.keeps_reserve else CONFIRMATIONS
+    """Whether time ran out before its trials could prove anything, or a script's likely gain."""
+    trials, gain = tuning.search.trials, finalist.gain(tuning.baseline)
+    enough = _FEWEST_ROUNDS if trials.keeps_reserve else CONFIRMATIONS
+    if trials.target.is_script and gain and gain.value > _LIKELY_GAIN:
+        enough = MOST_ROUNDS_OF_A_SCRIPT if _within_limits(tuning.search, finalist) else 0
     are_good = all(map(math.isfinite, finalist.costs)) and len(finalist.costs) < enough
     return are_good and not _qualifies(tuning, finalist)
 
