@@ -375,7 +375,7 @@ def test_a_lead_is_judged_beside_the_baseline_of_its_own_time(tuned):
         return np.inf, np.inf, 1000 * (1.25 if s.fused_optimizer else 1) * next(quick_spell, 1)
 
     baseline = Settings(batch_size=64, channels_last=True)
-    assert tuned(rates, baseline, kind=ScriptMachine, seconds=8).changes["fused_optimizer"]
+    assert tuned(rates, baseline, kind=ScriptMachine, budget=None).changes["fused_optimizer"]
 
 
 def test_a_likely_gain_that_too_few_rounds_cannot_prove_is_given_as_unconfirmed(tuned):
