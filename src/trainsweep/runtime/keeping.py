@@ -25,7 +25,7 @@ from trainsweep.runtime.files import Files
 from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
 from trainsweep.runtime.rows import Check, check_of
-from trainsweep.runtime.state import State, changes_data
+from trainsweep.runtime.state import State, instructions
 
 _CALL: Any = partial.__call__
 _CPU = torch.device("cpu")
@@ -93,7 +93,7 @@ class DataGuard:
         seen = self._seen
         self._seen = [*map(len, views), *chain.from_iterable(views), *map(_CALL, getters)]
         is_same = len(seen) == len(self._seen) and all(map(operator.is_, seen, self._seen))
-        if (state.has_small_arrays or not is_same) and state.visibly_changed():
+        if (state.has_arrays or not is_same) and state.visibly_changed():
             return True
         if self._files.is_watching and self._files.has_events():
             return True
@@ -241,3 +241,12 @@ def workers_doubt(
     except Exception:  # the loader will meet the error itself, unless it needs its workers
         return None
     return None
+
+
+def changes_data(worker_init_fn: Any) -> bool:
+    """Whether a `worker_init_fn` may do more than seed the global generators."""
+    code = getattr(getattr(worker_init_fn, "func", worker_init_fn), "__code__", None)
+    if code is None:
+        return worker_init_fn is not None
+    stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF")
+    return any(s.opname in stores or s.argval == "dataset" for s in instructions(code))

@@ -16,10 +16,9 @@ from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import own_copy, to_device
 from trainsweep.runtime.datasets import epoch_followers, fetch, is_stream
 from trainsweep.runtime.held import Held
-from trainsweep.runtime.keeping import USES_ITERATOR, DataGuard, Impure
+from trainsweep.runtime.keeping import USES_ITERATOR, DataGuard, Impure, changes_data
 from trainsweep.runtime.loaders import DRAWN, sampler_copy
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
-from trainsweep.runtime.state import changes_data
 
 _FOR_WORKLOADS = ", or give the workload raw_dataset and batch_transform"
 _IF_RANDOM = 'For stock torchvision transforms, also set transform_on = "device".'

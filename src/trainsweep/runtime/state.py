@@ -95,7 +95,7 @@ class State:
         versions = [value.version for value in self._values if value.version is not None]
         self.glance = self._near.views, self._near.getters + versions[: values.MOST_CHEAP_VALUES]
         """Containers and partials, which give other objects after most changes."""
-        self.has_small_arrays = any(value.size and not value.hint for value in self._values)
+        self.has_arrays = any(value.size and not value.hint for value in self._values)
 
     def changed(self) -> bool:
         return (
@@ -231,7 +231,7 @@ class State:
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             get, put = (functools.partial(way, function, name) for way in (getattr, setattr))
             self._slot(get, put, False)
-        steps = list(_instructions(function.__code__))
+        steps = list(instructions(function.__code__))
         names = {step.argval for step in steps if step.opcode in dis.hasname}
         self._names |= names
         for name in [name for name in self._uncalled if self._is_named(name)]:
@@ -277,9 +277,9 @@ def _is_typed_in(function: Any) -> bool:
     return bool(function.__globals__.get("__name__") == "__main__")
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for step in dis.get_instructions(code):
-        yield from _instructions(step.argval) if inspect.iscode(step.argval) else [step]
+        yield from instructions(step.argval) if inspect.iscode(step.argval) else [step]
 
 
 def _contents(cell: Any) -> Any:
@@ -297,12 +297,3 @@ def _refill(container: Any, items: Any) -> None:
     if len(container) != len(items) or not all(map(operator.is_, now, then)):
         container.clear()
         (getattr(container, "extend", None) or container.update)(items)
-
-
-def changes_data(worker_init_fn: Any) -> bool:
-    """Whether a `worker_init_fn` may do more than seed the global generators."""
-    code = getattr(getattr(worker_init_fn, "func", worker_init_fn), "__code__", None)
-    if code is None:
-        return worker_init_fn is not None
-    stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF")
-    return any(s.opname in stores or s.argval == "dataset" for s in _instructions(code))

@@ -20,14 +20,14 @@ from trainsweep.report.blocks import Block, Code, Heading, Item, Table
 from trainsweep.report.profile import line_items
 from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.edits import edit_lines
+from trainsweep.tuning.outcome import Tuning
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.proof import Finalist
 from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.snippets import flag_lines, trainer_lines
-from trainsweep.tuning.tune import Tuning
 
 _FAR_ABOVE = 1.5
-_GO_ON = "For what the budget had no room for, repeat the command with tune --resume."
+_GO_ON = "To go on from here, repeat the command with tune --resume."
 
 
 def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:

@@ -20,7 +20,7 @@ class Allowance:
     """Those of them that the search must leave alone, for a gain that needs more rounds to show."""
 
 
-def choose_allowance(search: Search, spent: float) -> Allowance:
+def choose_allowance(search: Search, spent: float, *, resumes: bool) -> Allowance:
     """Enough to try, check and confirm the likeliest gains and, up to a limit, more than that."""
     baseline, is_script = search.baseline, isinstance(search, ScriptSearch)
     one_round = 2 * baseline.fresh_duration
@@ -29,11 +29,12 @@ def choose_allowance(search: Search, spent: float) -> Allowance:
         1 if is_script else 2.5
     )
     least = max(spent + work + CLOSING_SECONDS, _LEAST_SECONDS)
-    if not isinstance(search, ScriptSearch):
+    if not (isinstance(search, ScriptSearch) or resumes):
         return Allowance(_rounded_up(least))
-    if search.trials.plan.hardware.gpus or not any(
-        BY_SETTING[key].moves_data for key in search.likeliest(baseline)
-    ):  # then compiling may bring as much as all else
+    changes = search.likeliest(baseline) if isinstance(search, ScriptSearch) else {}
+    # Unless the data is what holds a CPU back, compiling may bring as much as all else.
+    is_about_data = any(BY_SETTING[key].moves_data for key in changes)
+    if resumes or search.trials.plan.hardware.gpus or not is_about_data:
         return Allowance(_rounded_up(max(least, _MOST_SECONDS)))
     epoch = baseline.cost * (baseline.trial.readings.get("epoch_samples") or 0)
     least = max(least, spent + work + 3 * baseline.duration + min(epoch / 3, _LONGEST_READ_SECONDS))

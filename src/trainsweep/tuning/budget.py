@@ -164,10 +164,8 @@ class TrialBudget:
         began, estimate = time.monotonic(), sum(probe.fresh_duration for probe in probes)
         if self._has(work, probes):
             return self._round(work, probes, number, latest)
-        if (
-            began + (self._round_seconds if number > 1 and self._round_seconds else estimate)
-            > latest
-        ):
+        estimate = self._round_seconds if number > 1 and self._round_seconds else estimate
+        if began + estimate > latest:
             return []
         with self._runner.forker.afresh():
             trials = self._round(work, probes, number, latest)
@@ -235,9 +233,8 @@ class TrialBudget:
         compiling = trial.readings.get("compile_seconds") or 0
         tries = 1 + (trial.readings.get("retries") or 0)
         kept = trial.readings.get("kept_setup_seconds") or 0
-        return [trial], max(
-            time.monotonic() - began - (1 - _WARM_SHARE) * compiling - kept, 0.1
-        ) / tries
+        seconds = time.monotonic() - began - (1 - _WARM_SHARE) * compiling - kept
+        return [trial], max(seconds, 0.1) / tries
 
     def _repeated_setup(self, changes: Changes, best: Probe) -> float:
         """The seconds that each trial's set-up takes beyond the best case's."""

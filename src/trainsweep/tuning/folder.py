@@ -16,10 +16,11 @@ from trainsweep.result.files import (
 from trainsweep.run.request import Request
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import printable, warn
+from trainsweep.tuning.outcome import Tuning
 from trainsweep.tuning.probe import ResourceLimits
 from trainsweep.tuning.progress import PROGRESS_FILE, Progress
 from trainsweep.tuning.snippets import best_scenario
-from trainsweep.tuning.tune import Tuning, tune
+from trainsweep.tuning.tune import tune
 
 
 def tune_into(

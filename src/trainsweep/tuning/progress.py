@@ -24,6 +24,7 @@ class Progress:
         """For each piece of work: its trials, and the seconds that one more would take."""
         if resumes:
             self._read()
+        self.resumes = bool(self._entries)
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries

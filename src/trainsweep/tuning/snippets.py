@@ -14,7 +14,7 @@ from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.settings import from_flat
 from trainsweep.plan.workloads import WorkloadRef
 from trainsweep.tuning.edits import code_at, edits_for, keywords_at, spell_keywords
-from trainsweep.tuning.tune import Tuning
+from trainsweep.tuning.outcome import Tuning
 
 
 def flag_lines(changes: Mapping[str, Any], *, on_gpu: bool) -> list[str]:
