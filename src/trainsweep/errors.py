@@ -51,3 +51,8 @@ class RankFailed(Exception):
         else:
             super().__init__(f"Rank {rank} exited with status {code}.")
         self.code = code
+
+
+def first_sentence(error: BaseException) -> str:
+    """Without its full stop."""
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")

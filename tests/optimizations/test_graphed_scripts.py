@@ -158,3 +158,29 @@ def test_after_a_change_to_the_model_it_is_captured_anew(tmp_path, change):
 def test_a_call_that_a_replay_would_change_is_left_alone_with_the_reason(tmp_path, inside, reason):
     found = graphed(tmp_path, inside=inside)
     assert (found.replays, reason in found.unapplied["cuda_graph"]) == (0, True), found.unapplied
+
+
+@pytest.mark.parametrize("reads_the_trainer", [False, True])
+def test_a_lightning_module_is_replayed_unless_its_call_reads_the_trainer(
+    tmp_path, reads_the_trainer
+):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def forward(self, x):
+            return self.net(x) * (self.global_step if reads_the_trainer else 1)
+
+        def training_step(self, x):
+            self.log("loss", loss := self(x).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    with hooked(tmp_path, {"cuda_graph": True}) as run:
+        task = Task()
+        task.net = nn.Linear(2, 2)
+        trainer = lightning.Trainer(devices=1, max_epochs=1, barebones=True)
+        trainer.fit(task, torch.utils.data.DataLoader(torch.ones(24, 2), 4))
+        assert ("uses lightning" in str(run.refusals)) == reads_the_trainer
+        assert run.in_use()["cuda_graph"] != reads_the_trainer

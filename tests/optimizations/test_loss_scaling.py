@@ -24,7 +24,7 @@ class Net(nn.Sequential):
         return super().forward(x)
 
 
-def train(folder, device, settings, size=1.0, every=1, checkpoints=False, spike=None, hook=None):
+def train(folder, device, settings, size=1.0, every=1, checkpoints=False, spike=None, inside=None):
     """`size` multiplies the loss. The rate and the clipping make up for it."""
     torch.manual_seed(0)
     with hooked(folder, settings) if settings else contextlib.nullcontext() as run:
@@ -33,8 +33,8 @@ def train(folder, device, settings, size=1.0, every=1, checkpoints=False, spike=
         weights, norms = [*model.parameters(), outside], []
         optimizer = torch.optim.SGD(weights, 0.2 / size, momentum=0.5)
         start = nn.utils.parameters_to_vector(weights).detach()
-        if hook:
-            weights[0].register_hook(hook)
+        if inside:
+            model[2].register_forward_hook(lambda _, __, x: inside(model, x))
         for step, x in enumerate(torch.randn(6 * every, 16, 8).to(device)):
             loss = (model(x) * outside - 1).square().mean() + 0.01 * weights[0].square().sum()
             if step == spike and not settings:
@@ -42,6 +42,7 @@ def train(folder, device, settings, size=1.0, every=1, checkpoints=False, spike=
             (loss * size * (1e9 if step == spike else 1)).backward()
             if (step + 1) % every == 0:
                 gradients = torch.cat([weight.grad.flatten() for weight in weights]) / size
+                assert gradients.isfinite().all() == (step != spike)
                 if step != spike:
                     norms.append(gradients.norm().item())
                 nn.utils.clip_grad_value_(weights, 0.3 * size)
@@ -70,10 +71,34 @@ def test_gradients_and_updates_are_those_of_the_unchanged_script(tmp_path, devic
     assert 0 < (found.moved - plain.moved).norm() < 0.01 * plain.moved.norm()
 
 
-def test_a_hook_on_a_gradient_never_sees_it_scaled(tmp_path, device):
-    def clamp(gradient):
-        return gradient.clamp(-0.02, 0.02)
+class Clamped(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
 
-    plain, found = (train(tmp_path, device, own, hook=clamp) for own in ({}, {"amp": "fp16"}))
-    assert "would see it scaled" in found.unapplied["amp"]
+    @staticmethod
+    def backward(_, gradient):
+        return clamp(gradient)
+
+
+def clamp(gradient):
+    return gradient.clamp(-0.02, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("inside", "reason"),
+    [
+        (lambda model, x: (model[0].weight.register_hook(clamp), x)[1], "see it scaled"),
+        (lambda _, x: (x.register_hook(clamp), x)[1], "see it scaled"),
+        (lambda _, x: x.retain_grad() or x, "see it scaled"),
+        (lambda _, x: Clamped.apply(x), "see it scaled"),
+        (
+            lambda _, x: (x * torch.rand_like(x.float()).to(x)).masked_fill(x > 9, -1e9),
+            "fails with",
+        ),
+    ],
+)
+def test_what_fp16_would_spoil_turns_it_off_with_the_reason(tmp_path, device, inside, reason):
+    plain, found = (train(tmp_path, device, own, inside=inside) for own in ({}, {"amp": "fp16"}))
+    assert reason in found.unapplied["amp"]
     assert (found.moved - plain.moved).norm() < 0.01 * plain.moved.norm()

@@ -128,6 +128,7 @@ class ScriptMachine(Machine):
             self.hardware, self.machine = Hardware(), {"usable_cores": 2}
         places = {"loader": [None], "model": [None], "optimizer": []}
         seen = SimpleNamespace(frameworks=[], evidence={}, uuids=[], places=places, speed="9/s")
+        seen.wait_share = 0.8
         launch = Launch(words=ref.command, folder="", timeout=1, setup_timeout=1)
         self.targets = {ref: CommandTarget(self.facts(ref), seen, None, launch)}
         self.start, self.seconds, self.is_afresh, self.tried = self.seconds, 0.5, False, []
@@ -304,7 +305,7 @@ def test_short_resumes_add_up_to_a_confirmation(tuned):
 
 def test_a_budget_that_ends_with_the_first_run_still_tells_what_that_showed(tuned):
     text = tuned(kind=ScriptMachine, budget=14).text
-    assert re.search(r"Unconfirmed.* about 9/s.*neither measured nor checked: .*fused", text)
+    assert re.search(r"Unconfirmed.* about 9/s.*neither measured nor checked: .*data_on", text)
 
 
 def test_best_toml_also_turns_off_what_the_workloads_baseline_has_on(tuned, tmp_path):
@@ -386,3 +387,8 @@ def test_a_likely_gain_that_too_few_rounds_cannot_prove_is_given_as_unconfirmed(
 
     done = tuned(rates, kind=ScriptMachine, seconds=10)
     assert re.search(r"Unconfirmed: 1.\d+× as fast \(95%.*fused_optimizer.*--resume", done.text)
+
+
+def test_time_that_nothing_needs_for_confirming_goes_back_to_the_search(tuned):
+    done = tuned(lambda s: (np.inf, np.inf, 1000), kind=ScriptMachine, seconds=10)
+    assert any(cell.get("compile") for cell, _ in done.machine.tried)

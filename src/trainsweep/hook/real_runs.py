@@ -60,6 +60,7 @@ class TrainCallback(_RealRunCallback):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._applied: list[str] = []
+        self._notes_said = 0
 
     def settled(self) -> None:
         super().settled()
@@ -75,6 +76,10 @@ class TrainCallback(_RealRunCallback):
         for key in [key for key in self._applied if key in self.run.refusals]:
             self._applied.remove(key)
             _say(f"warning: {key} is off from here on. {self.run.refusals[key]}")
+
+        for note in self.run.notes[self._notes_said :]:
+            _say(f"warning: {note}")
+        self._notes_said = len(self.run.notes)
 
     at_exit = now_and_then
 

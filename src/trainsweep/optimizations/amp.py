@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from trainsweep.errors import Unsupported
+from trainsweep.errors import Unsupported, first_sentence
 from trainsweep.optimizations.base import Call, Optimization
 from trainsweep.optimizations.records import Edit, Move, Script, Situation
 from trainsweep.optimizations.run import Run
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_SKIPPED = "An update was left out, as its gradients overflowed fp16. The loss scale is now lower."
 
 
 class Amp(Optimization):
     setting = "amp"
     helps = ("device", "forward", "backward")
     needs_capability: ClassVar[Mapping[Any, int]] = {"bf16": 8}  # older GPUs only emulate it
-    _casts = False
+    _casts = _has_run = False
     _scaler: Any = None
     """Set once a script's call has been cast to fp16."""
 
@@ -63,10 +64,13 @@ class Amp(Optimization):
 
         from trainsweep.runtime.batches import map_results
         from trainsweep.runtime.loss_scaling import LossScaler
+        from trainsweep.runtime.model_state import keep_for_undo
 
         weight = next(model.parameters())
         if not run.is_script or weight.dtype != torch.float32:
             return call
+        if self.value == "fp16" and any(part._backward_hooks for part in model.modules()):
+            run.refusals[self.setting] = "The model's backward hooks would see scaled gradients."
         self._casts, device = True, weight.device.type
         dtype = getattr(torch, DTYPES[self.value])
 
@@ -80,8 +84,17 @@ class Amp(Optimization):
                 return map_results(call(*arguments, **options), widened)
             if dtype is torch.float16 and self._scaler is None:
                 self._scaler = LossScaler()
-            with torch.autocast(device, dtype):
+            undo = None if self._has_run else keep_for_undo(arguments[0])
+            try:
+                with torch.autocast(device, dtype):
+                    result, self._has_run = call(*arguments, **options), True
+            except RuntimeError as error:  # such as a mask of -1e9
+                if isinstance(error, torch.cuda.OutOfMemoryError):
+                    raise
+                if undo:
+                    undo()
                 result = call(*arguments, **options)
+                run.refusals[self.setting] = f"The model fails with it: {first_sentence(error)}."
             return map_results(result, widened)
 
         return cast
@@ -113,6 +126,8 @@ class Amp(Optimization):
     def after_update(self, run: Run, optimizer: Any) -> None:
         if self._scaler is not None:
             self._scaler.after_update()
+            if self._scaler.skips and _SKIPPED not in run.notes:
+                run.notes.append(_SKIPPED)
 
     def in_effect(self, run: Run) -> str:
         from trainsweep.runtime.machine import compiled_graphs

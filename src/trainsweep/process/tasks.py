@@ -85,7 +85,8 @@ class Observed:
     warnings: Sequence[str]
     saved_seconds: float | None = None
     """What a fork spares a trial. None where the script cannot be forked."""
-    waits_for_data: bool = True
+    wait_share: float = 1.0
+    """Of this run's time, for data."""
     speed: str | None = None
     """That of this run, roughly and in words."""
 

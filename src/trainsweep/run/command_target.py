@@ -20,6 +20,7 @@ from trainsweep.process.tasks import Check, DescribeCommand, Launch, Observed, T
 from trainsweep.result.readings import Readings
 
 ENTRY = "trainsweep.script.entry:do"
+_LITTLE_WAIT = 0.02
 
 
 @dataclass
@@ -80,7 +81,8 @@ class CommandTarget:
         return refusal or skip_reason(from_flat(changes), hardware)
 
     def job(self, settings: Flat, task: Task[Any]) -> Job:
-        if isinstance(task, TimeTrial) and task.may_repeat and not self.observed.waits_for_data:
+        never_waits = self.observed.wait_share < _LITTLE_WAIT
+        if isinstance(task, TimeTrial) and task.may_repeat and never_waits:
             task = replace(task, number=0, start=0.0)  # from which its seed follows
         launch = replace(
             self.launch,

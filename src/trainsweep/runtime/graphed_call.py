@@ -92,12 +92,12 @@ class GraphedCall:
             self._turn_off(f"A replay would leave out that the model's call {work[0]}.")
         for number, tensor in enumerate(tensors(result)):
             if tensor.grad_fn is not None:
-                tensor.register_hook(partial(_note_use, used, number))
+                tensor.grad_fn.register_prehook(partial(_note_use, used, number, tensor.output_nr))
         return result
 
 
-def _note_use(used: set[int], number: int, gradient: Tensor | None) -> None:
-    if gradient is not None:
+def _note_use(used: set[int], number: int, place: int, gradients: Any) -> None:
+    if gradients[place] is not None:
         used.add(number)
 
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
-from trainsweep.errors import Unsupported
+from trainsweep.errors import Unsupported, first_sentence
 from trainsweep.runtime.batches import leaves, map_leaves, tensors, with_leaves
 from trainsweep.runtime.capture import CudaCapture
-from trainsweep.runtime.leaves import leaves_beneath
-from trainsweep.runtime.model_state import ModelState
+from trainsweep.runtime.leaves import leaves_among, nodes_beneath
+from trainsweep.runtime.model_state import ModelState, keep_for_undo
 from trainsweep.runtime.randomness import default_generator, generators_kept
 from trainsweep.runtime.step_trace import StepTrace
 
@@ -53,7 +53,7 @@ class GraphedPasses:
             ):
                 host_inputs = self._capture(model)
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0][:200]
+            cause = first_sentence(error)
             if "synchronizing" in cause:
                 cause = "it waits for the GPU, as .item(), a copy or an `if` on a tensor does"
             raise Unsupported(f"The model's call cannot be captured: {cause}.") from None
@@ -112,7 +112,8 @@ class GraphedPasses:
             is_plain = leaf is None or isinstance(leaf, (bool, int, float, str))
             if not (is_plain or (isinstance(leaf, Tensor) and leaf.is_cuda)):
                 raise Unsupported(f"The model returns a {type(leaf).__name__} on the host.")
-        if not set(map(id, leaves_beneath(tensors(result)))) <= set(map(id, self._leaves)):
+        trained = leaves_among(nodes_beneath(tensors(result)))
+        if not set(map(id, trained)) <= set(map(id, self._leaves)):
             raise Unsupported("The model trains a tensor that is not among its own parameters.")
 
     def run_forward(self, node: Any, inputs: Any) -> list[Tensor]:
@@ -144,9 +145,8 @@ class GraphedPasses:
     def _backward_anew(self, node: Any, sources: Any, seeds: Any) -> list[Tensor | None]:
         """For a gradient's own gradient, or other results than the graph's: the call, run again."""
         model: Any = self._model()
-        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        goes_deeper = torch.is_grad_enabled()
-        with generators_kept(self._device), torch.enable_grad(), node.autocast:
+        undo, goes_deeper = keep_for_undo(model), torch.is_grad_enabled()
+        with torch.enable_grad(), node.autocast:
             default_generator(self._device).set_state(node.draws)
             # Views, so that no hook on an input or a weight is called twice.
             views = [source.view_as(source) for source in sources]
@@ -156,8 +156,7 @@ class GraphedPasses:
             weights = {names[id(weight)]: next(inputs) for weight in self._weights}
             with _reparametrize_module(model, weights, tie_weights=True):
                 outputs = tensors(self._call(model, *arguments, **options))
-        for buffer, values in buffers:
-            buffer.data.copy_(values)
+        undo()
         pairs = [(output, seed) for output, seed in zip(outputs, seeds) if seed is not None]
         roots, given = map(list, zip(*pairs))
         return _gradients(roots, given, views, create_graph=goes_deeper)

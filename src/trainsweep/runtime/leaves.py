@@ -1,4 +1,4 @@
-"""The tensors that a backward pass would give a gradient."""
+"""What a backward pass would run, and the tensors that it would give a gradient."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from typing import Any
 from torch import Tensor
 
 
-def leaves_beneath(results: Iterable[Tensor]) -> list[Tensor]:
-    pending: list[Any] = [result.grad_fn for result in results if result.grad_fn is not None]
-    seen, found = set(pending), []
-    for node in pending:
-        if (leaf := getattr(node, "variable", None)) is not None:
-            found.append(leaf)
+def nodes_beneath(results: Iterable[Tensor]) -> list[Any]:
+    found: list[Any] = [result.grad_fn for result in results if result.grad_fn is not None]
+    seen = set(found)
+    for node in found:
         for below, _ in node.next_functions:
             if below is not None and below not in seen:
                 seen.add(below)
-                pending.append(below)
+                found.append(below)
     return found
+
+
+def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -5,6 +5,7 @@ Between them, every gradient has its true size. So the script may clip, accumula
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +13,23 @@ import torch
 from torch import Tensor
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.leaves import leaves_beneath
+from trainsweep.runtime.leaves import leaves_among, nodes_beneath
+from trainsweep.runtime.places import is_users
 
 _USUAL_SCALE, _LARGEST_SCALE, _SMALLEST_SCALE = 2.0**12, 2.0**36, 2.0**-16
 _HEADROOM = 64  # between the first gradients and an overflow
 _MOST_MEASURED_PASSES = 4
 _PASSES_TO_GROW = 2000
+_SEEN_SCALED = (
+    "It has a hook on a gradient, a retain_grad or its own backward, which would see it scaled."
+)
 
 
 class LossScaler:
     def __init__(self) -> None:
         self.scale = _USUAL_SCALE
-        self.passes = 0
+        self.passes = self.skips = 0
+        self._looks = _looks_at_gradients()
         self._clean_passes, self._has_updated = 0, False
         self._overflowed: set[int] = set()
         """The ids of the weights whose next update is to be left out."""
@@ -45,8 +51,11 @@ class LossScaler:
         `weights` are for those that a checkpoint hides from the graph until it is run.
         """
         roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        leaves = list({id(leaf): leaf for leaf in (*leaves_beneath(roots), *weights)}.values())
+        nodes = nodes_beneath(roots)
+        leaves = list({id(leaf): leaf for leaf in (*leaves_among(nodes), *weights)}.values())
         self._require_scalable(leaves, create_graph)
+        if _looks_at_gradients() != self._looks or any(map(_is_scripts, set(map(type, nodes)))):
+            raise Unsupported(_SEEN_SCALED)
         given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
         seeds = [
             torch.ones_like(root) if seed is None else seed
@@ -70,11 +79,13 @@ class LossScaler:
             if self._clean_passes % _PASSES_TO_GROW == 0:
                 self.scale = min(2 * self.scale, _LARGEST_SCALE)
             return
-        self.scale, self._clean_passes = self.scale / 4, 0
-        for leaf in leaves:
-            if leaf.grad is not None and not leaf.grad.isfinite().all():
-                leaf.grad.zero_()  # or the script's clipping would spread it
-                self._overflowed.add(id(leaf))
+        spoilt = [leaf for leaf in leaves if leaf.grad is not None]
+        spoilt = [leaf for leaf in spoilt if not leaf.grad.isfinite().all()]  # type: ignore[union-attr]
+        if not (self._has_updated and self._overflowed.issuperset(map(id, spoilt))):
+            self.scale, self._clean_passes = self.scale / 4, 0
+        self._overflowed.update(map(id, spoilt))
+        if not self._has_updated:  # the script may have no optimizer, and update by hand
+            torch._foreach_zero_([leaf.grad for leaf in spoilt if leaf.grad is not None])
 
     def before_update(self, optimizer: Any) -> None:
         """After an overflow, hide the gradients: an optimizer passes over weights without one."""
@@ -83,6 +94,7 @@ class LossScaler:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             if not self._overflowed.isdisjoint(map(id, weights)):
                 self._overflowed.difference_update(map(id, weights))
+                self.skips += 1
                 for weight in weights:
                     self._hidden.append((weight, weight.grad))
                     weight.grad = None
@@ -99,7 +111,7 @@ class LossScaler:
             raise Unsupported("Its backward pass has create_graph, which would keep the scale.")
         for leaf in leaves:
             if leaf._backward_hooks or getattr(leaf, "_post_accumulate_grad_hooks", None):
-                raise Unsupported("A hook on a weight's gradient would see it scaled.")
+                raise Unsupported(_SEEN_SCALED)
             if leaf.dtype not in (torch.float32, torch.float64):
                 raise Unsupported(f"A weight is {leaf.dtype}, which cannot hold a scaled gradient.")
 
@@ -116,6 +128,31 @@ class LossScaler:
         self.scale = scale / _HEADROOM
         for leaf, gradient in zip(leaves, earlier):
             leaf.grad = gradient
+
+
+def _is_scripts(node: type) -> bool:
+    """Whether this kind of node runs the script's code, which may clip or log what it is given."""
+    function = getattr(node, "_forward_cls", None)
+    code = getattr(getattr(function, "backward", None), "__code__", None)
+    return "BackwardHook" in node.__name__ or bool(code and is_users(code.co_filename))
+
+
+def _looks_at_gradients() -> int:
+    """The calls of `register_hook` and `retain_grad` since this was first asked."""
+    if not hasattr(Tensor.register_hook, "calls"):
+        for name in ("register_hook", "retain_grad"):
+            setattr(Tensor, name, _counted(getattr(Tensor, name)))
+    return sum(vars(own)["calls"] for own in (Tensor.register_hook, Tensor.retain_grad))
+
+
+def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def counting(*arguments: Any, **options: Any) -> Any:
+        vars(counting)["calls"] += 1
+        return method(*arguments, **options)
+
+    vars(counting)["calls"] = 0
+    return counting
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from trainsweep.process import confinement
 from trainsweep.process.confinement import SHARED_MEMORY
 from trainsweep.process.tasks import Launch
 from trainsweep.script.mirror import mirror
-from trainsweep.script.snapshot import Layer
+from trainsweep.script.snapshot import ScratchFolder
 
 
 class Sandbox:
@@ -71,12 +71,14 @@ class Sandbox:
         """What stays real within an overlay."""
         return [*self._kept, *(cache for cache in self._caches if cache not in self._diverted)]
 
-    def layers(self, root: Path) -> list[Layer]:
+    def layers(self, root: Path) -> list[ScratchFolder]:
         """The trial's own files, where `root` is that of a process in the sandbox."""
         home = root / self.home.relative_to("/")
-        own = [Layer(folder, folder) for folder in (self.temporary, self.mirror) if folder]
+        own = [ScratchFolder(folder, folder) for folder in (self.temporary, self.mirror) if folder]
         return own + [
-            Layer(root / folder.relative_to("/"), confinement.upper_folder(home, number), folder)
+            ScratchFolder(
+                root / folder.relative_to("/"), confinement.upper_folder(home, number), folder
+            )
             for number, folder in enumerate(self._diverted)
             if folder not in self._caches
         ]

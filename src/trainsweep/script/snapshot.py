@@ -10,7 +10,7 @@ _LARGEST_COPY_BYTES, _MOST_BYTES, _MOST_ENTRIES = 16 * 2**20, 128 * 2**20, 20_00
 
 
 @dataclass(frozen=True)
-class Layer:
+class ScratchFolder:
     """A folder that a trial may change."""
 
     view: Path
@@ -22,7 +22,7 @@ class Layer:
 
 
 class FolderSnapshot:
-    def __init__(self, layer: Layer, copies: Path) -> None:
+    def __init__(self, layer: ScratchFolder, copies: Path) -> None:
         """Small files are copied into the new folder `copies`. Raises OSError if it cannot do."""
         self._layer, self._copies, self._bytes = layer, copies, 0
         self._names: dict[Path, set[str]] = {}

@@ -21,7 +21,6 @@ from trainsweep.script.session import Session
 from trainsweep.script.span import Span, SpanRules, choose
 
 PATIENCE_SECONDS, _LEAST_LOOK_SECONDS = 12.0, 4.0
-_LITTLE_WAIT = 0.02
 _CYCLES = {"epochs": "epoch", "validations": "resume"}
 
 
@@ -90,7 +89,7 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         },
         warnings=session.blocked.notes(),
         saved_seconds=saved,
-        waits_for_data=not span or span.phases()["data"] > _LITTLE_WAIT * span.total("seconds"),
+        wait_share=span.phases()["data"] / span.total("seconds") if span else 1.0,
         speed=_speed(span, facts) if span else None,
     )
 

@@ -148,7 +148,10 @@ def _before_any_trial(tuning: Tuning) -> list[Block]:
     blocks: list[Block] = [Heading("Unconfirmed: the budget ended before the first trial did.")]
     if isinstance(target, CommandTarget) and isinstance(search, ScriptSearch):
         blocks.append(f"In its first run, the script trained about {target.observed.speed}.")
-        if likeliest := search.likeliest(search.baseline):
+        seen = replace(
+            search.baseline.trial, readings={"data_wait_share": target.observed.wait_share}
+        )
+        if likeliest := search.likeliest(replace(search.baseline, trial=seen)):
             words = ", ".join(spell(key, value) for key, value in likeliest.items())
             blocks.append(f"The likeliest gains, neither measured nor checked: {words}.")
     return blocks

@@ -45,7 +45,7 @@ class Search:
 
     def _measure_ceiling(self) -> None:
         if not self.trials.plan.skip_reason(self.trials.case(CEILING)):
-            self.ceiling = self.trials.probe(dict(CEILING), self.baseline)
+            self.ceiling = self.trials.probe(dict(CEILING), self.baseline, may_gain=False)
 
     def flags_alone(self, best: Probe) -> Changes:
         """The changes that need no `Trainer`: the winner's flags, and the best loader seen."""

@@ -48,13 +48,15 @@ def tune(
             allowance = (
                 Allowance(budget) if budget else _choose(tuning.search, runner.began, progress)
             )
-            _search_and_confirm(tuning, runner.began, allowance)
+            spends_all = trials.target.is_script and bool(budget or progress.resumes)
+            _search_and_confirm(tuning, runner.began, allowance, spends_all=spends_all)
         journal.finished = True
         return tuning
     except Edited as error:
         raise InputError(f"{error} Run tune again. The finished trials are in {path}.") from None
     except KeyboardInterrupt:
-        print(f"Interrupted. The finished trials are in {printable(path)}.", file=sys.stderr)
+        kept = f" The finished trials are in {printable(path)}, and --resume goes on from them."
+        print(f"Interrupted.{kept * bool(journal.trials)}", file=sys.stderr)
         raise
     finally:
         save_result(journal, path)
@@ -67,7 +69,9 @@ def _choose(search: Search, began: float, progress: Progress) -> Allowance:
     return allowance
 
 
-def _search_and_confirm(tuning: Tuning, began: float, allowance: Allowance) -> None:
+def _search_and_confirm(
+    tuning: Tuning, began: float, allowance: Allowance, *, spends_all: bool
+) -> None:
     search, trials = tuning.search, tuning.search.trials
     baseline, budget = search.baseline, allowance.seconds - allowance.for_doubt
     end = began + budget
@@ -79,6 +83,9 @@ def _search_and_confirm(tuning: Tuning, began: float, allowance: Allowance) -> N
     trials.deadline, trials.keeps_reserve = end - for_profile * has_room, spare > 0
     tuning.searched = True
     best = search.run()
+    if best.case == baseline.case and trials.dropped and spends_all:  # nothing needs confirming
+        trials.keeps_reserve, trials.dropped = False, {}
+        best = search.run()
     trials.deadline += allowance.for_doubt
     confirm_winner(tuning, best)
     _profile_winner(tuning, began + allowance.seconds - 3)
