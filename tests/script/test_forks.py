@@ -62,7 +62,9 @@ def forked(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("no_overlay", ["", "1"], ids=["overlay", "mirror"])
+@pytest.mark.parametrize(
+    "no_overlay", ["", pytest.param("1", marks=pytest.mark.slow)], ids=["overlay", "mirror"]
+)
 def test_each_fork_finds_the_files_and_state_that_the_first_run_did(
     forked, monkeypatch, no_overlay
 ):

@@ -22,6 +22,13 @@ class Compile(Optimization):
     idle_cause = "it found nothing to compile, or is switched off"
     _is_paused = False
 
+    def __init__(self, value: Any) -> None:
+        from trainsweep.runtime.machine import compiled_graphs
+
+        super().__init__(value)
+        self._earlier_graphs = compiled_graphs()
+        """Those of other trainings in this process."""
+
     @classmethod
     def script_refusal(cls, value: Any) -> str | None:
         return None if value else "the script's own code decides that"
@@ -80,8 +87,7 @@ class Compile(Optimization):
     def in_effect(self, run: Run) -> bool:
         from trainsweep.runtime.machine import compiled_graphs
 
-        # A script's own compilation counts. Another training's in this process does not.
-        return compiled_graphs() > 0 and (run.is_script or bool(self.value))
+        return compiled_graphs() > (0 if self.value else self._earlier_graphs)
 
 
 def _is_compiled(module: Any) -> bool:

@@ -51,6 +51,7 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
         (ours, found), (theirs, wanted) = (run(step, keeps_dropout=True) for step in steps)
         is_paired = ours["start"] == theirs["start"] and len(found.losses) == len(wanted.losses)
         is_telling = is_paired and bool(found.losses) and bool(wanted.moved.any())
+        is_telling &= ours["skipped"] == theirs["skipped"]
         return is_telling and is_close(found, wanted, precision(ours))
 
     def precision(answer: dict[str, Any]) -> str:
