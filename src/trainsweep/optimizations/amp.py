@@ -75,7 +75,10 @@ class Amp(Optimization):
         dtype = getattr(torch, DTYPES[self.value])
 
         def widened(result: Any) -> Any:
-            return result.float() if result.dtype == dtype else result
+            if result.dtype != dtype:
+                return result
+            run.dtypes.add(dtype)  # which a model without layers shows nowhere else
+            return result.float()
 
         def cast(*arguments: Any, **options: Any) -> Any:
             depth = torch.autocast_increment_nesting()
@@ -102,12 +105,10 @@ class Amp(Optimization):
     def on_backward(self, run: Run, backward: Callable[..., Any]) -> Callable[..., Any]:
         if self._scaler is None or self.setting in run.refusals:
             return backward
-        from trainsweep.runtime.machine import compiled_graphs
 
         def scaled(*arguments: Any, **options: Any) -> Any:
             weights = [p for model in run.models for p in model.parameters() if p.requires_grad]
-            # Neither ranks nor compiled code allow a second pass over one graph.
-            may_repeat = run.ranks == 1 and not compiled_graphs()
+            may_repeat = run.ranks == 1  # ranks exchange each gradient once
             try:
                 return self._scaler.backward(backward, weights, may_repeat, *arguments, **options)
             except Unsupported as refusal:

@@ -72,7 +72,10 @@ class LossScaler:
             return not any(found)
 
         if may_repeat and not self._has_updated and self.passes < _MOST_MEASURED_PASSES:
-            self._measure(leaves, lambda scale: is_finite(scale, True))
+            # Compiled code writes over what a second pass would need.
+            is_compiled = any("Compiled" in type(node).__name__ for node in nodes)
+            if not is_compiled:
+                self._measure(leaves, lambda scale: is_finite(scale, True))
         self.passes += 1
         if is_finite(self.scale, retain_graph):
             self._clean_passes += 1

@@ -104,6 +104,11 @@ class ParkedStart(Start):
         shutil.rmtree(folder / str(earlier), ignore_errors=True)
         return earlier or None
 
+    def extra_bytes(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return self._copy.memory_full_info().uss if self._copy else 0
+        return 0
+
     def status(self) -> int | None:
         if self.saved_seconds is None:
             return super().status()

@@ -82,6 +82,10 @@ class Start:
     def note(self, event: dict[str, Any]) -> None:
         """Hear an event from the hook."""
 
+    def extra_bytes(self) -> int:
+        """The memory below this process that a fresh start would not hold."""
+        return 0
+
     def status(self) -> int | None:
         """The exit status, or None while it runs."""
         return self._process.poll()

@@ -151,6 +151,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
         if span is None or len(sensed) < 2:
             raise session.too_soon()
         memory = session.tree.memory_bytes(without=os.getpid()) if session.answer is None else None
+        memory = memory and memory - session.start.extra_bytes()
         answer = session.finish()
     return _timed(session, span, sensed, answer, timed, memory)
 
