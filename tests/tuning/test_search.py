@@ -392,3 +392,14 @@ def test_a_likely_gain_that_too_few_rounds_cannot_prove_is_given_as_unconfirmed(
 def test_time_that_nothing_needs_for_confirming_goes_back_to_the_search(tuned):
     done = tuned(lambda s: (np.inf, np.inf, 1000), kind=ScriptMachine, seconds=10)
     assert any(cell.get("compile") for cell, _ in done.machine.tried)
+
+
+@pytest.mark.parametrize("seconds", range(20, 40, 2))
+def test_a_chosen_budget_always_holds_three_rounds(tuned, seconds):
+    def slow(*arguments, **options):
+        machine = ScriptMachine(*arguments, **options)
+        machine.seconds = seconds
+        return machine
+
+    done = tuned(lambda s: (np.inf, np.inf, 1000 * 1.5**s.fused_optimizer), kind=slow, budget=None)
+    assert len(done.found.winner.trials) >= 3

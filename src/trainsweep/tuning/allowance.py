@@ -18,6 +18,8 @@ class Allowance:
     seconds: float
     for_doubt: float = 0.0
     """Those of them that the search must leave alone, for a gain that needs more rounds to show."""
+    is_chosen: bool = True
+    """Whether it was made to hold the confirmation, and not given by the user."""
 
 
 def choose_allowance(search: Search, spent: float, *, resumes: bool) -> Allowance:

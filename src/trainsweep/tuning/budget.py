@@ -79,6 +79,8 @@ class TrialBudget:
         once = sum(BY_SETTING[key].first_trial_seconds for key in new if key in AXES and new[key])
         extra += _WARM_SHARE * once
         latest = self.deadline - self.reserve(best) - (CONFIRMATIONS + 1) * extra
+        if self.target.is_script and len(self.probes) == 1 and not once:  # the likeliest gains
+            latest = self.deadline - self._kept_from_checks(best)
         if time.monotonic() + best.duration + extra + once > latest:
             if may_gain:
                 case = self.case(changes)

@@ -46,7 +46,9 @@ def tune(
             tuning.notes.append(f"The baseline did not run: {baseline.trial.reason}")
         else:
             allowance = (
-                Allowance(budget) if budget else _choose(tuning.search, runner.began, progress)
+                Allowance(budget, is_chosen=False)
+                if budget
+                else _choose(tuning.search, runner.began, progress)
             )
             spends_all = trials.target.is_script and bool(budget or progress.resumes)
             _search_and_confirm(tuning, runner.began, allowance, spends_all=spends_all)
@@ -80,7 +82,10 @@ def _search_and_confirm(
     has_room = (
         budget >= _LEAST_BUDGET_TO_PROFILE and spare > 3 * for_profile > 3 * baseline.duration
     )
-    trials.deadline, trials.keeps_reserve = end - for_profile * has_room, spare > 0
+    trials.deadline, trials.keeps_reserve = (
+        end - for_profile * has_room,
+        spare > 0 or allowance.is_chosen,
+    )
     tuning.searched = True
     best = search.run()
     if best.case == baseline.case and trials.dropped and spends_all:  # nothing needs confirming
