@@ -91,6 +91,8 @@ def install(link: Link, config: HookConfig) -> Observer:
 def _become(config: HookConfig, peak_bytes: int) -> None:
     """Make this fork of a parked script a trial. The observer keeps all that it has seen."""
     os.environ.update(config.options["variables"])
+    if config.purpose == "time":  # or a collection under the clock would pay for copying pages
+        gc.collect()
     if config.seed != observer.config.seed:  # so that it begins at another sample
         torch.default_generator.manual_seed(config.seed or 0)
     observer.config, observer.earlier_peak_bytes = config, peak_bytes
