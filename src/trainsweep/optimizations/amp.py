@@ -21,13 +21,10 @@ class Amp(Optimization):
     setting = "amp"
     helps = ("device", "forward", "backward")
     needs_capability: ClassVar[Mapping[Any, int]] = {"bf16": 8}  # older GPUs only emulate it
+    not_for_scripts = ("off",)
     _casts = _has_run = False
     _scaler: Any = None
     """Set once a script's call has been cast to fp16."""
-
-    @classmethod
-    def script_refusal(cls, value: Any) -> str | None:
-        return "the script's own code decides that" if value == "off" else None
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:

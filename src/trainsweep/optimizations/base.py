@@ -28,6 +28,8 @@ class Optimization:
     """For a value, the least major compute capability of a GPU that runs it."""
     needs_loader: ClassVar[bool] = False
     for_scripts: ClassVar[bool] = True
+    not_for_scripts: ClassVar[tuple[Any, ...]] = ()
+    """The values that would undo what a script does itself."""
     for_workloads: ClassVar[bool] = True
     is_flag: ClassVar[bool] = True
     """Whether a line or two switch it on in one's own code."""
@@ -49,7 +51,8 @@ class Optimization:
     @classmethod
     def script_refusal(cls, value: Any) -> str | None:
         """Why this value cannot be given to a script from outside, as a clause."""
-        return None if cls.for_scripts else "the script's own code decides that"
+        is_possible = cls.for_scripts and value not in cls.not_for_scripts
+        return None if is_possible else "the script's own code decides that"
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:

@@ -14,15 +14,12 @@ from trainsweep.optimizations.run import Run
 class ChannelsLast(Optimization):
     setting = "channels_last"
     helps = ("device", "forward", "backward")
+    not_for_scripts = (False,)
     idle_cause = "none of its convolutions went through torch.nn.functional"
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._calls: list[Any] = []
-
-    @classmethod
-    def script_refusal(cls, value: Any) -> str | None:
-        return None if value else "the script's own code decides that"
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:

@@ -19,6 +19,7 @@ class Compile(Optimization):
     helps = ("device", "forward", "backward")
     needs_capability: ClassVar[Mapping[Any, int]] = {True: 7}  # Triton's floor
     first_trial_seconds = 20.0
+    not_for_scripts = (False,)
     idle_cause = "it found nothing to compile, or is switched off"
     _is_paused = False
 
@@ -28,10 +29,6 @@ class Compile(Optimization):
         super().__init__(value)
         self._earlier_graphs = compiled_graphs()
         """Those of other trainings in this process."""
-
-    @classmethod
-    def script_refusal(cls, value: Any) -> str | None:
-        return None if value else "the script's own code decides that"
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:

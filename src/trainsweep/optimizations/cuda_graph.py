@@ -21,15 +21,12 @@ class CudaGraph(Optimization):
     helps = ("host", "update")
     needs_cuda = (True,)
     is_flag = False
+    not_for_scripts = (False,)
     idle_cause = "the data gives too few batches of one shape in a row to capture one"
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._calls: list[Any] = []
-
-    @classmethod
-    def script_refusal(cls, value: Any) -> str | None:
-        return None if value else "the script's own code decides that"
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:
