@@ -90,6 +90,8 @@ def clamp(gradient):
     [
         (lambda model, x: (model[0].weight.register_hook(clamp), x)[1], "see it scaled"),
         (lambda _, x: (x.register_hook(clamp), x)[1], "see it scaled"),
+        (lambda _, x: (x.grad_fn.register_prehook(lambda g: (clamp(g[0]),)), x)[1], "it scaled"),
+        (lambda _, x: (x.grad_fn.register_hook(lambda *_: None), x)[1], "see it scaled"),
         (lambda _, x: x.retain_grad() or x, "see it scaled"),
         (lambda _, x: Clamped.apply(x), "see it scaled"),
         (

@@ -56,6 +56,8 @@ class LossScaler:
         self._require_scalable(leaves, create_graph)
         if _looks_at_gradients() != self._looks or any(map(_is_scripts, set(map(type, nodes)))):
             raise Unsupported(_SEEN_SCALED)
+        if any(map(_has_scripts_hook, nodes)):
+            raise Unsupported(_SEEN_SCALED)
         given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
         seeds = [
             torch.ones_like(root) if seed is None else seed
@@ -138,6 +140,18 @@ def _is_scripts(node: type) -> bool:
     function = getattr(node, "_forward_cls", None)
     code = getattr(getattr(function, "backward", None), "__code__", None)
     return "BackwardHook" in node.__name__ or bool(code and is_users(code.co_filename))
+
+
+def _has_scripts_hook(node: Any) -> bool:
+    """A node shows its hooks only through the handle of another."""
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(_has_scripts_hook)
+        handle.remove()
+        for hook in (handle.hooks_dict_ref() or {}).values():
+            module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if not module.startswith("trainsweep."):
+                return True
+    return False
 
 
 def _looks_at_gradients() -> int:
