@@ -48,11 +48,16 @@ EXAMPLES = {
     "cuda_graph": (True, {}),
     "sleep_on_sync": (True, {}),
     "flush_denormal": (True, {}),
+    "trim_padding": (True, {}),
+    "cache_samples": (True, {}),
+    "cache_frozen": (True, {}),
+    "drop_leftovers": (True, {}),
     "parallel": ("dp", {}),
     "devices": (2, {"parallel": "dp"}),
     "reuse_batch": (True, {}),
 }
 OF_THE_CPU = ("flush_denormal",)
+NEEDS_ITS_WASTE = ("trim_padding", "cache_frozen")  # which their own tests have
 MARKS = {"compile": pytest.mark.slow}
 EACH = [pytest.param(key, marks=MARKS.get(key, ())) for key in AXES]
 
@@ -139,8 +144,8 @@ def test_it_is_applied_and_read_back_or_else_refused(setting, train, device, tmp
             run(wanted)
         return
     plain, found = run({}), run(wanted)
-    if lacks or is_foreign:
-        assert re.search("CUDA|GPU", found.unapplied[setting])
+    if lacks or is_foreign or setting in NEEDS_ITS_WASTE:
+        assert re.search("CUDA|GPU|No mask|is frozen", found.unapplied[setting])
         assert found.in_use[setting] == DEFAULTS[setting]
         return
     assert (found.in_use[setting], found.unapplied) == (value, {})

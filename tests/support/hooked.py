@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,10 @@ import torch
 from tests.support.commands import ENVIRONMENT
 from trainsweep.hook import patches
 from trainsweep.hook.link import HookConfig, Link
+from trainsweep.optimizations.drop_leftovers import DropLeftovers
 from trainsweep.runtime import layout
+from trainsweep.runtime.caches import sample_look
+from trainsweep.runtime.leftovers import switches
 
 _EACH_CALL = """
 import json, os, sys
@@ -52,7 +56,7 @@ def under_hook(folder, purpose, code, calls, **variables):
 
 
 @contextlib.contextmanager
-def hooked(folder, settings, purpose="train"):
+def hooked(folder, settings, purpose="train", **options):
     """The hook in this very process, which is then put back. Yields the optimisations' `Run`."""
     loader, optimizer = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
     patched = {
@@ -63,10 +67,16 @@ def hooked(folder, settings, purpose="train"):
         torch.optim.Optimizer: ("__init__",),
         torch.amp.GradScaler: ("step",),
         torch.cuda.CUDAGraph: ("capture_begin", "capture_end", "replay"),
-        torch: ("save",),
+        torch: ("save", "set_anomaly_enabled"),
+        torch.cuda: ("empty_cache", "synchronize"),
+        torch.utils.data._utils.fetch._MapDatasetFetcher: ("fetch",),
+        torch.utils.data._utils.worker: ("_worker_loop",),
+        gc: ("collect",),
+        os: ("putenv",),
+        switches: ("dropped",),
         torch.Tensor: ("view",),
     }
-    config = HookConfig(purpose, settings, options={"free_bytes": 2**32})
+    config = HookConfig(purpose, settings, options={"free_bytes": 2**32} | options)
     with contextlib.ExitStack() as stack:
         for holder, names in patched.items():
             for name in names:
@@ -76,6 +86,10 @@ def hooked(folder, settings, purpose="train"):
             optimizer._global_optimizer_post_hooks,
         ):
             stack.enter_context(mock.patch.dict(hooks))
+        for seen in (switches.asked, switches.calls, sample_look._rooms):
+            stack.enter_context(mock.patch.dict(seen, clear=True))
+        is_chosen = bool(settings.get(DropLeftovers.setting))
+        DropLeftovers.before_script(is_chosen=is_chosen, is_real=purpose == "train")
         stack.enter_context(mock.patch.object(layout, "_on_failed_view", []))
         link = Link.create(Path(tempfile.mkdtemp(dir=folder)), config)
         stack.callback(link.close)

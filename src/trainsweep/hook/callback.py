@@ -40,6 +40,18 @@ class Callback:
     def found_model(self, model: Model, module: Any) -> None:
         pass
 
+    def after_import(self) -> None:
+        pass
+
+    def keys_to_read(self, sampler: Any, keys: Any) -> Any:
+        return keys
+
+    def before_forward(self, module: Any, inputs: Any) -> None:
+        """One that trains."""
+
+    def before_backward(self, loss: Any) -> None:
+        pass
+
     def wrap_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         return backward
 
@@ -49,8 +61,8 @@ class Callback:
     def after_update(self, optimizer: Any) -> None:
         pass
 
-    def in_validation(self) -> None:
-        pass
+    def in_validation(self, tracked: LoaderPass | None) -> None:
+        """`tracked` is its loader's pass, if this forward pass tracks gradients."""
 
     def is_warm_up(self) -> bool:
         """Whether to leave out what would be the first step."""

@@ -107,6 +107,8 @@ class CheckCallback(TrialCallback):
             "draws": self._draws,
             "skipped": self._skipped,
         }
+        if self.run.unchecked:
+            found["unchecked"] = self.run.unchecked
         feeding, inside = self.observer.feeding, self.observer.inside
         if not self._sides:
             return found

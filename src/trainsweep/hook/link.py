@@ -72,7 +72,7 @@ class Tick(NamedTuple):
     steps_unfed: int
     """Since the training loader last gave a batch, if it is spent."""
     graphs: int
-    """That torch.compile has made, or the program has captured."""
+    """That torch.compile has made or the program has captured, and steps that filled a cache."""
     phases: list[float]
     """Seconds, in the order of `PHASES`."""
 

@@ -1,7 +1,8 @@
 """Finding the training in a program, from its calls into torch.
 
-A step is an update by the first optimizer or, in a program that has none, a backward pass. What a
-CUDA graph captures is kept, and counts each time that the graph is replayed.
+A step is an update by the first optimizer or, in a program that has none, a backward pass. Where
+one update calls its closure very often, each call is a step. What a CUDA graph captures is kept,
+and counts each time that the graph is replayed.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ _SECONDS_BETWEEN_LOSSES = 0.002  # copying one takes a GPU's host some microseco
 _MOST_CAPTURES = 8  # that count as start-up, since a program may capture anew for each epoch
 _UPDATES_TO_TAKE_OVER = 8  # by another optimizer, with none by the first
 _PASSES_TO_IGNORE_OPTIMIZERS = 256  # backward ones, with no update
+_MOST_CALLS_IN_A_STEP = 32  # of a closure. L-BFGS makes up to 25 by default
 _PAUSE_SECONDS, _PAUSE_STEPS = 0.02, 3
 _TOKEN_TYPES = (torch.int32, torch.int64)
 
@@ -38,6 +40,10 @@ class Observer:
     parker: Any = None
     has_graphs = False
     """Whether any CUDA graph has been captured, by the program or for a setting."""
+    fills = 0
+    """Rises for as long as a cache is being filled, and keeps the clock from starting."""
+    counts_closures = False
+    """Whether a step is a call of the optimizer's closure, and not its update."""
     earlier_peak_bytes = 0
     """The most memory that the script held before this process was forked from it."""
 
@@ -72,7 +78,7 @@ class Observer:
         self.losses: deque[list[torch.Tensor]] = deque([[]], maxlen=_LAST_LOSSES + 1)
         """Those of each of the last steps that kept any, and then of the one that is under way."""
         self._keeps_losses, self._next_losses = True, 0.0
-        self._captures = self._backwards_at_step = self._backwards_at_skip = 0
+        self._closure_calls = self._captures = self._backwards_at_step = self._backwards_at_skip = 0
         self.stepping: list[Any] = []
         """The optimizers that are in their `step`. One may wrap another."""
         self._pending: list[LoaderPass] = []
@@ -142,7 +148,10 @@ class Observer:
             model.trains or any(p.requires_grad for p in module.parameters())
         )
         if self.captured is None:
-            return self._forward(model, has_gradients, module.training, inputs)
+            validates = self._forward(model, has_gradients, module.training, inputs)
+            if has_gradients and not validates:
+                self.callback.before_forward(module, inputs)
+            return validates
         tensor = first_tensor(inputs)
         shape = None if tensor is None else torch.empty_like(tensor, device="meta")
         self.captured.append((Observer._forward, (model, has_gradients, module.training, shape)))
@@ -166,7 +175,7 @@ class Observer:
         self.phases.go_on_validating()
         self.steady = None
         self.progress += latest is not None and not latest.repeats
-        self.callback.in_validation()
+        self.callback.in_validation(latest if has_gradients else None)
         self.beat()
         return True
 
@@ -198,6 +207,7 @@ class Observer:
             return
         self.thread = threading.get_ident()
         self.phases.validating = False
+        self.callback.before_backward(loss)
         pending, began, self._evaluated = self._pending, self._resumed, None
         for current in pending[:-1]:
             if current.spent and not current.record.trains:
@@ -234,6 +244,11 @@ class Observer:
             return
         if self.stepping:  # a closure has made the gradients
             self.callback.before_update(self.stepping[-1])
+            asked = self.stepping[-1].param_groups[0].get("max_iter") or 0
+            self._closure_calls += 1
+            self.counts_closures |= max(asked, self._closure_calls) > _MOST_CALLS_IN_A_STEP
+            if self.counts_closures and not self.driven:
+                self.end_step()
         passes = self.backwards - self._backwards_at_skip
         by_hand = not self.optimizers or passes > _PASSES_TO_IGNORE_OPTIMIZERS
         if not self.updates and by_hand and not self.driven and not self.stepping:
@@ -247,11 +262,12 @@ class Observer:
             self.captured.append((Observer.end_update, (optimizer, found_inf)))
             return
         self.updates += 1
+        self._closure_calls = 0
         if found_inf is not None and self.callback.compares_steps and found_inf.item():
             self.skip_update(optimizer)
             return
         self.skips.pop(optimizer, None)
-        if self._leads(optimizer):
+        if self._leads(optimizer) and not self.counts_closures:
             self._end_step_unless_warm_up()
 
     def skip_update(self, optimizer: int) -> None:
@@ -371,7 +387,7 @@ class Observer:
     def stamp(self, kind: str) -> Stamped:
         totals = self.phases.totals()
         counts = self.steps, self.samples, self.rows, self.tokens, self.steps_unfed
-        graphs = compiled_graphs() + self._captures
+        graphs = compiled_graphs() + self._captures + self.fills
         return self.ticks.stamp(Tick(kind, self.phases.now, *counts, graphs, totals))
 
     def _tick(self, kind: str) -> None:

@@ -77,6 +77,7 @@ def install(link: Link, config: HookConfig) -> Observer:
     ):
         when_imported(name, lambda module, own=function: time_as(phases.CHECKPOINT, module, own))  # type: ignore[misc]
     _time_copies_if_profiled()
+    observer.callback.after_import()
     when_imported("torch._dynamo", _hide_from_compiler)
     if config.options.get("parks") and "RANK" not in os.environ:
         from trainsweep.hook.parking import Parker
@@ -362,10 +363,12 @@ def _patch_loaders() -> None:
 
     def note_start(current: LoaderPass, iterator: Any, seconds: float) -> None:
         iterator._trainsweep = current
+        if workers := getattr(iterator, "_workers", None):
+            kept = current.record.workers if observer.callback.is_trial else set()
+            current.record.workers = kept | {worker.pid for worker in workers}
         if observer.callback.is_trial:  # a sampler's length can be costly
             indexed = not isinstance(current.loader.dataset, IterableDataset)
             current.length = length(current.loader._index_sampler) if indexed else None
-            current.record.workers.update(w.pid for w in getattr(iterator, "_workers", ()))
         observer.begin_pass(current, seconds)
 
     @wraps(advance)
@@ -403,6 +406,7 @@ def _patch_loaders() -> None:
     def drawn(iterator: Any) -> Any:
         keys = draw(iterator)
         if iterator._auto_collation:
+            keys = observer.callback.keys_to_read(iterator._index_sampler, keys)
             vars(iterator).setdefault(DRAWN, deque(maxlen=2**12)).append(keys)
         return keys
 

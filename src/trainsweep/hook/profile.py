@@ -28,6 +28,8 @@ _SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 
 
 class ProfileCallback(TrialCallback):
+    looks = True
+
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._look: OperatorLook | LineLook | None = None
@@ -44,7 +46,8 @@ class ProfileCallback(TrialCallback):
         else:  # many systems let only a process's ancestors read it
             ctypes.CDLL(None).prctl(_SET_PTRACER, _ANY_PROCESS, 0, 0, 0)
 
-    def in_validation(self) -> None:
+    def in_validation(self, tracked: Any) -> None:
+        super().in_validation(tracked)
         self._validating.add(users_line())
 
     def after_step(self) -> None:

@@ -6,9 +6,10 @@ import contextlib
 import json
 import sys
 
-from trainsweep.hook.applying import SettingsCallback
+from trainsweep.hook.applying import LOOK_STEPS, SettingsCallback
 from trainsweep.hook.link import STEPS_TO_KNOW, rank
 from trainsweep.hook.observer import Observer
+from trainsweep.optimizations.records import waste_in
 from trainsweep.runtime.machine import memory_in_use
 
 _SECONDS_BETWEEN_MEMORY = 0.35
@@ -18,7 +19,9 @@ class _RealRunCallback(SettingsCallback):
     _next_memory = 0.0
 
     def settled(self) -> None:
-        self.link.send("settled", settings=self.run.in_use(), evidence=self.run.evidence())
+        evidence = self.run.evidence()
+        send = self.link.send_large if waste_in(evidence) else self.link.send
+        send("settled", settings=self.run.in_use(), evidence=evidence)
 
     def now_and_then(self) -> None:
         if self.observer.steps and (now := self.observer.phases.now) > self._next_memory:
@@ -27,6 +30,9 @@ class _RealRunCallback(SettingsCallback):
 
 
 class WatchCallback(_RealRunCallback):
+    looks = True
+    _next_evidence = 0.0
+
     def is_warm_up(self) -> bool:
         return False
 
@@ -36,11 +42,15 @@ class WatchCallback(_RealRunCallback):
             super().after_step()
             if seen.steps == 1 and self.run.on_gpu:
                 self.link.send("gpu")
-        elif seen.updates and not (seen.replays or seen.driven or seen.has_loose_ends):
-            seen.steady = seen.thread
+        elif seen.updates and seen.steps >= LOOK_STEPS:
+            is_odd = seen.replays or seen.driven or seen.has_loose_ends or seen.counts_closures
+            seen.steady = seen.steady if is_odd else seen.thread
 
     def now_and_then(self) -> None:
         super().now_and_then()
+        if self.observer.steps > STEPS_TO_KNOW and self.run.seconds > self._next_evidence:
+            self._next_evidence = 2 * self.run.seconds + 1
+            self.settled()
         records = [record for record in self.observer.loaders.records.values() if record.batches]
         names = "place", "settings", "trains", "batches", "wait_seconds", "first", "last"
         if records:
@@ -49,6 +59,7 @@ class WatchCallback(_RealRunCallback):
             send("loaders", loaders=loaders)
 
     def at_exit(self) -> None:
+        self._next_evidence = 0.0
         self.now_and_then()
         if self.observer.steps:
             self.link.send("ticks", rank=rank(), ticks=[self.observer.stamp("end")[0]])

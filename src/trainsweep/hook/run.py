@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainsweep.hook import facts
+from trainsweep.hook.link import PHASES
 from trainsweep.hook.loaders import LoaderPass, LoaderRecord
 from trainsweep.hook.observer import Observer
 from trainsweep.optimizations import OPTIMIZATIONS
-from trainsweep.optimizations.run import Run
+from trainsweep.optimizations.remover import WasteRemover
+from trainsweep.optimizations.run import ScriptFacts
 from trainsweep.runtime import loaders
 from trainsweep.runtime.datasets import is_stream
 
@@ -22,9 +24,7 @@ if TYPE_CHECKING:
     from trainsweep.runtime.stand_in import Room
 
 
-class ScriptRun(Run):
-    is_script = True
-
+class ScriptRun(ScriptFacts):
     def __init__(self, observer: Observer, wanted: Mapping[str, Any], *, is_real: bool) -> None:
         super().__init__(OPTIMIZATIONS, wanted, is_real=is_real)
         self._observer = observer
@@ -33,7 +33,37 @@ class ScriptRun(Run):
         for each in self.chosen:
             each.on_loader(self, self._options)
         self._feedings: dict[LoaderRecord, Feeding] = {}
-        self.may_read_samples = False
+        self.removers = [each for each in self._all if isinstance(each, WasteRemover)]
+        self.known, self.unchecked = observer.config.options.get("evidence", {}), []
+        self.free_bytes = observer.config.options.get("free_bytes", 0)
+        self._phases_at_first: list[float] = observer.phases.totals()
+
+    steps = property(lambda self: self._observer.steps)
+    backwards = property(lambda self: self._observer.backwards)
+    is_validating = property(lambda self: self._observer.phases.validating)
+    training_pass = property(lambda self: self._observer.feeding)
+    seconds = property(lambda self: sum(self._phase_seconds()) or 1e-9)
+
+    def begin_timing(self) -> None:
+        self._phases_at_first = self._observer.phases.totals()
+
+    def _phase_seconds(self) -> list[float]:
+        return [
+            now - then for now, then in zip(self._observer.phases.totals(), self._phases_at_first)
+        ]
+
+    def share_of(self, phase: str) -> float:
+        return float(min(self._phase_seconds()[PHASES.index(phase)] / self.seconds, 1.0))
+
+    @property
+    def built_optimizers(self) -> list[Any]:  # type: ignore[override]
+        built = (reference() for reference, _ in self._observer.optimizers)
+        return [own for own in built if own is not None]
+
+    @property
+    def sample_cache(self) -> Any:
+        feeding = self._observer.feeding and self._feedings.get(self._observer.feeding.record)
+        return feeding and feeding.cache
 
     @property
     def device(self) -> torch.device:
@@ -106,14 +136,13 @@ class ScriptRun(Run):
         from trainsweep.runtime.stand_in import Room
 
         config, device = self._observer.config, torch.device("cpu")
-        optimizers = (reference() for reference, _ in self._observer.optimizers)
-        groups = (group for own in optimizers if own is not None for group in own.param_groups)
+        groups = (group for own in self.built_optimizers for group in own.param_groups)
         if (weight := next((p for group in groups for p in group["params"]), None)) is not None:
             device = weight.device
         elif torch.cuda.is_initialized() and torch.cuda.memory_allocated():
             device = torch.device("cuda", torch.cuda.current_device())
         deadline = config.options.get("deadline", math.inf)
-        return Room(device, config.options["free_bytes"], config.cache, deadline)
+        return Room(device, self.free_bytes, config.cache, deadline)
 
     def resize(self, loader: Any) -> None:
         """Set any batch size, before the script can ask for the loader's length."""

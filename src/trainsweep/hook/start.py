@@ -32,6 +32,12 @@ def start() -> None:
         when_imported("numpy.random", lambda module: module.seed(seed))
         when_imported("torch", lambda torch: torch.manual_seed(seed))
     when_imported("torch", lambda torch: _attach(torch, link, config))
+    from trainsweep.optimizations import OPTIMIZATIONS
+    from trainsweep.optimizations.remover import WasteRemover
+
+    for kind in (kind for kind in OPTIMIZATIONS if issubclass(kind, WasteRemover)):
+        is_chosen = bool(config.settings.get(kind.setting))
+        kind.before_script(is_chosen=is_chosen, is_real=config.purpose == "train")
 
 
 def _attach(torch: Any, link: Link, config: HookConfig) -> None:

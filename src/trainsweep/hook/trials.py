@@ -8,8 +8,11 @@ from typing import Any
 
 from trainsweep.hook import facts, phases
 from trainsweep.hook.applying import SettingsCallback
+from trainsweep.hook.filling import Filling
 from trainsweep.hook.link import COUNTED_STEP, MOST_SKIPS, STEPS_TO_KNOW, rank
 from trainsweep.hook.observer import Observer
+from trainsweep.hook.switched_off import SwitchedOff
+from trainsweep.optimizations.remover import CacheOfWork
 from trainsweep.runtime.machine import compiled_graphs, device_facts
 
 _SLOW_STEP_SECONDS, _LONGEST_WAIT_SECONDS = 0.7, 0.3
@@ -25,6 +28,17 @@ class TrialCallback(SettingsCallback):
         self._finished = self._lacks_loader = False
         self._progress = 0
         self._step_end = math.inf
+        caches = [each for each in self.run.chosen if isinstance(each, CacheOfWork) and each.value]
+        is_timed = caches and not self.compares_steps
+        self._filling = Filling(observer, self.run, caches) if is_timed else None
+
+    def keys_to_read(self, sampler: Any, keys: Any) -> Any:
+        return self._filling.keys(sampler, keys) if self._filling else keys
+
+    def after_step(self) -> None:
+        super().after_step()
+        if self._filling is not None:
+            self._filling.after_step()
 
     def ask_if_slow(self) -> None:
         """After a slow step, ask whether another is needed. That takes milliseconds."""
@@ -83,10 +97,12 @@ class TrialCallback(SettingsCallback):
             files = facts.program_facts(seen)["files"]
             self.link.send_large(
                 "finished",
+                epochs=self.run.epochs,
+                filling_seconds=self._filling and self._filling.seconds_per_sample,
                 readings=readings,
                 unapplied=self.run.unapplied(),
                 files=files,
-                notes=self.run.notes,
+                notes=[*([self._filling.note()] if self._filling else []), *self.run.notes],
                 evidence=self.run.evidence(),
                 **self.answer(),
             )
@@ -96,6 +112,8 @@ class TrialCallback(SettingsCallback):
 
 
 class DescribeCallback(TrialCallback):
+    looks = True
+
     def after_step(self) -> None:
         super().after_step()
         self.ask_if_slow()
@@ -112,9 +130,12 @@ class TimingCallback(TrialCallback):
         super().__init__(observer)
         self._counts_of: Any = None
         self._counting = contextlib.ExitStack()
+        self._switched_off: SwitchedOff | None = None
 
     def after_step(self) -> None:
         super().after_step()
+        if self.observer.steps == 1 and (call := self.observer.config.options.get("without")):
+            self._switched_off = SwitchedOff(*call)
         if self.observer.steps <= COUNTED_STEP:
             self._count_if_due()
         self.ask_if_slow()
@@ -142,4 +163,7 @@ class TimingCallback(TrialCallback):
         seen = self.observer  # what a replay runs cannot be counted
         counted = self._counts_of is not None and seen.steps >= COUNTED_STEP
         counted = counted and not seen.has_graphs
-        return {"counts": self._counts_of.readings() if counted else {}}
+        return {
+            "counts": self._counts_of.readings() if counted else {},
+            "calls_left_out": self._switched_off and self._switched_off.calls,
+        }

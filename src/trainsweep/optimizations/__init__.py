@@ -11,7 +11,11 @@ from pkgutil import resolve_name
 from trainsweep.optimizations.base import Optimization
 
 _IN_ORDER = (  # that of trying them, where the bottleneck does not decide it
+    "drop_leftovers:DropLeftovers",
+    "trim_padding:TrimPadding",
+    "cache_frozen:CacheFrozen",
     "data_on:DataOn",
+    "cache_samples:CacheSamples",
     "num_workers:NumWorkers",
     "transform_on:TransformOn",
     "persistent_workers:PersistentWorkers",

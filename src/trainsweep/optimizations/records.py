@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -79,6 +79,40 @@ class Edit:
 
     place: str
     """Keywords go to the `loader`, the `optimizer` or the `framework`. Code goes before the
-    training (`setup`), after the `optimizer`, in place of the `loader`, or in the `step`."""
+    training (`setup`), after the `optimizer`, in place of the `loader`, in the `step`, or
+    at a `line` of its own."""
     keywords: Mapping[str, Any] = field(default_factory=dict)
     code: str = ""
+    at: Sequence[Any] | None = None
+    title: str = ""
+    """These two are for a `line`: its file and number, and what to do there."""
+
+
+@dataclass(frozen=True)
+class Waste:
+    """Work that a script need not do."""
+
+    kind: str
+    text: str
+    """What it is, with its size, as a sentence without its full stop."""
+    cure: str
+    """What to do about it, as a clause."""
+    place: Sequence[Any] | None
+    """The user's file and line."""
+    share: float | None
+    """Of the time, where that can be seen."""
+    phases: Sequence[str] = ()
+    """Those whose lines it slows."""
+    code: str = ""
+    """An example of the cure."""
+    is_removable: bool = True
+    """Whether its setting can take it out of a trial."""
+    optimizers: Sequence[int] = ()
+    """For a backward pass: those that use its gradients, in the order that they were built."""
+
+
+def waste_in(evidence: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each `Waste` in a training's evidence, with its `setting`. The largest comes first."""
+    lists = ((key, own.get("waste", ())) for key, own in evidence.items() if isinstance(own, dict))
+    found = [{**waste, "setting": setting} for setting, own in lists for waste in own]
+    return sorted(found, key=lambda waste: -(waste["share"] or 0.5))

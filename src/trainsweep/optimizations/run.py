@@ -19,6 +19,8 @@ class Run:
     graph: Any = None
     pacer: Any = None
     """These two are parts of a workload's loop."""
+    looks = False
+    """Whether it looks for wasted work."""
 
     def __init__(self, kinds: Sequence[Any], wanted: Mapping[str, Any], *, is_real: bool) -> None:
         """`kinds` are the optimisations' classes. A run that `is_real` is no trial."""
@@ -140,3 +142,29 @@ class Run:
             return each.detect(self), None
         except Unsupported as unfit:
             return False, str(unfit)
+
+
+class ScriptFacts(Run):
+    """What only a script's training can say. Times count from the end of its first step."""
+
+    is_script = True
+    may_read_samples = compares = False
+    """Whether its end has come, in a trial; whether it is one side of a check."""
+    epochs: int | None = None
+    """Those that the script asks for, where that is plain."""
+    known: Mapping[str, Any]
+    """The evidence from the script's first run. A real run has none."""
+    unchecked: list[str]
+    """What a check must leave out, each as a clause."""
+    free_bytes: int
+    steps: int
+    backwards: int
+    seconds: float
+    is_validating: bool
+    training_pass: Any
+    """The latest over the training's loader, with its `loader` and `record`, or None."""
+    built_optimizers: list[Any]
+    sample_cache: Any
+
+    def share_of(self, phase: str) -> float:
+        raise NotImplementedError

@@ -88,6 +88,15 @@ class Settings:
     cuda_graph: bool = _switch(_SPEED, "record the step once, and replay it")
     sleep_on_sync: bool = _switch(_SPEED, "sleep while waiting for the GPU")
     flush_denormal: bool = _switch(_PRECISION, "take the tiniest floats as zero, on a CPU")
+    trim_padding: bool = _switch(_SPEED, "cut each batch to its longest row")
+    cache_samples: bool = _switch(
+        _SPEED,
+        "keep the fixed part of the data pipeline",
+        idle_if=lambda values: _no_loader(values) or values["transform_on"] == "device",
+        feeds=True,
+    )
+    cache_frozen: bool = _switch(_SPEED, "keep the outputs of a frozen part of the model")
+    drop_leftovers: bool = _switch(_SPEED, "debugging switches and per-step clean-ups do nothing")
     parallel: Literal["none", "dp", "ddp"] = _axis(
         "none", one_of("none", "dp", "ddp"), _SPEED, "how to use several GPUs"
     )

@@ -57,6 +57,10 @@ class Launch:
     """The settings to apply from outside."""
     baseline_changes: Mapping[str, Any] = field(default_factory=dict)
     """The same for the settings that a `Check` compares with."""
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """From its first run, where a setting needs the lines that it found."""
+    without: Sequence[Any] | None = None
+    """A call to leave out: the user's file and line, and the function's file and name."""
     timed: str = "steps"
     """What a trial spans: `epochs`, `validations` (from one to another), or `steps` alone."""
     start: Literal["afresh", "parking", "forked"] = "afresh"
@@ -89,6 +93,8 @@ class Observed:
     """Of this run's time, for data."""
     speed: str | None = None
     """That of this run, roughly and in words."""
+    epochs: int | None = None
+    """Those that it asks for, where that is plain."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,8 @@ class Profiled:
     """For a flame graph: each stack's frames from the outermost on, and its share of the time."""
     machine: dict[str, Any]
     evidence: dict[str, Any]
+    timed: str = "steps"
+    """What it spanned: see `Launch.timed`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,12 @@ class CommandTarget:
             code=sources.fingerprint(hashes),
             files=files,
         )
-        return cls(facts, observed, template, replace(launch, timed=observed.timed))
+        return cls(
+            facts,
+            observed,
+            template,
+            replace(launch, timed=observed.timed, evidence=observed.evidence),
+        )
 
     def changes(self, settings: Flat) -> dict[str, Any]:
         own = self.facts.baselines_by_args.get(commands.args_key(settings), self.facts.baseline)

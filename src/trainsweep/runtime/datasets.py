@@ -35,3 +35,22 @@ def epoch_followers(holder: Any) -> list[Any]:
     inner = [own[name] for name in ("dataset", "sampler", "batch_sampler") if name in own]
     inner += own["datasets"] if isinstance(own.get("datasets"), (list, tuple)) else []
     return list({id(found): found for part in inner for found in epoch_followers(part)}.values())
+
+
+class CachedSamples:
+    """The data set that a loader reads in place of the script's."""
+
+    def __init__(self, dataset: Any, cache: Any) -> None:
+        self.dataset, self._cache = dataset, cache
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._cache.read([key])[0]
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        return list(self._cache.read(keys))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("dataset"), name)

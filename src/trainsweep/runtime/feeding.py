@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.datasets import fetch, is_stream
-from trainsweep.runtime.keeping import DataGuard, workers_doubt
+from trainsweep.runtime.caches.samples import SampleCache
+from trainsweep.runtime.datasets import CachedSamples, fetch, is_stream
+from trainsweep.runtime.keeping import DataGuard, Impure, workers_doubt
 from trainsweep.runtime.kept_workers import KeptWorkers
 from trainsweep.runtime.loaders import USUAL_WAYS, options_of, sampler_copy, with_options
 from trainsweep.runtime.stand_in import Room, StandIn
@@ -32,6 +33,7 @@ class Feeding:
         """`allows` and `refusals` are those of an optimisation's `Run`."""
         self._wanted, self._room, self._allows, self._refusals = wanted, room, allows, refusals
         self.stand_in: StandIn | None = None
+        self.cache: SampleCache | None = None
         self._guard: DataGuard | None = None
         self._own: Any = None
         self._loader: Any = None
@@ -65,7 +67,7 @@ class Feeding:
         self._changes_in_a_row = 0 if is_same or not self._parts else self._changes_in_a_row + 1
         if self._changes_in_a_row > 1:  # then keeping costs more than it saves
             keeps = [] if own.persistent_workers else ["persistent_workers"]
-            self._refuse([*self._ways, *keeps], EACH_EPOCH)
+            self._refuse([*self._ways, *keeps, "cache_samples"], EACH_EPOCH)
         goes_on = is_same and not self._is_stale and (self._kept or own is self._own)
         iterator = self._loader._iterator if goes_on else None
         if not is_same or self._is_stale:
@@ -86,11 +88,19 @@ class Feeding:
     def finish(self, batch: Any, keys: Sequence[Any] | None) -> Any:
         """The batch for the script. Its own loader, if it has no workers, sees changes at once."""
         own = self._own
+        if self.cache is not None and not self._loader.num_workers:  # it looks before it reads
+            if self.cache.is_stale:
+                self._refuse(["cache_samples"], WITHIN_EPOCH)
+                self._is_stale = True
+            return batch
         if self._guard is not None and not own.num_workers and not self._is_stale:
             if keys is not None and not is_stream(own.dataset):
                 self._is_stale = self._guard.changed_lately(keys)
             if self._is_stale:
-                self._refuse([*self._ways, "num_workers", "persistent_workers"], WITHIN_EPOCH)
+                self._refuse(
+                    [*self._ways, "num_workers", "persistent_workers", "cache_samples"],
+                    WITHIN_EPOCH,
+                )
         if self._is_stale and keys is not None:
             return own.collate_fn(fetch(own.dataset, keys))
         return self.stand_in.finish(batch) if self.stand_in else batch
@@ -101,7 +111,7 @@ class Feeding:
                 self._refusals.setdefault(key, reason)
 
     def _begin_anew(self, own: Any) -> None:
-        self.stand_in = self._guard = self._kept = self._loader = None
+        self.stand_in = self.cache = self._guard = self._kept = self._loader = None
         if ways := self._ways:
             self._make_stand_in(own, ways)
         if self.stand_in is not None and not self.stand_in.needs_workers:
@@ -117,14 +127,29 @@ class Feeding:
             self._guard = DataGuard(own.dataset, own.collate_fn, own.worker_init_fn)
             if keeps and self._guard.doubt:
                 self._allows("persistent_workers", self._guard.doubt)
+        if self._chosen.get("cache_samples") and self.stand_in is None:
+            self._make_cache(own, workers)
+
+    def _make_cache(self, own: Any, workers: int) -> None:
+        try:
+            made = SampleCache(
+                with_options(own, {"num_workers": workers}), self._room.free_host_bytes
+            )
+        except Exception as error:
+            reason = f"The data set {error}." if isinstance(error, Impure) else _reason(error)
+            self._refuse(["cache_samples"], reason)
+            return
+        if not made.guard.doubt or self._allows("cache_samples", made.guard.doubt):
+            self.cache = made
+            # Workers need all that is watched for their own sake, and the cache's files too.
+            self._guard = made.guard.joined(self._guard)
 
     def _make_stand_in(self, own: Any, ways: Sequence[str]) -> None:
         room = Room(self._room.device, self._room.free_host_bytes) if self._parts else self._room
         try:
             made = StandIn(own, ways, room)
         except Exception as error:
-            known = isinstance(error, Unsupported)
-            self._refuse(ways, str(error) if known else f"{type(error).__name__}: {error}")
+            self._refuse(ways, _reason(error))
             return
         if not made.doubt or all([self._allows(key, made.doubt) for key in ways]):  # noqa: C419
             self.stand_in = made
@@ -142,6 +167,7 @@ class Feeding:
     def _copy(self, own: Any, iterator: Any) -> None:
         transforms = self.stand_in is not None and self.stand_in.needs_workers
         dataset = self.stand_in.dataset if self.stand_in and transforms else own.dataset
+        dataset = CachedSamples(dataset, self.cache) if self.cache else dataset
         loader = with_options(own, self._chosen, dataset=dataset, _iterator=iterator)
         if self._kept is not None and not self._kept.may_stay(loader, self._allows):
             loader, self._kept = with_options(own, self._chosen, dataset=dataset), None
@@ -149,3 +175,7 @@ class Feeding:
             self._kept = KeptWorkers(loader.num_workers, own.collate_fn, own.worker_init_fn)
             loader.worker_init_fn = self._kept.worker_init_fn
         self._loader = loader
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"

@@ -94,6 +94,10 @@ class Files:
     def __bool__(self) -> bool:
         return bool(self._paths)
 
+    def marks(self) -> dict[str, Any]:
+        """For `are_unchanged`."""
+        return {path: _mark(path) for path in list(self._paths)}
+
     def keep(self) -> None:
         """Take them as they are now."""
         self._paths |= {os.path.realpath(p) for p in self._paths if os.path.islink(p)}  # noqa: PTH114
@@ -144,6 +148,10 @@ class Files:
                     if mask & _OVERFLOW or any(path in self._marks for path in paths):
                         return True
         return False
+
+
+def are_unchanged(marks: dict[str, Any]) -> bool:
+    return all(_mark(path) == mark for path, mark in marks.items())
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -23,7 +23,7 @@ from torch.utils.data import Subset
 from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.runtime.files import Files
 from trainsweep.runtime.places import is_users
-from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
+from trainsweep.runtime.randomness import drawn_from, draws_with, generator_states, generators_kept
 from trainsweep.runtime.rows import Check, check_of
 from trainsweep.runtime.state import State, instructions
 
@@ -46,8 +46,10 @@ class Impure(Exception):
 class DataGuard:
     """Watches data sets and functions, from the moment that it is made."""
 
-    def __init__(self, *roots: Any) -> None:
-        self._roots, self._state, self._files = roots, State(*roots), Files()
+    def __init__(self, *roots: Any, **options: Any) -> None:
+        """`options` are those of `State`."""
+        self._roots, self._options = roots, options
+        self._state, self._files = State(*roots, **options), Files()
         self._next_look, self._quickest, self._looks = 0.0, math.inf, 0
         self._rows: list[Check] | None = None
         self._seen: list[Any] = []
@@ -76,6 +78,15 @@ class DataGuard:
         self._quickest = min(self._quickest, took := time.monotonic() - began)
         self._next_look = 0.0 if self._quickest < _QUICK_SECONDS else began + took / _SHARE_OF_TIME
         return found
+
+    def joined(self, wider: DataGuard | None) -> DataGuard:
+        """A guard of the other's objects, and of this one's files."""
+        if wider is not None:
+            wider._files = self._files
+        return wider or self
+
+    def draws(self) -> tuple[Any, ...]:
+        return draws_with(self._state.generators)
 
     def files_changed(self) -> bool:
         return self._files.changed()
@@ -146,7 +157,7 @@ class DataGuard:
         """Refuse reads that keep changing the state. Returns it if they only filled a cache."""
         if not self._state.changed():
             return None
-        settled = State(*self._roots)
+        settled = State(*self._roots, **self._options)
         read()
         if settled.changed():
             raise Impure("changes itself at each read")

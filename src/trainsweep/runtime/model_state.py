@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainsweep.errors import Unsupported
 from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import State
@@ -30,7 +31,7 @@ _ADDRESS, _TRAINS = Tensor.data_ptr, operator.attrgetter("requires_grad")
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, host_inputs: Sequence[Tensor] = ()) -> None:
+    def __init__(self, model: Any, host_inputs: Sequence[Tensor] = ()) -> None:
         """A graph reads a tensor on the GPU as it then is, so only its place must stay."""
         self._state = State(model, _GLOBAL_HOOKS, by_identity=(Tensor, *_bookkeepers()))
         held = (item for item in self._state.unopened if isinstance(item, Tensor))
@@ -44,6 +45,16 @@ class ModelState:
     def _read(self) -> list[Any]:
         values = [tensor.tolist() for tensor in self._host_inputs]
         return [*map(_ADDRESS, self._tensors), *map(_TRAINS, self._tensors), *values]
+
+    @contextlib.contextmanager
+    def undone_if_changed(self, reason: str) -> Iterator[None]:
+        """If the block changes the model's attributes, put them back and raise `Unsupported`."""
+        try:
+            yield
+        finally:
+            if self._state.changed():
+                self._state.undo()
+                raise Unsupported(reason)
 
     @contextlib.contextmanager
     def noting_host_work(self) -> Iterator[list[str]]:

@@ -12,12 +12,15 @@ Place = tuple[str, int]
 """A file and a line."""
 
 
-@functools.cache
 def library_folders() -> tuple[str, ...]:
     """Of this process. Installed packages are also known by their folder's name."""
+    return _folders(getattr(sys.modules.get("torch"), "__file__", None) or __file__)
+
+
+@functools.cache
+def _folders(torch: str) -> tuple[str, ...]:
     ours = Path(__file__).resolve().parents[1]
-    torch = Path(getattr(sys.modules.get("torch"), "__file__", None) or __file__).parent
-    return tuple(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), ours, torch))
+    return tuple(f"{own}/" for own in (sysconfig.get_path("stdlib"), ours, Path(torch).parent))
 
 
 def is_users(file: str, libraries: tuple[str, ...] | None = None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,18 @@ def generator_states() -> dict[str, bytes]:
         "numpy": pickle.dumps(np.random.get_state()),  # noqa: NPY002
         "Python": pickle.dumps(random.getstate()),
     }
+
+
+def draws_with(own: Iterable[Any]) -> tuple[Any, ...]:
+    """A value that changes whenever a global generator on the host does, or one of `State`'s."""
+    _, key, *place = np.random.get_state()  # noqa: NPY002
+    shared = (
+        torch.get_rng_state().numpy().tobytes(),
+        np.asarray(key).tobytes(),
+        place,
+        random.getstate(),
+    )
+    return *shared, *(generator.read() for generator in own)
 
 
 def torch_states() -> tuple[Any, ...]:

@@ -65,9 +65,18 @@ class _Slots:
 
 class State:
     def __init__(
-        self, *roots: Any, ignored: tuple[type, ...] = (), by_identity: tuple[type, ...] = ()
+        self,
+        *roots: Any,
+        ignored: tuple[type, ...] = (),
+        by_identity: tuple[type, ...] = (),
+        apart: Iterable[Any] = (),
+        counts_draws: bool = True,
     ) -> None:
-        """Objects of those classes may change. An `ignored` one may also give way to another."""
+        """Objects of those classes may change, as may those set `apart`.
+
+        An `ignored` one may also give way to another.
+        """
+        self._counts_draws = counts_draws
         self._closed = (*ignored, *by_identity)
         self.unopened: list[Any] = []
         """Its objects of those classes."""
@@ -87,7 +96,7 @@ class State:
         self._names = {"forward"}
         self._uncalled: dict[str, list[Any]] = defaultdict(list)
         self._pending: deque[tuple[Any, bool]] = deque((root, False) for root in roots)
-        self._walk()
+        self._walk({id(item): item for item in apart})
         self._near.keep()
         self._far.keep()
         self._list_copies = list(map(list.copy, self._lists))
@@ -118,8 +127,7 @@ class State:
         for value in self._values:
             value.undo()
 
-    def _walk(self) -> None:
-        seen: dict[int, Any] = {}
+    def _walk(self, seen: dict[int, Any]) -> None:
         while self._pending:
             item, in_bulk = self._pending.popleft()
             if type(item) is str or isinstance(item, PurePath):
@@ -196,7 +204,7 @@ class State:
             return
         self._add(inside)
         if value is not None:
-            self._values.append(value)
+            self._values += [value] if self._counts_draws or not value.is_generator else []
             self.generators += [value] if value.is_generator else []
 
     def _class(self, kind: type) -> None:

@@ -25,7 +25,10 @@ _FIXED = (
     *(enum.Enum, logging.Logger, np.generic, np.dtype, np.ufunc, torch.dtype, torch.device),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, type(...)),
 )
-_FIXED_FROM = ("pyarrow", "_thread", "re", "typing", "_abc", "torch._ops", "datetime", "decimal")
+_FIXED_FROM = (
+    *("pyarrow", "_thread", "re", "typing", "_abc", "torch._ops", "datetime", "decimal"),
+    *("trainsweep.runtime.caches.frozen", "trainsweep.runtime.caches.samples"),
+)
 _PICKLED_FROM = ("pandas", "PIL")
 _SHARED_FROM = ("multiprocessing", "socket", "ssl", "subprocess", "threading", "queue")
 _GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
@@ -39,13 +42,13 @@ class Value:
     def __init__(
         self, read: Callable[[], Any], write: Callable[[Any], Any] | None = None, size: int = 0
     ) -> None:
-        self._read, self._write, self.size, self._kept = read, write, size, read()
+        self.read, self._write, self.size, self._kept = read, write, size, read()
         self.hint: Callable[[], bool] | None = None
         """A quick test that shows most changes."""
         self.version: Callable[[], int] | None = None
 
     def changed(self) -> bool:
-        return bool(self._read() != self._kept)
+        return bool(self.read() != self._kept)
 
     def undo(self) -> None:
         if self._write is not None and self.changed():
@@ -126,7 +129,7 @@ def value_of(item: Any) -> tuple[Value | None, Iterable[Any]]:
 
 def _array(array: np.ndarray[Any, Any]) -> Value:
     if array.nbytes > _MOST_COPIED_BYTES:
-        return Value(lambda: (array.shape, _sums(_as_bytes(array))), size=array.nbytes)
+        return Value(lambda: (array.shape, sums_of(_as_bytes(array))), size=array.nbytes)
 
     def write(kept: bytes) -> None:
         array[...] = np.frombuffer(kept, array.dtype).reshape(array.shape)
@@ -146,7 +149,7 @@ def _tensor(tensor: torch.Tensor) -> Value:
         tensor.data.copy_(flat.view(dense.shape))
 
     if (size := dense.numel() * dense.element_size()) > _MOST_COPIED_BYTES:
-        value = Value(lambda: _sums(as_bytes()))
+        value = Value(lambda: sums_of(as_bytes()))
     else:
         value = Value(lambda: as_bytes().cpu().numpy().tobytes(), write, size)
     if not tensor.is_inference():
@@ -161,7 +164,7 @@ def _as_bytes(array: np.ndarray[Any, Any]) -> torch.Tensor:
         return torch.from_numpy(array.ravel("K").view(np.uint8))
 
 
-def _sums(flat: torch.Tensor) -> tuple[int, ...]:
+def sums_of(flat: torch.Tensor) -> tuple[int, ...]:
     """Sums along the rows and the columns of its words, which is many times as fast as a hash."""
     if flat.storage_offset() % 8:
         flat = flat.clone()

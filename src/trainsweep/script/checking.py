@@ -67,6 +67,7 @@ def check(job: Job, launch: Launch, task: Check, channel: Channel) -> Checked:
             doubts += [answer["doubt"]] if "doubt" in answer else []
         if steps[0] != steps[1] and not is_alike_with_dropout():
             (ours, found), (theirs, wanted) = run(steps[0]), run(steps[1])
+            doubts += ours.get("unchecked", [])
             if ours["start"] != theirs["start"] or not 0 < len(found.losses) == len(wanted.losses):
                 raise CannotTell("the script starts from other weights or data in each run")
             if not (found.moved.any() or wanted.moved.any()):

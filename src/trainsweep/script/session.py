@@ -12,6 +12,7 @@ import psutil
 
 from trainsweep.errors import OUT_OF_BUDGET
 from trainsweep.hook.link import HookConfig, Tick, rank
+from trainsweep.optimizations.records import waste_in
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch
 from trainsweep.script import endings
@@ -44,6 +45,7 @@ class Session:
             self.start.output,
         )
         given = {"variables": job.environment, "deadline": launch.deadline}
+        given |= {"evidence": launch.evidence, "without": launch.without}
         self._config = replace(config, options=config.options | given)
         self.ticks: list[Tick] = []
         """Those of the process that leads the training."""
@@ -100,6 +102,8 @@ class Session:
         if self.answer is None:
             raise self.too_soon()
         _require_applied(self.answer)
+        for place in filter(None, (waste["place"] for waste in waste_in(self.answer["evidence"]))):
+            place[0] = self.sandbox.outward(str(self.sandbox.folder / place[0]))
         return self.answer
 
     def too_soon(self) -> Stopped:

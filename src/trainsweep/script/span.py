@@ -35,8 +35,13 @@ class SpanRules:
     """The most that the workers together need for a sample."""
     is_uniform: bool = False
     """Whether an epoch has no start, and any part of it is like any other."""
+    is_sped_up: bool = False
+    """Whether a change may let the script end long before the baseline does."""
     is_brief: bool = False
     """Whether a rough figure will do, for which one long step may stand for all."""
+
+    def least_seconds(self, *, ended: bool) -> float:
+        return min(_LEAST_SECONDS / (8 if ended and self.is_sped_up else 1), self.min_time)
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ def choose(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool) -> Span | Non
         found = _whole_cycles(ticks, plan, cycle)
         # Two stalls that happen to be close together are no cycle.
         least = plan.min_time if patient else min(plan.min_time, window.total("seconds") / 3)
-        if found and found.total("seconds") >= max(least, min(_LEAST_SECONDS, plan.min_time)):
+        if found and found.total("seconds") >= max(least, plan.least_seconds(ended=ended)):
             return found
         if patient:
             return None
@@ -110,7 +115,7 @@ def choose(ticks: Sequence[Tick], plan: SpanRules, *, ended: bool) -> Span | Non
         return None
     least_samples = _WINDOW_DEPTHS * _queued(ticks, plan)
     if ended:
-        enough = steps >= _LEAST_STEPS and window.total("seconds") >= _LEAST_SECONDS
+        enough = steps >= _LEAST_STEPS and window.total("seconds") >= plan.least_seconds(ended=True)
     else:
         enough = (
             (steps > 1 or (plan.is_brief and window.total("seconds") >= _LONE_STEP_SECONDS))

@@ -78,9 +78,8 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         size=loader.get("size"),
         shuffled=loader.get("shuffled", True),
         evidence=answer["evidence"],
-        timed=next(
-            (name for name, cycle in _CYCLES.items() if span and span.cycle == cycle), "steps"
-        ),
+        timed=timed_word(span),
+        epochs=answer["epochs"],
         frameworks=facts["frameworks"],
         places={
             "loader": [place(loader.get("place"))],
@@ -92,6 +91,10 @@ def describe(job: Job, launch: Launch, task: DescribeCommand, channel: Channel) 
         wait_share=span.phases()["data"] / span.total("seconds") if span else 1.0,
         speed=_speed(span, facts) if span else None,
     )
+
+
+def timed_word(span: Span | None) -> str:
+    return next((name for name, cycle in _CYCLES.items() if span and span.cycle == cycle), "steps")
 
 
 def _speed(span: Span, facts: dict[str, Any]) -> str:
@@ -131,6 +134,7 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
                 min_time=task.min_time,
                 patience=max(PATIENCE_SECONDS, 5 * task.min_time),
                 between=bool(awaited),
+                is_sped_up=bool(launch.changes or launch.without),
                 awaited=awaited and (awaited if loader else "resume"),
                 timeout=math.inf if awaited == "epoch" and loader else launch.timeout,
             )
@@ -149,10 +153,14 @@ def measure(job: Job, launch: Launch, task: TimeTrial, channel: Channel) -> Time
         else:
             span = chosen(ended=True)
         if span is None or len(sensed) < 2:
+            if session.answer:  # a cache that was refused has never filled
+                session.finish()
             raise session.too_soon()
         memory = session.tree.memory_bytes(without=os.getpid()) if session.answer is None else None
         memory = memory and memory - session.start.extra_bytes()
         answer = session.finish()
+    if launch.without and not answer["calls_left_out"]:
+        raise Stopped("skipped", "Its call could not be left out.")
     return _timed(session, span, sensed, answer, timed, memory)
 
 
@@ -199,6 +207,7 @@ def _timed(
         "epoch_share": 1.0 if whole else min(count / epoch, 1.0) if epoch else None,
         "epoch_samples": epoch and epoch * ranks,
         "epoch_start_seconds": start,
+        "first_epoch_samples_per_second": (own := answer["filling_seconds"]) and 1 / own,
         "timed_seconds": span.total("seconds"),
         "timed_samples": samples,
         "tokens_per_sample": _tokens_per_sample(span, unit, count),

@@ -74,6 +74,11 @@ def edit_lines(changes: Mapping[str, Any], seen: Observed) -> list[str]:
         ("step", f"{_where(model)}, around the model's call:"),
     ):
         lines += [f"# {title}", *code] if (code := code_at(place, edits)) else []
+    for edit in (edit for edit in edits if edit.place == "line"):
+        lines += [
+            f"# {_where(_Call(*edit.at) if edit.at else None)}: {edit.title}",
+            *edit.code.splitlines(),
+        ]
     for key, value in changes.items():
         if key.startswith(ARG_PREFIX):
             name = key.removeprefix(ARG_PREFIX)

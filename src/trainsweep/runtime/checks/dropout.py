@@ -11,11 +11,13 @@ from torch import Tensor, nn
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
 
-def zero_dropout_rates(model: nn.Module) -> None:
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if "drop" in name and type(value) is float:  # as attention and RNNs keep their rate
-                setattr(module, name, 0.0)
+def zero_dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str, float]]:
+    """Attention and RNNs keep theirs as an attribute. Returns what each was."""
+    own = ((module, *item) for module in model.modules() for item in vars(module).items())
+    rates = [(m, name, value) for m, name, value in own if "drop" in name and type(value) is float]
+    for module, name, _ in rates:
+        setattr(module, name, 0.0)
+    return rates
 
 
 def without_dropout_calls() -> AbstractContextManager[Any]:

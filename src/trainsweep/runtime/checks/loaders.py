@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from trainsweep.errors import Unsupported
+from trainsweep.runtime.caches.samples import SampleCache
 from trainsweep.runtime.checks import reads, streams
 from trainsweep.runtime.checks.finding import CannotTell
-from trainsweep.runtime.datasets import is_stream, length
+from trainsweep.runtime.datasets import CachedSamples, is_stream, length
 from trainsweep.runtime.loaders import USUAL_WAYS, sampler_copy, with_options
 from trainsweep.runtime.randomness import drawn_from, generator_states, generators_kept
 from trainsweep.runtime.stand_in import Room, StandIn
@@ -91,11 +92,14 @@ class LoaderComparison:
         keys = [key for group in groups for key in group]
         stand_in = StandIn(loader, ways, self._room, keys) if ways else None
 
+        dataset = stand_in.dataset if stand_in else loader.dataset
+        if side.get("cache_samples"):  # each sample is read several times, so most are hits
+            dataset = CachedSamples(dataset, SampleCache(loader, self._room.free_host_bytes))
+
         def epoch(_: int) -> Iterable[Any]:
             return map(stand_in.finish, stand_in.start(loader, iter)) if stand_in else loader
 
         def feeder(batches: reads.Groups) -> Any:
-            dataset = stand_in.dataset if stand_in else loader.dataset
             vars(loader).update(batch_sampler=batches, dataset=dataset)
             return epoch
 

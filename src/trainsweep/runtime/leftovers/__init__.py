@@ -1,0 +1,1 @@
+"""Noticing work that a script was never meant to do."""

@@ -1,0 +1,1 @@
+"""Finding the padding in a model's input, and cutting it off."""

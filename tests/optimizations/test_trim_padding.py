@@ -1,0 +1,127 @@
+"""Cutting padding where that changes nothing, and leaving it wherever it would."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.waste import same_as_alone, step, trained
+from trainsweep.optimizations.records import Script
+from trainsweep.optimizations.trim_padding import TrimPadding
+
+WIDTH = 24
+
+
+class Encoder(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.words, self.places = nn.Embedding(30, 8), nn.Embedding(WIDTH, 8)
+        self.layer = nn.TransformerEncoderLayer(
+            8, 2, 16, 0.2 * (kind == "dropout"), batch_first=True
+        )
+        self.norm, self.head = nn.BatchNorm1d(8), nn.Linear(8, 3)
+        if kind == "mean behind a zero":
+            nn.init.zeros_(self.head.weight)
+
+    def forward(self, input_ids, attention_mask, position_ids=None, labels=None):
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        x = self.words(input_ids) + self.places(position_ids)
+        x = self.layer(x, src_key_padding_mask=attention_mask == 0)
+        if self.kind == "batch norm":
+            x = self.norm(x.transpose(1, 2)).transpose(1, 2)
+        if labels is not None:
+            logits = self.head(x)
+            return nn.functional.cross_entropy(logits.transpose(1, 2), labels), logits
+        if self.kind.startswith("tags"):
+            return self.head(x)
+        if self.kind.startswith("mean"):
+            return self.head(x.mean(1))
+        return self.head((x * attention_mask[..., None]).sum(1))
+
+
+def train(kind, device="cpu"):
+    model, losses = Encoder(kind).to(device), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    for number in range(20):
+        mask = (torch.arange(WIDTH) < torch.randint(3, 9, (4, 1))).long().to(device)
+        mask = mask.flip(1) if kind.startswith("left") else mask
+        ids, more = torch.randint(1, 30, mask.shape).to(device) * mask, {}
+        counts = kind.endswith("all") or (kind.endswith("later") and number > 9)
+        tags = ids % 3 if counts else (ids % 3).masked_fill(mask == 0, -100)
+        if kind == "left with positions":
+            more["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        if kind.startswith("labels"):
+            loss, logits = model(ids, mask, labels=tags)
+            assert logits.shape == (4, WIDTH, 3)
+        elif kind.startswith("tags"):
+            loss = nn.functional.cross_entropy(model(ids, mask).transpose(1, 2), tags)
+        else:
+            loss = nn.functional.cross_entropy(model(ids, mask, **more), ids.sum(1) % 3)
+        losses.append(step(optimizer, loss))
+    return losses, model.state_dict()
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    seen, embed = [], nn.functional.embedding
+
+    def embedding(ids, weight, *more):
+        seen.extend(ids.shape[1:] if len(weight) == 30 else ())
+        return embed(ids, weight, *more)
+
+    monkeypatch.setattr(nn.functional, "embedding", embedding)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["plain", "labels", "left with positions"])
+def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
+    found = same_as_alone(tmp_path, partial(train, kind, device), "trim_padding", 1e-4)
+    assert not found.off
+    assert sum(width < 9 for width in widths) >= 19
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("mean", "looks at the padding"),
+        ("mean behind a zero", "its gradients would change"),
+        ("batch norm", "looks at the padding"),
+        ("left", "looks at the padding"),
+        ("labels for all", "looks at the padding"),
+        ("labels for all, later", "looks at the padding"),
+        ("tags for all", "loss looks at"),
+        ("tags for all, later", "own loss gets the outputs"),
+        ("dropout", "dropout would draw other numbers"),
+    ],
+)
+def test_a_real_run_leaves_padding_that_could_matter(kind, reason, tmp_path):
+    assert reason in same_as_alone(tmp_path, partial(train, kind), "trim_padding", 1e-4).off
+
+
+@pytest.mark.parametrize("kind", ["dropout", "tags"])
+def test_a_trial_measures_what_only_an_edit_may_do(kind, tmp_path, widths):
+    found = trained(tmp_path, partial(train, kind), {"trim_padding": True}, "time")
+    assert not found.off
+    assert "A real run will not apply trim_padding" in found.run.notes[0]
+    assert widths[-1] < 9
+
+
+def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
+    found = trained(tmp_path, partial(train, "plain"), {}, "watch")
+    waste = found.waste["padding"]
+    assert 65 <= int(waste["text"].partition("%")[0]) <= 75
+    assert waste["place"][0] == __file__
+    mask = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0]])
+    batch = {"input_ids": mask * 7, "attention_mask": mask}
+    exec(waste["code"], {}, by_hand := dict(batch))
+    assert by_hand["input_ids"].tolist() == [[7, 7], [7, 0]]
+    (edit,) = TrimPadding.explain(True, Script("transformers", found.evidence, on_gpu=False))
+    hooks = []
+    model = SimpleNamespace(training=True, register_forward_pre_hook=lambda h, **_: hooks.append(h))
+    exec(edit.code, {"model": model})
+    cut = hooks[0](model, (), batch | {"labels": torch.ones(2), "count": 3})[1]
+    assert (cut["input_ids"].shape, cut["labels"].shape) == ((2, 2), (2,))
