@@ -1,5 +1,6 @@
-"""What a profile's line could gain at most, and what to try about it."""
+"""What to try about a profile's line."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,6 @@ from typing import Any
 
 from trainsweep.plan.next_steps import KnownTraining, in_words, moves
 
-_LARGEST_GAIN = 100.0
 _READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
 _BY_CAUSE = {  # a setting comes after the optimizer is built, and keeps this wait
     "scaler": "build the optimizer with fused=True",
@@ -25,9 +25,16 @@ BY_HAND = {  # for each phase, what is left where no setting helps
 }
 
 
-def most_gain(share: float) -> float:
-    """How many times as fast the training would be if this share of its time cost nothing."""
-    return min(1 / max(1 - share, 1e-9), _LARGEST_GAIN)
+def cure_for(line: Mapping[str, Any], waste: Sequence[Mapping[str, Any]]) -> str | None:
+    """That of any wasted work which is at this line, or which slows its phase."""
+    real = [own for own in waste if not own.get("refusal")]
+    here = (own for own in real if (own["file"], own["line"]) == (line["file"], line["line"]))
+    beside = (own for own in real if line["phase"] in own["phases"] and not own["share"])
+    own = next(itertools.chain(here, beside), None)
+    if own is None or (own["phases"] and line["phase"] not in own["phases"]):
+        return None
+    is_here = own["line"] in (None, line["line"])
+    return str(own["cure"] + ("" if is_here else f" (at line {own['line']})"))
 
 
 def remedy_for_wait(wait: Mapping[str, Any], training: KnownTraining) -> str:
@@ -56,6 +63,8 @@ def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: Kno
         return _for_phase(phase, training)
     if ".replay(" in code:
         return "a cheaper model, or larger batches"
+    if re.search(r"\.(copy|clone)\(\)|deepcopy\(|\b(cat|concatenate|[vh]stack)\(", code):
+        return "do without the copy, or copy only the rows that are needed"
     if re.search(r"\b(print|log\w*|write\w*|add_\w+)\(", code):
         return "log less often"
     return "do it less often, or on whole tensors"

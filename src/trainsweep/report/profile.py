@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from trainsweep.analysis.remedies import most_gain
 from trainsweep.analysis.statistics import times
 from trainsweep.hook.link import PHASE_WORDS
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Table
 from trainsweep.report.trend import trend_sentences
+from trainsweep.report.waste import waste_items
 
 _LEAST_SHARE = 0.01
 _LONGEST_CODE = 70
@@ -19,7 +19,7 @@ Document = Mapping[str, Any]
 def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
     speed = f"{numbers.rate(profile['per_second'])} {profile['unit']}s/s"
     phases = [
-        [PHASE_WORDS[name], f"{share:.0%}", _gain(share)]
+        [PHASE_WORDS[name], f"{share:.0%}"]
         for name, share in sorted(profile["phases"].items(), key=lambda phase: -phase[1])
         if share >= 0.005
     ]
@@ -27,7 +27,8 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
         Heading(
             f"{profile['case']}: a step takes {1000 * profile['step_seconds']:,.1f} ms ({speed})"
         ),
-        Table(("Phase", "Share", "Most gain"), phases),
+        Table(("Phase", "Share"), phases),
+        *([Heading("Wasted work"), *waste_items(profile["waste"])] if profile["waste"] else []),
         Heading("Your costliest lines"),
         *(line_items(profile["lines"], most_rows) or ["None of your own lines took much time."]),
     ]
@@ -46,18 +47,18 @@ def profile_blocks(profile: Document, *, most_rows: int = 6) -> list[Block]:
                     row["name"],
                     f"{row['share']:.0%}",
                     f"{1000 * row[name]:,.2f}",
-                    _gain(row[name] / profile["step_seconds"]),
                 ]
                 for row in found
             ]
-            columns = title, "Of all operators", f"ms a step{' on the gpu' * on_gpu}", "Most gain"
+            columns = title, "Of all operators", f"ms a step{' on the gpu' * on_gpu}"
             blocks.append(Table(columns, rows))
     notes = [
         *trend_sentences(stretch := profile["stretch"]).values(),
         "This covers only steps {:,} to {:,}, from {:.0f} to {:.0f} s into the training. For a"
         " later part, give --after SECONDS.".format(*stretch["steps"], *stretch["seconds"]),
         profile["scope"],
-        "Most gain is how many times as fast the training would be if that part cost nothing.",
+        "A share is no bound on the gain, since one line can slow the others. A measured gain"
+        " comes from one trial each way.",
         "A line's share includes its backward pass, and a worker's line counts only as far as the"
         " loop waits for it.",
     ]
@@ -75,21 +76,29 @@ def line_items(lines: Sequence[Document], most: int, *, remedies: bool = True) -
         phases = " and ".join(
             PHASE_WORDS[name] for name, share in line["phases"].items() if share > line["share"] / 5
         )
-        calls = [
-            f"{name} {share:.0%}"
-            for name, share in line["beneath"].items()
-            if share >= _LEAST_SHARE
-        ]
-        beneath = f" Beneath it: {', '.join(calls[:3])}." if calls else ""
-        remedy = f" Try: {line['remedy']}." if remedies else ""
-        items.append(
-            Item(
-                f"{line['share']:.0%} at {_where(line)}"
-                f" ({phases}{', in a worker' * line['in_worker']})."
-                f"{beneath} Most gain {_gain(line['share'])}.{remedy}"
-            )
-        )
+        where = f"{line['share']:.0%} at {_where(line)}"
+        if parts := line["inside"]:
+            items.append(Item(f"{where}, which is the framework's whole loop. Within it:"))
+            for part in parts:
+                argument = f" It is set by {part['argument']}." if part["argument"] else ""
+                text = (
+                    f"{part['share']:.0%} {PHASE_WORDS[part['phase']]}.{_beneath(part)}{argument}"
+                )
+                items.append(Item(text + _remedy(part) * (remedies and part["phase"] != "other")))
+            continue
+        gain = f" Measured without it: {times(own)} as fast." if (own := line["most_gain"]) else ""
+        text = f"{where} ({phases}{', in a worker' * line['in_worker']}).{_beneath(line)}{gain}"
+        items.append(Item(text + _remedy(line) * remedies))
     return items
+
+
+def _beneath(line: Document) -> str:
+    calls = [f"{name} {own:.0%}" for name, own in line["beneath"].items() if own >= _LEAST_SHARE]
+    return f" Beneath it: {', '.join(calls[:3])}." if calls else ""
+
+
+def _remedy(line: Document) -> str:
+    return f" Try: {line['remedy']}."
 
 
 def phase_words(phases: Mapping[str, float]) -> str:
@@ -108,7 +117,3 @@ def _where(line: Document) -> str:
     return (
         f"{file.name if file.is_absolute() else file}:{line['line']} `{short_code(line['code'])}`"
     )
-
-
-def _gain(share: float) -> str:
-    return times(most_gain(share)) if share < 0.99 else "over 100×"

@@ -9,6 +9,7 @@ from trainsweep.analysis.diagnosis import BUSY_PERCENT, PROFILE, diagnose, limit
 from trainsweep.analysis.reliability import REMEDY
 from trainsweep.analysis.remedies import BY_HAND
 from trainsweep.hook.link import PHASE_WORDS
+from trainsweep.optimizations.records import waste_in
 from trainsweep.plan.cases import spell
 from trainsweep.plan.next_steps import KnownTraining
 from trainsweep.report import numbers
@@ -16,6 +17,7 @@ from trainsweep.report.blocks import Block, Code, Heading, Item
 from trainsweep.report.findings import LIMITS
 from trainsweep.report.profile import phase_words
 from trainsweep.report.trend import trend_sentences
+from trainsweep.report.waste import waste_items
 
 _LEAST_SECONDS = 1.0
 _LARGE_SHARE = 0.3
@@ -36,7 +38,10 @@ def verdict(summary: Mapping[str, Any], machine: Mapping[str, Any]) -> dict[str,
             is_script=True,
         )
         advice = remedy(known)
-    return {"bottleneck": name, "evidence": evidence, "advice": advice}
+    waste = waste_in(summary.get("applies") or {})
+    if name and (first := next((own for own in waste if own["is_removable"]), None)):
+        advice = first["cure"]
+    return {"bottleneck": name, "evidence": evidence, "advice": advice, "waste": waste}
 
 
 def _bottleneck(summary: Mapping[str, Any]) -> tuple[str | None, str, str | None]:
@@ -118,6 +123,8 @@ def watch_blocks(
     if advice := document["advice"]:
         blocks.append(Item(f"Try first: {advice}."))
     blocks += map(Item, trend_sentences(document, command).values())
+    if waste := document.get("waste"):
+        blocks += [Heading("Wasted work"), *waste_items(waste)]
     if command and document.get("steps"):
         blocks += [
             "To find faster settings and prove them, run:",

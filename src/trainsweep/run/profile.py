@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from trainsweep.analysis.remedies import most_gain, remedy_for_line, remedy_for_wait
+from trainsweep.analysis.remedies import cure_for, remedy_for_line, remedy_for_wait
 from trainsweep.errors import InputError
 from trainsweep.plan import commands
 from trainsweep.plan.cases import Case
@@ -19,8 +19,9 @@ from trainsweep.plan.settings import AXES, effective, from_flat
 from trainsweep.process.confinement import unenforced
 from trainsweep.process.jobs import Failure, Job
 from trainsweep.process.launcher import Launcher, TimeLimits
-from trainsweep.process.tasks import Profiled, TakeProfile
+from trainsweep.process.tasks import Launch, Profiled, TakeProfile, Timed
 from trainsweep.run.command_target import ENTRY, launch_of
+from trainsweep.run.gains import TRIAL, measure_gains
 from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.run.runner import Runner
 from trainsweep.sensors.checkup import load_findings
@@ -36,7 +37,7 @@ def profile_case(
     limits: TimeLimits | None = None,
     root: Path | None = None,
 ) -> Profiled | Failure:
-    """The case's profile, with each finding's gain and remedy, and files relative to `root`."""
+    """The case's profile, with each finding's remedy, and files relative to `root`."""
     if reason := runner.plan.skip_reason(case):
         return Failure("skipped", reason)
     is_script = runner.plan.targets[case.workload].is_script
@@ -50,6 +51,7 @@ def profile_case(
     document["case"] = case.id
     if not is_script:
         document["settings"] = {key: getattr(case.settings, key) for key in AXES}
+        document["waste"] = []
         document["scope"] = "Timed over steps. A workload's validation is not part of it."
     found = replace(found, evidence=dict(runner.plan.facts(case.workload).evidence))
     return _completed(found, root or Path.cwd(), is_script=is_script)
@@ -66,12 +68,20 @@ def _completed(found: Profiled, root: Path, *, is_script: bool) -> Profiled:
         is_script=is_script,
     )
     for line in document["lines"]:
-        line["most_gain"] = most_gain(line["share"])
-        line["remedy"] = remedy_for_line(line, waits, training)
+        for part in (line, *line["inside"]):
+            own = (
+                line
+                | part
+                | {"phases": line["phases"] if part is line else {part["phase"]: part["share"]}}
+            )
+            part["remedy"] = cure_for(own, document["waste"]) or remedy_for_line(
+                own, waits, training
+            )
+        del line["callee"]
     for wait in waits:
         wait["remedy"] = remedy_for_wait(wait, training)
-    for entry in (*document["lines"], *(document["waits"] or ())):
-        if (file := Path(os.path.normpath(entry["file"]))).is_relative_to(root):
+    for entry in (*document["lines"], *waits, *document["waste"]):
+        if entry["file"] and (file := Path(os.path.normpath(entry["file"]))).is_relative_to(root):
             entry["file"] = str(file.relative_to(root))
     return found
 
@@ -109,7 +119,14 @@ def _profile_command(scenario: Scenario, device: str, task: TakeProfile) -> Prof
     ):
         environment = {SCRATCH_VARIABLE: scratch, **cache_variables(Path(scratch), 0)}
         job = Job(task=task, entry=ENTRY, launch=launch, environment=environment)
-        found = cast(Profiled | Failure, launcher.run(job, TimeLimits(setup_timeout=math.inf)))
+        limits = TimeLimits(setup_timeout=math.inf)
+        found = cast(Profiled | Failure, launcher.run(job, limits))
+
+        def trial(own: Launch) -> Timed | Failure:
+            return cast(Timed | Failure, launcher.run(replace(job, task=TRIAL, launch=own), limits))
+
+        if isinstance(found, Profiled) and not task.after:
+            measure_gains(found, launch, trial)
     if isinstance(found, Failure):
         return found
     found.document["case"] = Case(ref, effective(from_flat(chosen | found.document["settings"]))).id

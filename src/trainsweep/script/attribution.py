@@ -28,6 +28,12 @@ _PLUMBING_FILES = (
     *("/data/dataloader.py", "/data/_utils/fetch.py", "/data/_utils/worker.py", "<"),
 )
 _PLUMBING_FUNCTIONS = ("__getitem__", "__getitems__", "wrapper", "_use_grad", "<listcomp>")
+_FRAMEWORKS = {
+    "/transformers/trainer.py": "transformers",
+    "/pytorch/trainer/trainer.py": "lightning",
+    "/pytorch_lightning/trainer/trainer.py": "lightning",
+}
+_FRAMEWORK_FOLDERS = ("/transformers/trainer", "/accelerate/", "lightning/", "/lightning_")
 _LEAST_WORKER_SAMPLES = 5
 
 
@@ -116,6 +122,9 @@ def _cost(
     last = max((n for n, f in enumerate(stack) if is_users(f.file, libraries)), default=-1)
     place = None if last < 0 else (stack[last].file, stack[last].line)
     calls = [frame for frame in stack[last + 1 :] if not is_plumbing(frame)]
+    if framework_of(stack[last + 1 :]):  # its own loops say nothing, so go on to what they call
+        own = [n for n, f in enumerate(calls) if any(p in f.file for p in _FRAMEWORK_FOLDERS)]
+        calls = calls[own[-1] + 1 :] or calls[-1:] if own else calls
     transforms = [f for f in calls if "/torchvision/transforms/" in f.file]
     telling = (
         f for f in (*transforms, *calls) if not name_of(f).startswith(("Compose.", "Transform."))
@@ -128,6 +137,19 @@ def _cost(
         else call and name_of(call).removesuffix(".forward").removesuffix(".__call__")
     )
     return LineCost(place, phase, beneath, share, stack)
+
+
+def framework_of(stack: Sequence[Frame]) -> str | None:
+    return next((n for f in stack for end, n in _FRAMEWORKS.items() if f.file.endswith(end)), None)
+
+
+def callee_of(costs: Sequence[LineCost], code: str) -> list[str] | None:
+    """The file and name of a library's function, if the line only calls that, beside the model."""
+    is_call = re.match(r"[\w.]+\(", code) and all(cost.phase == "other" for cost in costs)
+    called: Counter[tuple[str, str]] = Counter()
+    for frames in map(_beneath, costs if is_call else ()):
+        called.update((frame.file, frame.function) for frame in frames[:1])
+    return next((list(own) for own, _ in called.most_common(1)), None)
 
 
 def is_plumbing(frame: Frame) -> bool:
@@ -149,8 +171,9 @@ def _shared_out(costs: Sequence[LineCost], answer: Mapping[str, Any]) -> Iterato
         in_engine = bool(cost.stack) and "/torch/autograd/" in cost.stack[-1].file
         if cost.phase == "backward" and in_engine:
             parts = causes
-        elif cost.phase == "forward" and any(
-            "/modules/container.py" in f.file for f in _beneath(cost)
+        elif cost.phase == "forward" and (
+            framework_of(_beneath(cost))
+            or any("/modules/container.py" in f.file for f in _beneath(cost))
         ):
             parts = layers.get(cost.place, parts)
         if not (whole := sum(parts.values())):

@@ -11,15 +11,17 @@ from typing import Any
 
 from trainsweep.analysis.trend import Trend
 from trainsweep.hook.link import TRACE_FILE, HookConfig, Tick
+from trainsweep.optimizations.records import waste_in
 from trainsweep.process.jobs import Channel, Job
 from trainsweep.process.tasks import Launch, Profiled, TakeProfile
 from trainsweep.runtime.places import Place, is_users
-from trainsweep.script.attribution import LineCost, costs_of, is_plumbing, name_of
+from trainsweep.script.attribution import LineCost, callee_of, costs_of, is_plumbing, name_of
 from trainsweep.script.endings import Stopped
+from trainsweep.script.frameworks import parts_of
 from trainsweep.script.session import Session
 from trainsweep.script.span import Span, choose, warm_ticks
 from trainsweep.script.stacks import CannotSample, OwnSampler, PySpy
-from trainsweep.script.timing import counted, plan_for, scope_note
+from trainsweep.script.timing import counted, plan_for, scope_note, timed_word
 
 _PATIENCE_SECONDS = 10.0
 _MOST_LINES, _LEAST_SHARE, _MOST_STACKS = 200, 0.002, 2000
@@ -135,11 +137,18 @@ def _profile(
             "sampler": kind.name,
             "settings": facts["settings"],
             "phases": {name: seconds / sum(phases.values()) for name, seconds in phases.items()},
+            "waste": [_placed(waste) for waste in waste_in(answer["evidence"])],
             "lines": _lines(costs, shown),
             **_operators(session, answer, task),
             "waits": waits if facts["uuids"] else None,
         }
-        return Profiled(document, _stacks(costs, libraries), facts["machine"], answer["evidence"])
+        stacks = _stacks(costs, libraries)
+        return Profiled(document, stacks, facts["machine"], answer["evidence"], timed_word(span))
+
+
+def _placed(waste: dict[str, Any]) -> dict[str, Any]:
+    file, line = waste["place"] or (None, None)
+    return waste | {"file": file, "line": line, "most_gain": None}
 
 
 def _stretch(ticks: Sequence[Tick], span: Span) -> dict[str, Any]:
@@ -183,6 +192,9 @@ def _lines(
             "phases": shares(own, "phase"),
             "in_worker": 2 * sum(cost.share for cost in own if cost.in_worker) > share,
             "beneath": dict(list(shares(own, "beneath").items())[:5]),
+            "inside": parts_of(own),
+            "callee": callee_of(own, shown(place)["code"]),
+            "most_gain": None,
         }
         for place, own in by_place.items()
         if (share := min(sum(cost.share for cost in own), 1.0)) >= _LEAST_SHARE

@@ -12,12 +12,14 @@ from trainsweep.analysis.ranking import WORTHWHILE_GAIN, changed, differences
 from trainsweep.analysis.reliability import REMEDY, check_sentence
 from trainsweep.analysis.statistics import times
 from trainsweep.errors import OUT_OF_BUDGET
+from trainsweep.optimizations.records import waste_in
 from trainsweep.optimizations.run import EDIT_ONLY
 from trainsweep.plan.axes import ARG_PREFIX
 from trainsweep.plan.cases import spell
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Code, Heading, Item, Table
 from trainsweep.report.profile import line_items
+from trainsweep.report.waste import waste_items
 from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.edits import edit_lines
 from trainsweep.tuning.outcome import Tuning
@@ -35,9 +37,34 @@ def tuning_blocks(tuning: Tuning, scenario_file: Path) -> list[Block]:
     return [
         *([Heading(warning)] if warning else []),
         *_answer(tuning, scenario_file, bool(warning)),
+        *_waste_left(tuning),
         *_what_is_left(tuning),
         *([Heading(_GO_ON)] if tuning.is_cut_short else []),
     ]
+
+
+def _waste_left(tuning: Tuning) -> list[Block]:
+    """What only an edit can take out."""
+    found = [
+        own for own in waste_in(tuning.search.trials.facts.evidence) if not own["is_removable"]
+    ]
+    return [Heading("Wasted work that was not measured"), *waste_items(found)] if found else []
+
+
+def _over_epochs(winner: Finalist, tuning: Tuning, epochs: int | None) -> list[str]:
+    """For a cache, its first epoch, and the gain with that counted in."""
+    rates = [
+        t.readings.get("first_epoch_samples_per_second")
+        for t in (winner.probe.trial, *winner.trials)
+    ]
+    if not (known := [rate for rate in rates if rate]):
+        return []
+    before, first, later = _typical(tuning.baseline).cost, 1 / median(known), _typical(winner).cost
+    text = f"The first epoch fills the cache, at {numbers.rate(1 / first)} a second."
+    if epochs is None:
+        return [f"{text} The script does not make plain how many epochs it asks for."]
+    gain = times(epochs * before / (first + (epochs - 1) * later))
+    return [f"{text} Over the {epochs:,} epochs that the script asks for, the gain is {gain}."]
 
 
 def _what_is_left(tuning: Tuning) -> list[Block]:
@@ -115,7 +142,13 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
     notes += _check_notes(tuning, winner)
     notes += [f"What {key} does to the training was not checked." for key in _arguments(changes)]
     target = search.trials.target
-    notes += winner.probe.trial.notes[: target.is_script]  # what was timed
+    if isinstance(target, CommandTarget):
+        notes += [note for note in winner.probe.trial.notes if note.startswith("Timed")]
+        if cached := _over_epochs(winner, tuning, target.observed.epochs):
+            title, notes = (
+                f"{title}, from the second epoch on" if tuning.winner else title,
+                cached + notes,
+            )
     notes += [note for note in winner.probe.trial.notes if note.startswith(EDIT_ONLY)]
     blocks: list[Block] = [
         Heading(title),
@@ -131,6 +164,14 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         edits = Code(
             edit_lines(target.changes(winner.probe.settings) | _arguments(changes), target.observed)
         )
+        if any(note.startswith(EDIT_ONLY) for note in notes):
+            blocks[-1] = Heading("For all of the gain, edit the script")
+            return [
+                *blocks,
+                edits,
+                Heading("Or have the rest without an edit"),
+                Code([shlex.join(call)]),
+            ]
         return [*blocks, Code([shlex.join(call)]), Heading("Or edit the script"), edits]
     blocks.append(Code(trainer_lines(tuning, scenario_file)))
     if tuning.flags is None:
