@@ -97,3 +97,15 @@ def test_watch_names_only_a_part_that_repeats(kind, is_named, tmp_path):
     waste = trained(tmp_path, partial(train, kind), {}, "watch").waste
     assert ("frozen" in waste) == is_named
     assert kind != "backbone" or "stem to body" in waste["frozen"]["text"]
+
+
+def test_its_edit_gives_the_same_outputs(tmp_path):
+    code = trained(tmp_path, partial(train, "backbone"), {}, "watch").waste["frozen"]["code"]
+    model, x = Network("backbone"), torch.randn(70, 3, 24, 24)
+    wanted, dataset = model(x), TensorDataset(x, torch.arange(70))
+    exec(
+        code,
+        names := {"torch": torch, "DataLoader": DataLoader, "model": model, "dataset": dataset},
+    )
+    assert names["dataset"].tensors[0].shape == (70, 32)
+    torch.testing.assert_close(model(names["dataset"].tensors[0]), wanted)

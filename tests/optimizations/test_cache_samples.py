@@ -242,6 +242,7 @@ def test_it_is_named_at_the_line_to_split(purpose, workers, folder):
     assert found.waste["samples"]["place"] == [__file__, first + 3]
     assert f"lines {first + 1} to {first + 2}" in found.waste["samples"]["cure"]
     assert found.run.epochs == 2
+    assert ("KEPT[index] = pixels\n" in found.waste["samples"]["code"]) == (purpose == "describe")
     torch.testing.assert_close(found.value, trained(folder.parent, script).value)
 
 

@@ -43,7 +43,8 @@ class Trend:
             return None
         totals = [sum(step.values()) for step in each]
         early, late = totals[:2], totals[-2:]
-        if late[-1] < _SLOWER * early[0] or min(late) < 1.1 * max(early):
+        levels_off = min(totals[1:]) > _SLOWER * early[0]
+        if late[-1] < _SLOWER * early[0] or (min(late) < 1.1 * max(early) and not levels_off):
             return None
         return {
             "first_step_seconds": totals[0],

@@ -34,6 +34,10 @@ class Filling:
         """While they filled."""
         observer.fills += 1
 
+    @property
+    def is_over(self) -> bool:
+        return self._filled_at is not None
+
     def keys(self, sampler: Any, keys: Any) -> Any:
         """Those to read, in place of the ones that a sampler has drawn."""
         if self._again is None:

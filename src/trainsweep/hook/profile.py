@@ -35,7 +35,7 @@ class ProfileCallback(TrialCallback):
         self._look: OperatorLook | LineLook | None = None
         self._found: dict[str, Any] = {}
         self._since = 0, 0.0
-        self._is_asked = False
+        self._is_asked = self._has_begun = False
         self._free_steps: int | None = None
         self._waits: Counter[tuple[Place | None, str | None]] = Counter()
         self._validating: set[Place | None] = set()
@@ -54,7 +54,9 @@ class ProfileCallback(TrialCallback):
         super().after_step()
         seen, look = self.observer, self._look
         steps = seen.steps - self._since[0]
-        if seen.steps == STEPS_TO_KNOW:
+        is_filled = self._filling is None or self._filling.is_over
+        if not self._has_begun and seen.steps >= STEPS_TO_KNOW and is_filled:
+            self._has_begun = True
             if compiled_graphs():
                 self._go_on_freely()
             else:
@@ -66,7 +68,7 @@ class ProfileCallback(TrialCallback):
                 self.finish()
             else:
                 self._go_on_freely()
-        elif self._is_asked and not look and self._free_steps is None:
+        elif self._is_asked and self._has_begun and not look and self._free_steps is None:
             self._end_free_steps()
             traces = seen.config.options["trace"] and not rank()
             self._begin(OperatorLook(seen, str(self.link.folder / TRACE_FILE) if traces else None))

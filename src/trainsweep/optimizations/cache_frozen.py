@@ -9,6 +9,22 @@ from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts
 
 _EPOCHS_TO_REPEAT = 1.25
+_IN_ORDER = "DataLoader(dataset, 64, generator=torch.Generator())"
+_WITHIN = f"""\
+# Before the loader is made, where a sample is (x, y) and x goes straight to that part:
+kept = []
+hook = model.get_submodule({{last!r}}).register_forward_hook(lambda _, x, out: kept.append(out))
+with torch.no_grad():
+    labels = [(model(x), y)[1] for x, y in {_IN_ORDER}]
+hook.remove()
+dataset = torch.utils.data.TensorDataset(torch.cat(kept), torch.cat(labels))
+for name in {{names}}:
+    model.set_submodule(name, torch.nn.Identity())"""
+_WHOLE = f"""\
+# Before the loader is made, where a sample is (x, y). Each batch then brings the output too:
+with torch.no_grad():
+    batches = [(x, y, frozen(x)) for x, y in {_IN_ORDER}]
+dataset = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches)))"""
 _NO_REPEATS = "The frozen part's input does not repeat."
 _SHARED = "Each of its ranks or replicas gets other samples in each epoch."
 
@@ -26,7 +42,7 @@ class CacheFrozen(CacheOfWork):
         self._look: Any = None
         self._cache: Any = None
         self._found: list[tuple[Waste, Any, Any]] = []
-        """Each with its chain of frozen modules, and the sums of their weights in the second step."""
+        """Each with its chain of modules, and the sums of their weights in the second step."""
 
     def around_modules(self, run: ScriptFacts) -> Any:
         """The setting needs the first step. A look waits for the second, which is timed better."""
@@ -61,7 +77,9 @@ class CacheFrozen(CacheOfWork):
             text = f"The frozen part ({part}) computes the same again for a sample that it has seen"
             cure = f"compute the output of {part} once for each sample, and train on that"
             if share >= LEAST_SHARE:
-                waste = Waste("frozen", text, cure, chain.place, share, ("forward",))
+                own = [names.get(id(each)) for each in chain.parts]
+                code = _WITHIN.format(last=own[-1], names=own) if all(own) else _WHOLE
+                waste = Waste("frozen", text, cure, chain.place, share, ("forward",), code)
                 self._found.append((waste, chain, _sums(chain)))
 
     def find_repeated(self, run: ScriptFacts) -> list[Waste]:

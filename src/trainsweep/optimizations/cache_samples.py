@@ -10,6 +10,12 @@ from trainsweep.optimizations.records import Move, Situation, Waste
 from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts
 
+_BY_INDEX = """\
+if index not in KEPT:  # KEPT = {{}} at the top. With workers, fill it before they start
+    ...  # those lines
+    KEPT[index] = {names}
+{names} = KEPT[index]  # copy what the next lines change in place"""
+
 
 class CacheSamples(CacheOfWork):
     setting = "cache_samples"
@@ -32,6 +38,7 @@ class CacheSamples(CacheOfWork):
 
     def find_repeated(self, run: ScriptFacts) -> list[Waste]:
         from trainsweep.runtime.caches.sample_look import fixed_part
+        from trainsweep.runtime.keeping import Impure
 
         waiting, way = run.share_of("data"), run.loader
         if self.value or not way or way["data_on"] == "device" or waiting < LEAST_SHARE:
@@ -50,20 +57,16 @@ class CacheSamples(CacheOfWork):
             )
             cure = f"split the read at this line, its first random one: keep by index what {lines}"
         place = part.place or run.training_pass.record.place
-        is_possible = not run.may_read_samples or _can_cache(run)
-        if is_possible is None:
+        try:
+            cache = _probed_cache(run) if run.may_read_samples else None
+        except Impure:
             return []
-        return [
-            Waste(
-                "samples",
-                text,
-                cure,
-                place,
-                part.share * waiting,
-                ("data",),
-                is_removable=is_possible,
-            )
-        ]
+        code = ""
+        if names := [n for n in cache.names_kept(part.first_line) if n != "self"] if cache else []:
+            code = _BY_INDEX.format(names=", ".join(names))
+        is_possible = bool(cache) or not run.may_read_samples
+        share = part.share * waiting
+        return [Waste("samples", text, cure, place, share, ("data",), code, is_possible)]
 
     def on_loader(self, run: Any, options: dict[str, Any]) -> None:
         options.update({self.setting: True} if self.value else {})
@@ -78,17 +81,12 @@ class CacheSamples(CacheOfWork):
         return float(run.sample_cache.fit_share) if run.sample_cache else 0.0
 
 
-def _can_cache(run: ScriptFacts) -> bool | None:
-    """False if only an edit could do it, and None if keeping would be wrong."""
+def _probed_cache(run: ScriptFacts) -> Any:
+    """None if only an edit could do it. Raises `Impure` if keeping would be wrong."""
     from trainsweep.runtime.caches.samples import SampleCache
     from trainsweep.runtime.datasets import epoch_followers
-    from trainsweep.runtime.keeping import Impure
 
     loader = run.training_pass.loader
-    try:
-        SampleCache(loader, 0)
-    except Impure:
-        return None
-    except Exception:
-        return False
-    return not epoch_followers(loader.dataset)
+    with contextlib.suppress(Unsupported):
+        return None if epoch_followers(loader.dataset) else SampleCache(loader, 0)
+    return None

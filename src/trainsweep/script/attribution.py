@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ _PLUMBING_FILES = (
     *("/data/dataloader.py", "/data/_utils/fetch.py", "/data/_utils/worker.py", "<"),
 )
 _PLUMBING_FUNCTIONS = ("__getitem__", "__getitems__", "wrapper", "_use_grad", "<listcomp>")
+_TO_A_CLOSURE = {(caller, "decorate_context") for caller in ("step", "_directional_evaluate")}
 _FRAMEWORKS = {
     "/transformers/trainer.py": "transformers",
     "/pytorch/trainer/trainer.py": "lightning",
@@ -113,7 +115,12 @@ def _phase(stack: Sequence[Frame]) -> str:
     if phase := next(filter(None, found), None):
         return phase
     updates = any(f.file.endswith("/optim/optimizer.py") and f.function == "wrapper" for f in stack)
-    return "update" if updates and not any("closure" in f.function for f in stack) else "other"
+    in_closure = any(
+        "closure" in frame.function
+        or ("/torch/optim/" in caller.file and (caller.function, frame.function) in _TO_A_CLOSURE)
+        for caller, frame in itertools.pairwise(stack)
+    )
+    return "update" if updates and not in_closure else "other"
 
 
 def _cost(

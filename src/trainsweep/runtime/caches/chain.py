@@ -16,6 +16,7 @@ from trainsweep.runtime.checks.results import are_alike
 from trainsweep.runtime.randomness import torch_states
 
 _MOST_STORES = 4  # each is for one shape of input, and one precision
+_CALLS_BETWEEN_CHECKS = 4096  # of a hit against a miss
 _PLAIN = (type(None), bool, int, float, str)
 _MIXES_ROWS = "A row of the frozen part's output depends on the other rows in its batch."
 
@@ -61,7 +62,7 @@ class Chain:
             return made[0]
         result = store.get(keys)
         self._calls_with_hits += 1
-        is_due = self._calls_with_hits in (1, 64) or self._calls_with_hits % 4096 == 0
+        is_due = self._calls_with_hits % _CALLS_BETWEEN_CHECKS == 1
         if is_due and not are_alike(result, self.compute(inputs)):
             raise Unsupported("A kept output of the frozen part was not what it computes now.")
         self._state.mark()

@@ -34,8 +34,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 @dataclass(frozen=True)
 class Rewritten:
     code: CodeType
-    line: int
-    """Where the rest begins."""
+    names: list[str]
+    """The variables that are kept."""
     goes_deeper: bool
 
     def of(self, function: Any) -> Any:
@@ -53,7 +53,7 @@ def rewrite(level: Level, called: Level | None) -> Rewritten:
     module, function = _definition(code)
     number = max(n for n, own in enumerate(function.body) if not n or own.lineno <= level.line)
     fixed, rest = function.body[:number], function.body[number:]
-    line, names = rest[0].lineno, _names_read(rest)
+    names = _names_read(rest)
     statement = _simple_statement(rest[0], level.line)
     call = statement and called and _call_of(statement, level, called)
     if statement and call:
@@ -72,7 +72,8 @@ def rewrite(level: Level, called: Level | None) -> Rewritten:
     function.args.kwonlyargs.append(ast.arg(READING))
     function.args.kw_defaults.append(None)
     whole = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)
-    return Rewritten(next(c for c in _codes(whole) if READING in c.co_varnames), line, bool(call))
+    made = next(own for own in _codes(whole) if READING in own.co_varnames)
+    return Rewritten(made, sorted(names), bool(call))
 
 
 def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef]:

@@ -78,6 +78,15 @@ class SampleCache:
         self.fit_share = min(most / self.needed_bytes, 1.0)
         self.store = SharedStore(self._count, most)
 
+    def names_kept(self, first_line: int | None) -> list[str]:
+        """The variables of the function that begins on this line, if it is the last to be split."""
+        own = (
+            split
+            for code, split in self._splits.functions.items()
+            if code.co_firstlineno == first_line
+        )
+        return next((split.names for split in own if not split.goes_deeper), [])
+
     def read(self, keys: Sequence[Any]) -> list[Any]:
         """A script without workers sees its own changes at once, so those are looked for first."""
         if not self.is_stale and get_worker_info() is None:
