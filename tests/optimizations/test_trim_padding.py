@@ -10,6 +10,8 @@ from torch import nn
 from tests.support.waste import same_as_alone, step, trained
 from trainsweep.optimizations.records import Script
 from trainsweep.optimizations.trim_padding import TrimPadding
+from trainsweep.runtime.padding.comparison import compare
+from trainsweep.runtime.padding.masks import find_mask
 
 WIDTH = 24
 
@@ -27,6 +29,10 @@ class Encoder(nn.Module):
             nn.init.zeros_(self.head.weight)
 
     def forward(self, input_ids, attention_mask, position_ids=None, labels=None):
+        self.was_called = True  # as a `config` gets its `problem_type`
+        if self.kind == "counts":
+            self.calls = getattr(self, "calls", 0) + 1
+            return self.head(self.words(input_ids[:, 0])) * self.calls
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         x = self.words(input_ids) + self.places(position_ids)
@@ -90,6 +96,7 @@ def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
         ("mean", "looks at the padding"),
         ("mean behind a zero", "its gradients would change"),
         ("batch norm", "looks at the padding"),
+        ("counts", "changes the model's attributes"),
         ("left", "looks at the padding"),
         ("labels for all", "looks at the padding"),
         ("labels for all, later", "looks at the padding"),
@@ -125,3 +132,29 @@ def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
     exec(edit.code, {"model": model})
     cut = hooks[0](model, (), batch | {"labels": torch.ones(2), "count": 3})[1]
     assert (cut["input_ids"].shape, cut["labels"].shape) == ((2, 2), (2,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForMaskedLM"])
+def test_hugging_faces_bert_ignores_its_padding(head):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(
+        vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = getattr(transformers, f"Bert{head}")(config).train()
+    mask = (torch.arange(WIDTH) < torch.tensor([[5], [9]])).long()
+    labels = mask.masked_fill(mask == 0, -100) if "LM" in head else torch.tensor([0, 1])
+    inputs = (
+        (),
+        {
+            "input_ids": mask * 7,
+            "token_type_ids": mask * 0,
+            "attention_mask": mask,
+            "labels": labels,
+        },
+    )
+    cut = find_mask(model, *inputs).cut_of(inputs)
+    assert (cut.end, compare(model, inputs, cut, False)) == (
+        9,
+        ([None, 1 if "LM" in head else None], True),
+    )

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from trainsweep.errors import Unsupported
 from trainsweep.optimizations.records import Move, Situation, Waste
 from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainsweep.errors import Unsupported
 from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import State
@@ -46,15 +45,10 @@ class ModelState:
         values = [tensor.tolist() for tensor in self._host_inputs]
         return [*map(_ADDRESS, self._tensors), *map(_TRAINS, self._tensors), *values]
 
-    @contextlib.contextmanager
-    def undone_if_changed(self, reason: str) -> Iterator[None]:
-        """If the block changes the model's attributes, put them back and raise `Unsupported`."""
-        try:
-            yield
-        finally:
-            if self._state.changed():
-                self._state.undo()
-                raise Unsupported(reason)
+    def undo(self) -> None:
+        """Put back its attributes."""
+        if self._state.changed():
+            self._state.undo()
 
     @contextlib.contextmanager
     def noting_host_work(self) -> Iterator[list[str]]:

@@ -164,15 +164,17 @@ def _answer(tuning: Tuning, scenario_file: Path, in_doubt: bool) -> list[Block]:
         edits = Code(
             edit_lines(target.changes(winner.probe.settings) | _arguments(changes), target.observed)
         )
-        if any(note.startswith(EDIT_ONLY) for note in notes):
-            blocks[-1] = Heading("For all of the gain, edit the script")
-            return [
-                *blocks,
-                edits,
-                Heading("Or have the rest without an edit"),
-                Code([shlex.join(call)]),
-            ]
-        return [*blocks, Code([shlex.join(call)]), Heading("Or edit the script"), edits]
+        train = Code([shlex.join(call)])
+        if not any(note.startswith(EDIT_ONLY) for note in notes):
+            return [*blocks, train, Heading("Or edit the script"), edits]
+        has_rest = any(f"{EDIT_ONLY} {key}." not in " ".join(notes) for key in changes)
+        rest: list[Block] = [Heading("Or have the rest without an edit"), train]
+        return [
+            *blocks[:-1],
+            Heading("For all of the gain, edit the script"),
+            edits,
+            *rest * has_rest,
+        ]
     blocks.append(Code(trainer_lines(tuning, scenario_file)))
     if tuning.flags is None:
         return [*blocks, Heading("From flags alone: no gain was confirmed.")]

@@ -12,9 +12,10 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
 
 def zero_dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str, float]]:
-    """Attention and RNNs keep theirs as an attribute. Returns what each was."""
+    """Attention and RNNs keep theirs as an attribute, or read a layer's. Returns what each was."""
     own = ((module, *item) for module in model.modules() for item in vars(module).items())
     rates = [(m, name, value) for m, name, value in own if "drop" in name and type(value) is float]
+    rates += [(m, "p", m.p) for m in model.modules() if isinstance(m, nn.Dropout)]
     for module, name, _ in rates:
         setattr(module, name, 0.0)
     return rates

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.batches import leaves, tensors, with_leaves
-from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
-from trainsweep.runtime.checks.results import are_alike
-from trainsweep.runtime.model_state import ModelState, keep_for_undo
+from trainsweep.runtime.batches import leaves, with_leaves
+from trainsweep.runtime.padding.comparison import compare
 from trainsweep.runtime.padding.masks import Cut, Mask, find_mask
-from trainsweep.runtime.randomness import generators_kept, torch_states
 
 _CALLS_TO_FIND_A_MASK = 16
-_LOOKS = "The model looks at the padding: without it, {} would change."
 _LOSS_LOOKS = "The loss looks at the model's outputs for the padding."
 _OUTSIDE = "the script's own loss gets the outputs for the padding, and could come to use them"
 _DROPOUT = "its dropout would draw other numbers for a shorter batch"
@@ -68,7 +62,7 @@ class TrimmedCall:
         if kind in self._checked and not (self._run.is_real and self._calls >= self._next_check):
             return True
         try:
-            draws = self._compare(model, inputs, cut)
+            self._columns, draws = compare(self._own(model), inputs, cut, bool(self._run.dtypes))
         except Unsupported as refusal:
             self._run.refusals.setdefault(self._setting, str(refusal))
             return False
@@ -80,45 +74,11 @@ class TrimmedCall:
         self._next_check, self.is_checked = 16 * self._calls, True
         return True
 
-    def _compare(self, model: Any, inputs: Any, cut: Cut) -> bool:
-        """Raises `Unsupported` unless results and gradients agree. Returns whether it draws."""
+    def _own(self, model: Any) -> Any:
+        """The model that this rank can call by itself."""
         if self._run.ranks > 1 and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise Unsupported("Its ranks share one model, so one of them cannot compare two calls.")
-        model = model.module if self._run.ranks > 1 else model
-        weights = [own for own in model.parameters() if own.requires_grad]
-        state, is_half = ModelState(model), bool(self._run.dtypes)
-
-        def call(given: Any) -> Any:
-            with _undone(model):
-                return model._call_impl(*given[0], **given[1])
-
-        try:
-            with state.undone_if_changed(
-                "The model's call changes its attributes, so it cannot be tried twice."
-            ):
-                with _undone(model):
-                    before = torch_states()
-                    model._call_impl(*(own := cut.of(inputs))[0], **own[1])
-                    draws = torch_states() != before
-                with _without_dropout(model):
-                    whole, short = call(inputs), call(own)
-                    self._columns = [
-                        _columns_of(a, b, cut) for a, b in zip(leaves(whole), leaves(short))
-                    ]
-                    kept = [
-                        a.narrow(n, cut.start, cut.end - cut.start) if n else a
-                        for a, n in zip(leaves(whole), self._columns)
-                    ]
-                    if not are_alike(leaves(short), kept, is_half=is_half):
-                        raise Unsupported(_LOOKS.format("its results"))
-                    gradients = (_gradient(tensors(side), weights) for side in (short, kept))
-                    if not are_alike(*gradients, is_half=is_half):
-                        raise Unsupported(_LOOKS.format("its gradients"))
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            raise Unsupported(
-                f"The model fails on a shorter batch: {str(error).splitlines()[:1]}"
-            ) from None
-        return draws
+        return model.module if self._run.ranks > 1 else model
 
     def _whole(self, output: Tensor, along: int, cut: Cut, is_cut: bool) -> Tensor:
         """The output with all its columns. Its gradient shows whether the loss uses them."""
@@ -145,56 +105,3 @@ def _filler(tensor: Tensor, cut: Cut) -> float | None:
     """The one value that fills the columns which are cut, such as a label of -100."""
     low, high = torch.stack(torch.aminmax(cut.rest_of(tensor.detach()).float())).tolist()
     return low if low == high else None
-
-
-def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:
-    if not isinstance(whole, Tensor):
-        if whole is None or (isinstance(whole, (int, float, str)) and whole == short):
-            return None
-        if "Cache" in type(whole).__name__:  # of keys and values, which only generation reads
-            return None
-        raise Unsupported(
-            f"The model returns a {type(whole).__name__}, which may hold the padding."
-        )
-    other = [n for n, (a, b) in enumerate(zip(whole.shape, short.shape)) if a != b]
-    if other and (len(other) > 1 or not other[0] or whole.shape[other[0]] != cut.width):
-        raise Unsupported(_LOOKS.format("the shape of its results"))
-    if other and not whole.requires_grad:
-        raise Unsupported(
-            "It returns values for the padding, and nothing shows whether they are used."
-        )
-    return other[0] if other else None
-
-
-def _gradient(results: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """That of one random sum of the results. It shows what a weight of zero hides in them."""
-    results, draw = [own for own in results if own.requires_grad], torch.Generator().manual_seed(0)
-    if not (results and weights):
-        return torch.zeros(0)
-    factors = [
-        torch.randn(own.shape[-1:], generator=draw).to(own).expand(own.shape) for own in results
-    ]
-    found = torch.autograd.grad(results, weights, factors, allow_unused=True)
-    flat = (own.to_dense().flatten() for own in found if own is not None)
-    return torch.cat([own[:: len(own) // 2**16 + 1].float() for own in flat])
-
-
-@contextlib.contextmanager
-def _undone(model: Any) -> Iterator[None]:
-    undo: Callable[[], None] = keep_for_undo(model)
-    with generators_kept(torch.device("cpu")):
-        try:
-            yield
-        finally:
-            undo()
-
-
-@contextlib.contextmanager
-def _without_dropout(model: Any) -> Iterator[None]:
-    rates = zero_dropout_rates(model)
-    try:
-        with without_dropout_calls():
-            yield
-    finally:
-        for module, name, rate in rates:
-            setattr(module, name, rate)

@@ -1,0 +1,118 @@
+"""Whether a model gives the same for a batch without its padding. The trial leaves no trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainsweep.errors import Unsupported
+from trainsweep.runtime.batches import leaves, map_leaves, tensors
+from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
+from trainsweep.runtime.checks.results import are_alike
+from trainsweep.runtime.model_state import ModelState, keep_for_undo
+from trainsweep.runtime.padding.masks import Cut
+from trainsweep.runtime.randomness import generators_kept, torch_states
+
+_LOOKS = "The model looks at the padding: without it, {} would change."
+_RANDOM = "The model draws random numbers beside its dropout, so two calls cannot be compared."
+
+
+def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int | None], bool]:
+    """Raises `Unsupported` unless results and gradients agree.
+
+    Returns the dimension in which each leaf of the result has the input's columns, and whether the
+    model draws random numbers.
+    """
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise Unsupported("The model makes its weights in its first call.")
+    first = ModelState(model)
+    try:
+        _, draws = _call(model, cut.of(inputs))
+        settled = ModelState(model)  # a first call may fill in an attribute
+        with _without_dropout(model):
+            whole = leaves(_call(model, inputs)[0])
+            result, is_random = _call(model, cut.of(inputs))
+            short = leaves(result)
+            columns = [_columns_of(a, b, cut) for a, b in zip(whole, short)]
+            width = cut.end - cut.start
+            kept = [own.narrow(n, cut.start, width) if n else own for own, n in zip(whole, columns)]
+            if not are_alike(short, kept, is_half=is_half):
+                raise Unsupported(_RANDOM if is_random else _LOOKS.format("its results"))
+            weights = [own for own in model.parameters() if own.requires_grad]
+            found, wanted = (_gradient(tensors(side), weights) for side in (short, kept))
+            if not are_alike(found, wanted, is_half=is_half):
+                raise Unsupported(_LOOKS.format("its gradients"))
+        if settled.changed():
+            raise Unsupported("Each call changes the model's attributes, so it cannot be tried.")
+    except Unsupported:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise Unsupported(f"The model fails on a shorter batch: {cause}") from None
+    finally:
+        first.undo()
+    return columns, draws
+
+
+def _call(model: Any, inputs: Any) -> tuple[Any, bool]:
+    arguments, options = map_leaves(inputs, lambda own: own.clone() if type(own) is Tensor else own)
+    with _undone(model):
+        before = torch_states()
+        return model._call_impl(*arguments, **options), torch_states() != before
+
+
+def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:
+    if not isinstance(whole, Tensor):
+        if whole is None or (isinstance(whole, (int, float, str)) and whole == short):
+            return None
+        if "Cache" in type(whole).__name__:  # of keys and values, which only generation reads
+            return None
+        raise Unsupported(
+            f"The model returns a {type(whole).__name__}, which may hold the padding."
+        )
+    other = [n for n, (a, b) in enumerate(zip(whole.shape, short.shape)) if a != b]
+    if other and (len(other) > 1 or not other[0] or whole.shape[other[0]] != cut.width):
+        raise Unsupported(_LOOKS.format("the shape of its results"))
+    if other and not whole.requires_grad:
+        raise Unsupported(
+            "It returns values for the padding, and nothing shows whether they are used."
+        )
+    return other[0] if other else None
+
+
+def _gradient(results: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """That of one random sum of the results. It shows what a weight of zero hides in them."""
+    results, draw = [own for own in results if own.requires_grad], torch.Generator().manual_seed(0)
+    if not (results and weights):
+        return torch.zeros(0)
+    factors = [
+        torch.randn(own.shape[-1:], generator=draw).to(own).expand(own.shape) for own in results
+    ]
+    found = torch.autograd.grad(results, weights, factors, allow_unused=True)
+    flat = (own.to_dense().flatten() for own in found if own is not None)
+    return torch.cat([own[:: len(own) // 2**16 + 1].float() for own in flat])
+
+
+@contextlib.contextmanager
+def _undone(model: Any) -> Iterator[None]:
+    undo: Callable[[], None] = keep_for_undo(model)
+    with generators_kept(torch.device("cpu")):
+        try:
+            yield
+        finally:
+            undo()
+
+
+@contextlib.contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    rates = zero_dropout_rates(model)
+    try:
+        with without_dropout_calls():
+            yield
+    finally:
+        for module, name, rate in rates:
+            setattr(module, name, rate)
