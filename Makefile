@@ -12,10 +12,11 @@ environment = python="$$("$(PYTHON)" scripts/environment.py $(1))"
 selection = $${SCENARIO:+"$$SCENARIO"} $${DATA:+--data "$$DATA"}
 measure = "$$python" -m trainsweep run $(selection) --repeats 8 $(ARGS)
 
-.PHONY: help install bench test test-slow test-cuda gpu-check lint plots baseline gate
+.PHONY: help install bench hardware test test-slow test-cuda gpu-check lint plots baseline gate
 
 help:
 	@echo "make bench    measure this machine (SCENARIO=name DATA=path ARGS=flags)"
+	@echo "make hardware score this machine on a fixed suite, within 15 minutes (ARGS=flags)"
 	@echo "make baseline record BASELINE for the gate, with 8 repeats"
 	@echo "make gate     measure again, and fail on a regression (GATE=flags)"
 	@echo "make test     run the tests"
@@ -31,6 +32,9 @@ install:
 
 bench:
 	@$(call environment) && exec "$$python" -m trainsweep run $(selection) $(ARGS)
+
+hardware:
+	@$(call environment) && exec "$$python" -m trainsweep run hardware $(ARGS)
 
 test:
 	@$(call environment) && exec "$$python" -m pytest tests -m "not slow" $(ARGS)

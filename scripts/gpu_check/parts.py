@@ -137,6 +137,31 @@ def resnet(name: str, least: float, most_cores: float, state: State) -> None:
     state.findings[name] = found
 
 
+def hardware(state: State) -> Outcome | None:
+    """The suite, with as many passes as fit, and ResNet-50's rate without a loader."""
+    if state.rehearsal:
+        return Outcome("incomplete", "its models are too large for a simulated GPU")
+    file = state.folder / "hardware.json"
+    python(
+        state,
+        *TRAINSWEEP,
+        "run",
+        "hardware",
+        CUDA,
+        f"--budget={_budget(state, 20)}",
+        f"--out={file}",
+    )
+    for row in measured_rows(file):
+        if row["workload"] == "gpu:resnet50" and row["cuda_graph"]:
+            found = judged(row, rate(row), row["samples_per_second"] >= 4000)
+            is_h100 = re.search(r"\bH100\b", state.gpu or "")
+            state.findings["hardware"] = (
+                found if is_h100 else replace(found, met=None, why="the target is for an H100")
+            )
+    has_score = json.loads(file.read_text())["trainsweep"]["score"]
+    return None if has_score else Outcome("incomplete", "the suite gave no score")
+
+
 def search(state: State) -> Outcome | None:
     """`tune small_cnn` against the plain loop, as `check_tuning.py gpu` begins."""
     yardstick = _plain_rate(state, "tuned")
@@ -229,6 +254,7 @@ PARTS = [
     Part("sensors", 50, 150, sensors),
     Part("resnet18", 200, 400, partial(resnet, "resnet18", 27_000, math.inf)),
     Part("resnet50", 140, 300, partial(resnet, "resnet50", 3_000, 2)),
+    Part("hardware", 480, 540, hardware),
     Part("search", 190, 240, search),
     Part("tutorial", 200, 360, tutorial),
     Part("tests", 65, math.inf, cuda_tests),  # last: it can use every second that is left

@@ -17,6 +17,7 @@ TARGETS = {  # by key: the part that measures it, and its row in docs/figures.md
     "bench": ("bench", "`make bench` takes at most 5 minutes"),
     "resnet18": ("resnet18", "Tuned `resnet18` reaches 27,000 samples/s"),
     "resnet50": ("resnet50", "Tuned `resnet50` reaches 3,000 samples/s on 2 cores"),
+    "hardware": ("hardware", "The suite's ResNet-50 without a loader reaches 4,000 samples/s"),
     "search": ("search", "`tune` finds 95% of the best known case"),
     "unedited": ("tutorial", "The tutorial's script, unedited, reaches 70% of the tuned rate"),
     "stopwatch": ("script", "A script's rate is within 5% of its own stopwatch"),

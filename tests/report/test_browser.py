@@ -8,7 +8,21 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.needs import require
-from tests.support.results import NO_GPU, around, case, gpu_run, result, save_foreign, scaling_run
+from tests.support.results import (
+    GRAPH,
+    NO_GPU,
+    TUNED,
+    around,
+    case,
+    gpu_run,
+    large_grid,
+    on_gpu,
+    result,
+    save_foreign,
+    scaling_run,
+)
+from trainsweep.analysis.ranking import rank
+from trainsweep.analysis.scaling import curves
 from trainsweep.report.page import write_report
 from trainsweep.result.read import read_results
 
@@ -204,3 +218,83 @@ def test_a_phone_shows_the_key_columns_and_says_when_a_table_scrolls(show):
     tab.click("#all .more")
     assert tab.is_visible("#all .sideways")
     assert tab.is_visible("#cases button:text('Memory')")
+
+
+def svg_of(tab, name):
+    source = tab.get_attribute(f"figure[id$='{name}'] img", "src")
+    return base64.b64decode(source.partition(",")[2]).decode()
+
+
+def test_a_phone_breaks_no_number_and_has_the_baselines_limit_on_its_first_screen(show):
+    tab = show(result(*gpu_run()), test=0.32)
+    tab.set_viewport_size({"width": 390, "height": 664})
+    broken = tab.evaluate(r"""() => {
+        const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), found = [];
+        for (let node; (node = walker.nextNode()); )
+            if (node.parentElement.closest("td:not(.case)"))
+                for (const match of node.data.matchAll(/\d[\d.,]*\d/g)) {
+                    const range = new Range();
+                    range.setStart(node, match.index);
+                    range.setEnd(node, match.index + match[0].length);
+                    if (range.getClientRects().length > 1) found.push(match[0]);
+                }
+        return found;
+    }""")
+    assert (broken, tab.evaluate("document.documentElement.scrollWidth")) == ([], 390)
+    reason = tab.locator("#answer p", has_text="The baseline waits for its data").bounding_box()
+    assert reason["y"] + reason["height"] < 664
+
+
+def test_the_filter_reads_what_people_type_on_a_large_grid(show):
+    busy, idle = on_gpu(9e4, GRAPH, 100, 0, 1), on_gpu(3e4, TUNED, 40, 0, 1)
+    tab = show(result(*large_grid(), busy, idle))
+
+    def found(typed):
+        tab.fill("#filter", typed)
+        return tab.locator("#cases tbody tr:visible td.case span").all_inner_texts()
+
+    assert found("bf16 4 workers") == found("workers 4 bf16") == found("amp=bf16 num_workers=4")
+    assert len(found("bf16 4 workers batch 64")) == 4
+    assert tab.inner_text("#reading") == "Read as: bf16 num_workers=4 batch_size=64"
+    assert ["cuda_graph" in name for name in found("device")] == [True]
+    assert len(found("out-of-memory")) == 20
+    assert not found("quick")
+    assert tab.inner_text("#problem").startswith("Not understood: quick.")
+
+
+def test_the_best_case_reaches_the_target_and_plots_keep_devices_apart(show):
+    tab = show(scaling_run())
+    assert re.search(r"best case is #\d \(parallel=ddp, devices=2\)", tab.inner_text("#answer"))
+    assert all(f"parallel=ddp, devices={n}" in svg_of(tab, "effects") for n in (1, 2, 8))
+    (curve,) = curves(rank(scaling_run())[0])
+    assert [ratio.value for ratio in curve.points.values()] == pytest.approx([1, 2, 8])
+
+
+@pytest.mark.parametrize("lacking", [0, 1, 2])
+def test_three_machines_are_told_of_the_precision_that_is_fastest_and_cheapest(show, lacking):
+    runs = [gpu_run(gpu=speed) for speed in (0.3, 0.6, 1)]
+    for run in runs[:lacking]:
+        run[:] = [own for own in run if own["cell"].get("amp") != "bf16"]
+    tab = show(
+        *(result(*run, label=name) for run, name in zip(runs, "abc", strict=True)), a=1, b=1, c=1
+    )
+    assert re.search(
+        r"At bf16, batch 64, .*c (is the fastest|reaches).*175,000",
+        text := tab.inner_text("#answer"),
+    )
+    assert "0.00159 on c" in text
+
+
+def test_a_tie_in_cost_has_no_cheapest(show):
+    runs = result(case(around(100, 0.05)), label="a"), result(case(around(202, 0.05)), label="b")
+    text = show(*runs, a=1, b=2).inner_text("#answer")
+    assert "is within the noise of that on a" in text
+    assert "cheapest" not in text
+
+
+def test_an_unsteady_run_gets_no_ring_and_a_missing_reading_no_panel(show):
+    cases = case([50, 100, 200], cpu_cores=2), case([90, 150, 400], {"num_workers": 2}, cpu_cores=1)
+    tab = show(result(*cases))
+    assert not re.search("Best trade-off|memory|energy", svg_of(tab, "trade-offs"))
+    assert "Not read: Peak GPU memory, GPU energy." in tab.inner_text("figure[id$='trade-offs']")
+    assert not tab.locator("figure[id$='timeline']").count()

@@ -175,3 +175,16 @@ def large_grid():
             case("out_of_memory", cell) if full else on_gpu(rate, cell, 30, 0.5, workers + 1)
         )
     return cases
+
+
+def suite_run(label="test", speed=1, joules=1, suite="gpu-1", last=None):
+    """The document of a suite of two workloads. `last` is a status for its last case."""
+    cases = [
+        case(around(rate * speed), cell, name, energy_joules_per_sample=joules)
+        for name, own in (("a", 100), ("b", 400))
+        for rate, cell in ((own, {}), (3 * own, {"amp": "bf16"}))
+    ]
+    cases[-1]["rates"] = last or cases[-1]["rates"]
+    limits = {"matmul_flops_per_second": {"fp32": speed * 1e13}, "launch_seconds": 5e-6}
+    scenario = {"name": "hardware", "repeats": 3, "workloads": ["a", "b"], "suite": suite}
+    return document(*cases, label=label, scenario=scenario, limits=limits)

@@ -105,14 +105,23 @@ def axis_effects(ranking: Ranking) -> dict[str, list[Ratio]]:
     measured = {_key(row.case.settings): row.case for row in ranking.rows if row.case.trials}
     effects = defaultdict(list)
     for case in measured.values():
-        for axis, value in changed(case.settings, baseline).items():
+        own = changed(case.settings, baseline)
+        for axis, value in own.items():
             plain = {**case.settings, axis: baseline.get(axis)}
             revived = {key: baseline[key] for key in idle_axes(case.settings)}
             twin = measured.get(_key(plain | revived)) or measured.get(_key(plain))
             if twin is not None and twin is not case and axis in AXES:
-                effects[axis, value].append(ratio_of(case, twin, paired=True))
-    order = sorted(effects, key=lambda pair: (list(AXES).index(pair[0]), sort_key(pair[1])))
-    return {spell(*pair): effects[pair] for pair in order}
+                # What the twin has no use for comes with the setting, as `devices` with `parallel`.
+                along = [
+                    (key, case.settings[key])
+                    for key in idle_axes(twin.settings)
+                    if key in own and key != axis
+                ]
+                effects[(axis, value), *along].append(ratio_of(case, twin, paired=True))
+    order = sorted(
+        effects, key=lambda pairs: [(list(AXES).index(k), sort_key(v)) for k, v in pairs]
+    )
+    return {", ".join(spell(*pair) for pair in pairs): effects[pairs] for pairs in order}
 
 
 def slices(ranking: Ranking) -> list[Slice]:

@@ -69,7 +69,17 @@ def compare_machines(machines: Sequence[Result]) -> list[MachineComparison]:
         most = max(map(len, by_training.values()))
         shared = [t for t in by_training if len(by_training[t]) == most and t not in usual]
         shared.sort(key=lambda t: min(map(_merit, by_training[t].values())))
-        for training in [*usual, *shared[:_OTHER_TRAININGS]]:
+        # One machine's lack of a precision must not hide what several others reach with it.
+        several = [t for t in by_training if len(by_training[t]) > 1]
+        best = min(
+            several,
+            key=lambda t: (
+                t.effective_batch not in [u.effective_batch for u in usual],
+                min(map(_merit, by_training[t].values())),
+            ),
+            default=None,
+        )
+        for training in dict.fromkeys(filter(None, [*usual, *shared[:_OTHER_TRAININGS], best])):
             found.append(_compare(training, by_training[training], machines))
     return found
 

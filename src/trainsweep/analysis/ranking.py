@@ -41,6 +41,10 @@ class Row:
     """Whether it differs from the baseline by more than the noise."""
     is_baseline: bool
 
+    @property
+    def is_sure_gain(self) -> bool:
+        return bool(self.differs and self.speedup and self.speedup.value > 1)
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -85,13 +89,12 @@ class Ranking:
 
     def leader(self, change: Change) -> Row | None:
         """The section's fastest case that surely beats the baseline."""
-        sound = (row for row in self.section(change) if row.case.checked is not False)
-        return next((r for r in sound if r.differs and r.speedup and r.speedup.value > 1), None)
+        return next((r for r in self.section(change) if r.case.is_sound and r.is_sure_gain), None)
 
     def tied_with(self, leader: Row) -> list[Row]:
         """The other cases of the leader's section that it does not surely beat."""
         others = (r for r in self.section(leader.change) if r is not leader and not r.is_baseline)
-        sound = (row for row in others if row.case.checked is not False)
+        sound = (row for row in others if row.case.is_sound)
         rivals = [row for row in sound if len(row.case.trials) > 1 and not row.case.disturbed]
         leads = [speedup(leader.case.trials, row.case.trials, paired=True) for row in rivals]
         pairs = zip(rivals, leads, strict=True)

@@ -39,11 +39,14 @@ def curves(ranking: Ranking) -> list[Curve]:
                 groups[case.settings["parallel"], batch, rest][devices] = case
     found = []
     for (parallel, batch, rest), cases in groups.items():
-        one = single.get((batch, rest)) or cases.get(1)
+        one = cases.get(1) or single.get((batch, rest))
+        against = "" if 1 in cases else f"against no {parallel}"
         if one is not None and max(cases) > 1:
             points = {n: speedup(case.trials, one.trials) for n, case in sorted(cases.items())}
             change = change_of(cases[max(cases)], ranking.baseline_settings)
-            found.append(Curve(", ".join(filter(None, (parallel, batch, rest))), points, change))
+            found.append(
+                Curve(", ".join(filter(None, (parallel, batch, rest, against))), points, change)
+            )
     return found
 
 

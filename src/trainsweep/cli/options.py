@@ -50,3 +50,13 @@ SetupTimeout = Annotated[
 AllowNetwork = Annotated[
     bool, typer.Option("--allow-network", help="Let a command's trials reach the network.")
 ]
+
+
+class TableOrJson(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+TableOrJsonOption = Annotated[
+    TableOrJson, typer.Option("--format", case_sensitive=False, help="How to print it.")
+]

@@ -1,7 +1,6 @@
 """`trainsweep profile`."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,15 +14,12 @@ from trainsweep.cli.options import (
     Device,
     OneValue,
     SetupTimeout,
+    TableOrJson,
+    TableOrJsonOption,
     WorkloadUnlessCommand,
     option,
 )
 from trainsweep.textfile import printable
-
-
-class ProfileFormat(StrEnum):
-    TABLE = "table"
-    JSON = "json"
 
 
 def profile(
@@ -31,9 +27,7 @@ def profile(
     workload: WorkloadUnlessCommand = None,
     overrides: OneValue = None,
     out: Annotated[Path | None, option("DIR", "Write a page and a trace for Perfetto.")] = None,
-    form: Annotated[
-        ProfileFormat, typer.Option("--format", case_sensitive=False, help="How to print it.")
-    ] = ProfileFormat.TABLE,
+    form: TableOrJsonOption = TableOrJson.TABLE,
     after: Annotated[
         float, option("SECONDS", "Look only after it has trained for so long.", min=0)
     ] = 0,
@@ -64,7 +58,7 @@ def profile(
     found = profile_once(request, out and out / profile_page.TRACE, after)
     if out:
         page = profile_page.write_page(found.document, found.stacks, out)
-    if form is ProfileFormat.JSON:
+    if form is TableOrJson.JSON:
         print(strict_json(found.document, indent=1))
     else:
         blocks.show(profile_blocks(found.document))

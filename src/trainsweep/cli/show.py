@@ -33,11 +33,14 @@ def show(
     ]
     parameters = list(built.model.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    counted = "unknown, since one of its operators cannot be counted"
+    if flops is not None:
+        whole = numbers.metric(flops.forward + flops.backward)
+        counted = f"{numbers.metric(flops.forward)} forward, {whole} with the backward pass"
     blocks.show(
         [
             blocks.Table(("Layer", f"Output for {samples} samples", "Parameters"), rows, (0, 1)),
             f"Parameters: {sum(p.numel() for p in parameters):,}, of which {trained:,} are trained",
-            f"FLOPs per sample: {numbers.metric(flops.forward)} forward,"
-            f" {numbers.metric(flops.forward + flops.backward)} with the backward pass",
+            f"FLOPs per sample: {counted}",
         ]
     )

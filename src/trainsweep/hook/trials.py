@@ -165,5 +165,7 @@ class TimingCallback(TrialCallback):
         counted = counted and not seen.has_graphs
         return {
             "counts": self._counts_of.readings() if counted else {},
+            # That step filled a cache, which the timed ones only read.
+            "flops": self._counts_of.flops if counted and not self._filling else None,
             "calls_left_out": self._switched_off and self._switched_off.calls,
         }

@@ -35,6 +35,8 @@ class Scenario:
     source: str
     """What error messages call the scenario: its file, as the user wrote it."""
     workloads: tuple[WorkloadRef, ...]
+    suite: str | None = None
+    """Its version, if it gives a score."""
     baseline: dict[str, Any] = field(default_factory=dict)
     grids: tuple[Grid, ...] = ()
     gate: dict[str, Any] = field(default_factory=dict)
@@ -60,7 +62,9 @@ def find_scenario(text: str, default: str) -> Scenario:
     """Load a shipped scenario or a TOML file. A workload gets the `default` scenario's grids."""
     shipped = suite.scenarios()
     if text in shipped:
-        return replace(read_scenario(shipped[text]), source=f"scenario {text}")
+        return replace(
+            read_scenario(shipped[text]), source=f"scenario {text}", suite=suite.VERSIONS.get(text)
+        )
     if names_workload(text):
         workload = find_workload(text, Path(), "the workload")
         scenario = read_scenario(shipped[default])

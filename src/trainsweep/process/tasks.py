@@ -33,6 +33,21 @@ class DescribeDevice(Task[DeviceFacts]):
 
 
 @dataclass(frozen=True)
+class MeasuredLimits:
+    limits: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureLimits(Task[MeasuredLimits]):
+    answer = MeasuredLimits
+    precisions: Sequence[str] = ()
+    """Those to find the matmul rate in, unless the `is_whole` set of limits is wanted."""
+    is_whole: bool = False
+    load_seconds: float = 15.0
+    """How long the GPUs are then kept busy."""
+
+
+@dataclass(frozen=True)
 class DescribeWorkload(Task[WorkloadFacts]):
     answer = WorkloadFacts
     arguments: Sequence[str] = ()

@@ -14,7 +14,7 @@ from trainsweep.result.records import CaseResult, Result
 Cell = tuple[str, float | None]
 """Its text and, for a number, the value to sort by."""
 _FIRST = ("Case", "Machine", "Status")
-_LAST = ("95%", "Speed-up", "Trials", "GPU", "Cores", "Memory", "Limit")
+_LAST = ("95%", "Speed-up", "Trials", "Matmul", "GPU", "Cores", "Memory", "Limit")
 _MISSING = numbers.MISSING, None
 
 
@@ -76,6 +76,7 @@ def _figures(
         "95%": (numbers.margin(case), numbers.margin_percent(case)),
         "Speed-up": gain,
         "Trials": (str(len(case.trials)), len(case.trials)),
+        **({"Matmul": (f"{share:.0%}", share)} if (share := case.number("matmul_share")) else {}),
         **({"GPU": (numbers.percent(busy), busy)} if machine.machine.get("gpu") else {}),
         "Cores": (numbers.fixed(cores, "{:.2f}"), cores),
         "Memory": (numbers.size(memory), memory),

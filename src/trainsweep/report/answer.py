@@ -15,6 +15,7 @@ from trainsweep.report.blocks import Block, Heading, Item
 from trainsweep.report.findings import advised, cost_sentence, findings
 from trainsweep.report.foreign import foreign_findings
 from trainsweep.report.remarks import spelt_remarks
+from trainsweep.report.scores import limit_blocks, score_blocks
 from trainsweep.report.winners import other_terms, winners
 from trainsweep.result.records import Result
 
@@ -37,6 +38,7 @@ def answer(
     """With `spelt`, cases get their settings and not just their numbers in the ranked table."""
     blocks: list[Block] = list(map(Heading, warnings(machines)))
     own = [machine for machine in machines if not machine.foreign]
+    blocks += score_blocks(own, prices) + limit_blocks(own)
     if len(own) == 1 and (spelt or len(machines) == 1):  # its numbered table follows
         for ranking in rank(own[0]):
             sentences = findings(own[0], ranking, prices.get(own[0].label), spelt=spelt)
@@ -65,7 +67,7 @@ def _across_machines(machines: Sequence[Result], prices: Mapping[str, float]) ->
         alone = len({id(machine) for machine, _ in ranked}) == 1
         if not alone:
             sentences += winners(found, [ranking for _, ranking in ranked], prices)
-            sentences += map(other_terms, faster_on_other_terms(machines, found))
+            sentences += (other_terms(o, prices) for o in faster_on_other_terms(machines, found))
             if not found and any(ranking.rows for _, ranking in ranked):
                 sentences.append("No machine measured a case that trains for real.")
         for machine, ranking in ranked:

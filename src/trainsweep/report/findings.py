@@ -31,7 +31,9 @@ def findings(
 ) -> list[str]:
     """The sentences that go with a numbered table. With `spelt`, they can be read without it."""
     places, best = ranking.places, best_row(ranking)
-    sentences = advised(machine, ranking, places)
+    sentences, held_back = advised(machine, ranking, places), limits(machine, ranking, places)
+    if spelt and best and held_back:  # why the baseline is slow belongs on a phone's first screen
+        sentences.insert(1, held_back.pop(0))
     if ranking.baseline:
         kinds = [k for k in (Change.PRECISION, Change.LEARNING) if not best or best.change is not k]
         sentences += filter(None, (_other_kind(ranking, kind, spelt) for kind in kinds))
@@ -39,13 +41,13 @@ def findings(
         None, [_time_to_target(machine, ranking), cost_sentence(ranking, price, places)]
     )
     sentences += remarks(ranking, places).warnings  # after the cases that they concern are named
-    return sentences + shortfall(machine, ranking) + limits(machine, ranking, places)
+    return sentences + shortfall(machine, ranking) + held_back
 
 
 def shortfall(machine: Result, ranking: Ranking) -> list[str]:
     """What the run's budget did not cover."""
     scenario = machine.scenario
-    if not scenario.get("budget") or machine.partial:
+    if not scenario.get("budget") or machine.partial or scenario.get("suite"):
         return []
     parts, fewest = [], min((len(row.case.trials) for row in ranking.rows), default=LEAST_TRIALS)
     if count := sum(row.case.status == "not_run" for row in ranking.unmeasured):
@@ -125,7 +127,7 @@ def _rivals(ranking: Ranking, leader: Row, places: Mapping[str, str]) -> str:
     untested = [
         row
         for row in ranking.section(leader.change)
-        if row.case.checked is not False and not any(row is other for other in tied)
+        if row.case.is_sound and not any(row is other for other in tied)
         if (row.case.rate or 0) > (leader.case.rate or 0)
     ]
     text = f" It is within the noise of {_listed(tied, places)}." if tied else ""
@@ -139,7 +141,9 @@ def _no_gain(ranking: Ranking, kind: Change, places: Mapping[str, str]) -> str |
     rivals = [r for r in ranking.section(kind) if not r.is_baseline and r.case.checked is not False]
     if not rivals:
         return None
-    if undecided := ranking.undecided(kind):
+    if missed := [row for row in rivals if row.is_sure_gain and not row.case.is_sound]:
+        why = f"{_listed(missed, places)} ran faster than the baseline, but missed the target score"
+    elif undecided := ranking.undecided(kind):
         why = f"this run could not tell {_listed(undecided, places)} from the baseline"
     elif untested := [row for row in rivals if _is_untested_gain(row)]:
         why = f"one trial is too few to tell {_listed(untested, places)} from the baseline"

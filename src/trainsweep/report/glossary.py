@@ -17,6 +17,7 @@ _WORDS = {
     "Best case": "The fastest case that beats the baseline by more than the noise and changes speed"
     " only. Where none does, it is the fastest that does so with other precision.",
     "Trial": "One measurement of a case, in a process of its own. A figure is the median trial.",
+    "Score": "The geometric mean of a suite's rates, with its 95% interval. More is better.",
     "Noise": "How much trials of one case differ. A gap within the noise may be chance.",
     "fp32, batch 64": "A precision, and the samples in one update. Machines are compared only"
     " where both are equal.",
@@ -29,6 +30,7 @@ _COLUMNS = {
     "Speed-up": " ".join(["The rate over the baseline's.", *numbers.SIGNS.values()]),
     "Against the fastest": "The rate over the fastest machine's, with its 95% interval.",
     "Trials": "How many times the case was measured.",
+    "Matmul": f"The case's efficiency: {numbers.MATMUL_SHARE}",
     "Epoch": "How much of one pass over the data was timed.",
     "GPU": "The share of the time in which the GPU was working.",
     "Cores": "How many CPU cores the training and its workers kept busy.",

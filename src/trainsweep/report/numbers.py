@@ -9,6 +9,10 @@ from trainsweep.analysis.statistics import times as times
 from trainsweep.result.records import CaseResult, Result
 
 MISSING = "n/a"
+MATMUL_SHARE = (
+    "its FLOP/s as a share of the matrix multiplication that was measured here, in its precision."
+    " It is not MFU, which is a share of the data sheet's peak."
+)
 SIGNS = {
     "~": f"~ means the same speed, to within {SAME_WITHIN:.0%}.",
     "?": "? means that the trials cannot tell: too few for their noise, or disturbed.",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import markupsafe
 
 from trainsweep.analysis.effects import slices
 from trainsweep.analysis.machines import compare_machines
@@ -96,6 +97,7 @@ def _html(machines: Sequence[Result], prices: Mapping[str, float], sections: lis
         lstrip_blocks=True,
     )
     environment.filters |= {"text": printable, "kind": lambda block: type(block).__name__}
+    environment.filters["whole_numbers"] = _whole_numbers
     columns, lines = all_cases(machines, prices)
     tables = [block for section in sections for block in section.blocks if isinstance(block, Table)]
     return environment.get_template("page.html").render(
@@ -105,6 +107,15 @@ def _html(machines: Sequence[Result], prices: Mapping[str, float], sections: lis
         columns=columns,
         lines=lines,
         glossary=glossary_blocks(machines, [*(c for t in tables for c in t.columns), *columns]),
+    )
+
+
+def _whole_numbers(text: str) -> markupsafe.Markup:
+    """The text, escaped, with each number kept on one line."""
+    parts = re.split(r"(\d[\d.,]*\d)", text)
+    kept = markupsafe.Markup('<span class="figure">{}</span>')
+    return markupsafe.Markup().join(
+        kept.format(own) if n % 2 else own for n, own in enumerate(parts)
     )
 
 

@@ -64,6 +64,8 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
             "Epoch is how much of one was timed. A rare pause, such as a checkpoint, may lie in"
             " the rest: --whole-epochs times it all."
         )
+    if any(row.case.number("matmul_share") for row in rows):
+        texts.append(f"Matmul is {numbers.MATMUL_SHARE}")
     return list(map(Item, texts))
 
 
@@ -108,6 +110,7 @@ def _table(result: Result, ranking: Ranking, price: float | None) -> Table:
     words = row_words(ranking)
     has_tokens = ranking.unit != "token" and ranking.rows[0].case.number("tokens_per_second")
     has_epoch = any(row.case.number("epoch_share") is not None for row in ranking.rows)
+    has_share = any(row.case.number("matmul_share") for row in ranking.rows)
     has_gpu = result.machine.get("gpu")
 
     def cells(row: Row) -> dict[str, str]:
@@ -121,6 +124,7 @@ def _table(result: Result, ranking: Ranking, price: float | None) -> Table:
             has_tokens and ("Tokens/s", numbers.rate(case.number("tokens_per_second"))),
             price
             and (numbers.cost_title(ranking.unit), numbers.cost(cost_per_million(case, price))),
+            has_share and ("Matmul", numbers.fixed(case.number("matmul_share"), "{:.0%}")),
             has_epoch and ("Epoch", numbers.epoch_share(case)),
             has_gpu and ("GPU", numbers.percent(case.number("gpu_utilization"))),
             ("Cores", numbers.fixed(case.number("cpu_cores"), "{:.2f}")),

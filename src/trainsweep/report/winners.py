@@ -19,10 +19,19 @@ def winners(
     """Sentences on one workload's first comparison, and on any other with another outcome."""
     advised = {id(row.case) for ranking in rankings if (row := best_row(ranking))}
     sentences, told = [], set()
+    # Another precision is told of even with the same leaders, where it is the best of all.
+    alike = [
+        c
+        for c in comparisons
+        if c.training.effective_batch == comparisons[0].training.effective_batch
+    ]
+    fastest = min(alike, key=lambda c: c.best_cases[0].case.seconds or 0, default=None)
+    priced = [(found[0].per_million, n) for n, c in enumerate(alike) if (found := costs(c, prices))]
+    cheapest = alike[min(priced)[1]] if priced else None
     for comparison in comparisons:
         leaders = tuple(best.machine.name for best in leading(comparison, prices))
         outcome = comparison.unit, len(comparison.best_cases), leaders
-        if outcome not in told:
+        if outcome not in told or comparison is fastest or comparison is cheapest:
             told.add(outcome)
             sentences.append(_fastest(comparison, advised))
             sentences += filter(None, [_cheapest(comparison, prices, advised)])
@@ -30,12 +39,16 @@ def winners(
     return sentences
 
 
-def other_terms(comparison: MachineComparison) -> str:
+def other_terms(comparison: MachineComparison, prices: Mapping[str, float]) -> str:
     """A figure that outruns the fastest machine's, on terms that not every machine measured."""
     best, absent = comparison.best_cases[0], [machine.name for machine, _ in comparison.absent]
+    each = (
+        f"{numbers.cost(c.per_million)} on {c.best.machine.name}" for c in costs(comparison, prices)
+    )
+    cost = f" A million {comparison.unit}s then cost {text}." if (text := ", ".join(each)) else ""
     return (
         f"At {comparison.training}, which {joined(absent)} did not measure, {best.machine.name}"
-        f" reaches {numbers.speed(best.case)} in {_case(best, set())}."
+        f" reaches {numbers.speed(best.case)} in {_case(best, set())}.{cost}"
     )
 
 

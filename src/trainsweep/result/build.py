@@ -7,8 +7,9 @@ from typing import Any
 import pytest_benchmark
 from pytest_benchmark.stats import Stats
 
-from trainsweep.result.header import Document, PlannedCase
+from trainsweep.result.header import Document, PlannedCase, RunHeader
 from trainsweep.result.journal import Journal, Trial
+from trainsweep.result.limits import matmul_share
 from trainsweep.result.readings import Readings, are_numbers, rates, reading_for
 
 TEST_NODE = "benchmarks/test_training.py::test_training"
@@ -27,7 +28,7 @@ def build_result(journal: Journal) -> Document:
         bad = next((trial for trial in trials if trial.status != "ok"), None)
         partial |= bad is None and len(good) < header["scenario"]["repeats"]
         if good and bad is None:
-            measured.append(_benchmark(case, good))
+            measured.append(_benchmark(case, good, journal.header))
             continue
         outcome = {
             "status": bad.status if bad else "not_run",
@@ -60,12 +61,14 @@ def machine_info(machine: Mapping[str, Any]) -> Document:
     }
 
 
-def _benchmark(case: PlannedCase, trials: Sequence[Trial]) -> Document:
+def _benchmark(case: PlannedCase, trials: Sequence[Trial], header: RunHeader) -> Document:
     stats = Stats()
     for trial in trials:
         stats.update(trial.seconds_per_sample)
     readings = _readings(trials)
     readings |= rates(readings, stats.median)
+    amp, on_gpu = case.params.get("amp", "off"), bool(header.machine.get("gpu"))
+    readings["matmul_share"] = matmul_share(header.limits or {}, amp, readings, on_gpu=on_gpu)
     return {
         "group": case.params["workload"],
         "name": case.name,

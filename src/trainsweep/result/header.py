@@ -52,6 +52,7 @@ class RunHeader:
     baselines: Mapping[str, Flat] = field(default_factory=dict)
     cases: Sequence[PlannedCase] = ()
     shard: Shard | None = None
+    limits: Mapping[str, Any] | None = None
 
     def to_document(self) -> Document:
         return {key: value for key, value in asdict(self).items() if value is not None}

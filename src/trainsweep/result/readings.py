@@ -49,6 +49,7 @@ def _detail(unit: str) -> Reading:
 READINGS = {
     "tokens_per_second": Reading("1/s", _median),
     "flops_per_second": Reading("1/s", _median),
+    "matmul_share": Reading("share", _median),
     # Each file may have had a target of its own.
     "seconds_to_target": Reading("s", _median_or_never, lambda files: files[0]),
     "epochs_to_target": Reading("epochs", _median_or_never, lambda files: files[0]),

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from trainsweep.plan.axes import ARG_PREFIX
+from trainsweep.result.limits import Score
 
 FORMAT = 1
 FAILURES = ("failed", "timeout")
@@ -66,6 +67,12 @@ class CaseResult:
         known = self.readings.get("checked") if self.workload else None
         return known if type(known) is bool else None
 
+    @property
+    def is_sound(self) -> bool:
+        """False if it trains otherwise than the baseline, or missed a target score."""
+        misses = self.readings.get("scores") and self.number("seconds_to_target") is None
+        return self.checked is not False and not misses
+
     @cached_property
     def disturbed(self) -> bool | None:
         """Whether others took enough of its cores or its GPU to move the figure, if known."""
@@ -125,6 +132,8 @@ class Result:
     code: Mapping[str, Any] = field(default_factory=dict)
     baselines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each workload's baseline settings, whether or not that case was measured."""
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    score: Score | None = None
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 import glob
 import re
 import uuid
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import IO
@@ -97,11 +98,21 @@ def resume_journal(path: Path | None, header: RunHeader) -> tuple[Journal, Path]
     return None
 
 
-def save_result(journal: Journal, path: Path, *, resumable: bool = False) -> Document | None:
-    """Write and return the result, if any. A partial run keeps its journal if `resumable`."""
+def save_result(
+    journal: Journal,
+    path: Path,
+    *,
+    resumable: bool = False,
+    more: Callable[[Document], Document] | None = None,
+) -> Document | None:
+    """Write and return the result, if any. A partial run keeps its journal if `resumable`.
+
+    `more` gives further entries under its `trainsweep` key.
+    """
     document = build_result(journal) if journal.trials or journal.finished else None
     try:
         if document:
+            document["trainsweep"] |= more(document) if more else {}
             write_text(path, strict_json(document, indent=1) + "\n")
     except InputError as error:
         raise InputError(f"{error} The trials are in {journal.path}: use --resume.") from None

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainsweep import suite
 from trainsweep.errors import InputError
 from trainsweep.hook.redirect import RepoCopy
 from trainsweep.plan.axes import ARG_PREFIX, NUMBERS
@@ -68,6 +69,7 @@ class RunPlan:
                 "baseline": shareable(scenario.baseline),
                 "grids": [shareable(grid) for grid in scenario.grids],
                 "gate": scenario.gate,
+                **({"suite": scenario.suite} if scenario.suite else {}),
             },
             machine=self.machine,
             commit=describe_commit(Path(workloads[0].file).parent),
@@ -108,6 +110,10 @@ def make_plan(
         scenario = resolve_scenario(request, "default" if device.uuids else "cpu")
         template = replace(template, device=device.machine["device"])
         hardware = Hardware.of({**device.machine, "nodes": request.nodes.nodes})
+        if scenario.suite:
+            scenario = _suited_to(scenario, hardware)
+        elif isinstance(request.scenario, str) and request.scenario in suite.VERSIONS:
+            left_out.append("With these options it is not the suite, so there will be no score.")
         for ref in scenario.workloads:
             where = f"{scenario.source}: "
             target = WorkloadTarget.describe(ref, scenario, template, partial(ask, where=where))
@@ -131,6 +137,14 @@ def make_plan(
         cases=cases,
         warnings=[*_machine_warnings(request, device), *left_out, *unused],
     )
+
+
+def _suited_to(scenario: Scenario, hardware: Hardware) -> Scenario:
+    """A suite is tuned in the half precision that the GPU has."""
+    if hardware.gpus and scenario.suite == suite.VERSIONS["hardware-cpu"]:
+        raise InputError(f"{scenario.source} scores a CPU. Add --device cpu, or run hardware.")
+    half = {"amp": ["bf16" if hardware.capability >= 8 else "fp16"]}
+    return replace(scenario, grids=tuple(g | half if "amp" in g else g for g in scenario.grids))
 
 
 def _machine_warnings(request: Request, device: DeviceFacts) -> Iterator[str]:

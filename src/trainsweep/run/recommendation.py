@@ -22,7 +22,7 @@ from trainsweep.run.plan import RunPlan
 def recommendation(result: Result, plan: RunPlan) -> list[Block]:
     """Advice for each workload whose baseline was set against other cases."""
     cases, blocks = {case.id: case for case in plan.cases}, list[Block]()
-    for ranking in rank(result):
+    for ranking in () if plan.scenario.suite else rank(result):
         if ranking.baseline is None or len(ranking.rows) < 2:
             continue
         row = best_row(ranking) or ranking.baseline

@@ -52,6 +52,7 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
     if request.command and not isinstance(scenario, Scenario):
         scenario = scenario_for_command(find_command(request.command), scenario)
     elif not isinstance(scenario, Scenario):
+        scenario = "hardware-cpu" if (scenario, default) == ("hardware", "cpu") else scenario
         scenario = find_scenario(scenario or default, default)
     is_command = bool(scenario.workloads[0].command)
     scenario = with_overrides(scenario, read_overrides(request.overrides, for_command=is_command))
@@ -66,6 +67,11 @@ def resolve_scenario(request: Request, default: str) -> Scenario:
     if request.whole_epochs:
         scenario = replace(scenario, whole_epochs=True)
     scenario = _with_budget(scenario, request)
+    is_spread = request.shard or request.nodes.nodes > 1 or not request.budgeted
+    if scenario.suite and request.data:
+        raise InputError(f"{scenario.source} makes its own data. Drop --data.")
+    if is_spread or request.overrides or request.whole_epochs:  # it is that suite no longer
+        scenario = replace(scenario, suite=None)
     data = request.data or scenario.data
     if data is not None:
         data = existing_data(data, "--data" if request.data else f"{scenario.source}: data")

@@ -5,16 +5,22 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from trainsweep.analysis.score import score_of
 from trainsweep.errors import Edited, InputError, NodeLeft
 from trainsweep.plan.cases import Case
+from trainsweep.process.jobs import Failure
+from trainsweep.process.tasks import MeasureLimits
 from trainsweep.result.header import Document, Shard
 from trainsweep.result.journal import Trial
+from trainsweep.result.privacy import scrub
+from trainsweep.result.read import parse_result
 from trainsweep.result.saving import default_path, open_journal, resume_journal, save_result
-from trainsweep.run.budget import Schedule
+from trainsweep.run.budget import Schedule, expected_seconds
+from trainsweep.run.limits import measure_limits, precisions_of
 from trainsweep.run.progress import CountedProgress, TimedProgress
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import warn
@@ -41,7 +47,7 @@ class Sweep:
             print(f"Resuming after {tried} trials.", file=sys.stderr)
         else:
             self.path = out or default_path(plan.scenario.name, header.label)
-            self._journal = open_journal(self.path, header)
+            self._journal = open_journal(self.path, replace(header, limits=self._limits()))
         for trial in peers.catch_up(self._journal.trials) if peers else ():
             self._journal.append(trial)
         self._trials: dict[str, list[Trial]] = defaultdict(list)
@@ -67,10 +73,25 @@ class Sweep:
             if self._peers:
                 self._peers.close()
             self._runner.launcher.close()
-            self.document = save_result(self._journal, self.path, resumable=True)
+            self.document = save_result(self._journal, self.path, resumable=True, more=_score)
 
     def trials_of(self, case: Case) -> list[Trial]:
         return self._trials[case.id]
+
+    def _limits(self) -> dict[str, Any] | None:
+        """All of them for a suite, and otherwise the matmul rates in its cases' precisions."""
+        plan = self._plan
+        cases = [case for case in self._cases if not plan.skip_reason(case)]
+        if is_whole := bool(plan.scenario.suite):
+            print("Measuring the machine's limits.", file=sys.stderr)
+        # A command sees only the GPU that was asked for, under another number.
+        device = plan.request.device if ":" in plan.request.device else plan.machine["device"]
+        task = MeasureLimits(precisions=precisions_of(cases), is_whole=is_whole)
+        found = measure_limits(self._runner.launcher, device, task) if cases else None
+        if isinstance(found, Failure):
+            warn([f"The machine's limits could not be measured. {scrub(found.reason)}"])
+            return None
+        return found
 
     def _measure(self) -> None:
         warn(self._runner.claim_device())
@@ -79,6 +100,8 @@ class Sweep:
                 self._keep(case, self._trial(case, None))
         if (budget := self._plan.scenario.budget) is None:
             self._measure_all()
+        elif self._plan.scenario.suite:
+            self._measure_whole_passes(self._began + budget)
         else:
             self._measure_until(self._began + budget)
         self._journal.finished = True
@@ -94,6 +117,19 @@ class Sweep:
                 # against another run's, so it must see that noise too.
                 if due:
                     self._runner.launcher.close()
+
+    def _measure_whole_passes(self, end: float) -> None:
+        """A score needs every case, so none is left out, and a pass begins only if it will fit."""
+        with CountedProgress({case.id: self._left(case) for case in self._cases}) as progress:
+            for number in range(self._plan.scenario.repeats):
+                due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
+                needed = sum(expected_seconds(self.trials_of(case)) for case in due if number)
+                for case in due if time.monotonic() + needed < end else ():
+                    trial = self._trial(case, progress.tick, end)
+                    if time.monotonic() > end:
+                        return
+                    progress.finished(self._keep(case, trial))
+                self._runner.launcher.close()
 
     def _measure_until(self, end: float) -> None:
         scenario = self._plan.scenario
@@ -153,3 +189,10 @@ class Sweep:
         self._journal.append(trial)
         self.trials_of(case).append(self._journal.trials[-1])
         return self._journal.trials[-1]
+
+
+def _score(document: Document) -> Document:
+    if "suite" not in document["trainsweep"]["scenario"]:
+        return {}
+    found = score_of(parse_result(document, ""))
+    return {"score": found and asdict(found)}

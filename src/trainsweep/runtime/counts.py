@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +22,20 @@ def _attention_backward(*shapes: Any, **_: Any) -> int:
     return int(flop_counter.sdpa_backward_flop_count(*shapes[:4]))
 
 
-ATTENTION_ON_CPU = {  # torch knows only the CUDA kernels
+def _convolution_backward(*shapes: Any, **_: Any) -> int:
+    """Each gradient costs what the forward pass does."""
+    (gradient, given, weight), is_transposed, wanted = shapes[:3], shapes[7], shapes[10]
+    places = given if is_transposed else gradient
+    return int(2 * places[0] * math.prod(places[2:]) * math.prod(weight) * sum(wanted[:2]))
+
+
+# Arithmetic that may matter, and has no formula. So may any operator that is not torch's own.
+_UNCOUNTED = re.compile(
+    r"rnn|lstm$|gru$|attention|transformer|sparse.*mm|trilinear|cdist|fft|addbmm"
+)
+_NO_ARITHMETIC = ("profiler", "prim", "c10d", "_c10d_functional", "image")
+_FORMULAS = {  # torch knows only CUDA's attention, and overlooks a convolution's groups
+    torch.ops.aten.convolution_backward: _convolution_backward,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_forward,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
 }
@@ -60,7 +75,8 @@ class Counts(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_gpu, self._is_paused = on_gpu, is_paused
         self._operators = self._flops = self._waits = 0
-        own = {op: flop_counter.shape_wrapper(count) for op, count in ATTENTION_ON_CPU.items()}
+        self._is_complete = True
+        own = {op: flop_counter.shape_wrapper(count) for op, count in _FORMULAS.items()}
         self._formulas = {**flop_counter.flop_registry, **own}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,9 +84,21 @@ class Counts(TorchDispatchMode):
         if func.namespace not in ("profiler", "prim") and not self._is_paused():
             self._operators += 1
             if formula := self._formulas.get(func.overloadpacket):
-                with contextlib.suppress(Exception):
+                try:
                     self._flops += formula(*args, **(kwargs or {}), out_val=result)
+                except Exception:
+                    self._is_complete = False
+            elif func.namespace not in _NO_ARITHMETIC:
+                is_missed = func.namespace != "aten" or _UNCOUNTED.search(
+                    func.overloadpacket.__name__
+                )
+                self._is_complete = self._is_complete and not is_missed
         return result
+
+    @property
+    def flops(self) -> int | None:
+        """None if an operator that may matter could not be counted."""
+        return self._flops if self._is_complete else None
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:

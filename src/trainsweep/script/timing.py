@@ -198,6 +198,8 @@ def _timed(
     setup += session.start.saved_seconds or 0.0
     readings |= {
         **answer["counts"],
+        "flops_per_sample": ((flops := answer["flops"]) and flops * span.total("steps") / count)
+        or None,
         "unit": unit,
         "timed": timed,
         "between_share": (phases["validation"] + phases["checkpoint"]) / seconds,

@@ -4,8 +4,10 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from trainsweep.sensors.containers import read
 from trainsweep.sensors.disturbance import load_now
 from trainsweep.sensors.gpu import Driver, read_driver
 from trainsweep.sensors.machine import describe_host
@@ -32,6 +34,13 @@ def check_machine(torch: Mapping[str, Any]) -> list[CheckResult]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu = gpu_findings(torch, read_driver(), visible)
     return [*gpu, *host_findings(describe_host(), shared), *load_findings(load_now())]
+
+
+def has_nvidia_gpu() -> bool:
+    """Even one that has no driver, or is hidden."""
+    driver, devices = read_driver(), Path("/sys/bus/pci/devices").glob("*")
+    kinds = ((read(own / "vendor").strip(), read(own / "class")[:4]) for own in devices)
+    return bool(driver.gpus or driver.broken) or ("0x10de", "0x03") in kinds
 
 
 def load_findings(load: tuple[float, float] | None) -> Iterator[CheckResult]:

@@ -23,6 +23,14 @@ _THROTTLING = {
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
 }
+_STATE = {
+    "pcie_lanes": "CurrPcieLinkWidth",
+    "pcie_most_lanes": "MaxPcieLinkWidth",
+    "pcie_generation": "CurrPcieLinkGeneration",
+    "pcie_latest_generation": "MaxPcieLinkGeneration",
+    "power_limit_watts": "EnforcedPowerLimit",
+    "default_power_limit_watts": "PowerManagementDefaultLimit",
+}
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,14 @@ class Gpu:
 
     def capability(self) -> tuple[int, int] | None:
         return self._ask("capability", pynvml.nvmlDeviceGetCudaComputeCapability)
+
+    def link_and_power_limit(self) -> dict[str, float | None]:
+        """Each as it is now, and at its best."""
+        found = {
+            key: self._ask(key, getattr(pynvml, f"nvmlDeviceGet{name}"))
+            for key, name in _STATE.items()
+        }
+        return {key: own and (own / 1000 if "watts" in key else own) for key, own in found.items()}
 
     def energy_joules(self) -> float | None:
         """Read the running total of energy. This takes milliseconds, so polls leave it out."""

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import flop_counter
 from torch.utils.data import default_collate
 
 from trainsweep.errors import InputError
 from trainsweep.runtime.batches import to_device
-from trainsweep.runtime.counts import ATTENTION_ON_CPU
+from trainsweep.runtime.counts import Counts
 from trainsweep.training.objective import Objective
 from trainsweep.training.reading import read_example
 from trainsweep.training.workload import Workload
@@ -31,10 +30,12 @@ def example_batch(workload: Workload, count: int, device: torch.device) -> tuple
     return count, to_device((workload.collate or default_collate)(samples), device)
 
 
-def count_flops(objective: Objective, batch: Any, samples: int) -> Flops:
-    """Count FLOPs in one forward and backward pass, which changes gradients and buffers."""
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=ATTENTION_ON_CPU) as counter:
+def count_flops(objective: Objective, batch: Any, samples: int) -> Flops | None:
+    """Count one forward and backward pass, which changes gradients and buffers."""
+    with Counts(on_gpu=False) as counts:
         loss = objective(batch)
-        forward = counter.get_total_flops()
+        forward = counts.flops
         loss.backward()
-    return Flops(forward / samples, (counter.get_total_flops() - forward) / samples)
+    if forward is None or counts.flops is None:
+        return None
+    return Flops(forward / samples, (counts.flops - forward) / samples)

@@ -40,7 +40,7 @@ class _OnOneBatch(nn.Module):
 
 def describe_model(
     workload: Workload, device: torch.device, depth: int
-) -> tuple[int, Flops, list[Layer]]:
+) -> tuple[int, Flops | None, list[Layer]]:
     """Run a few samples through the model. Returns their number, the FLOPs and the layers."""
     place_model(workload.model, Settings(), device)
     objective = Objective(workload, Settings(), device)

@@ -5,7 +5,7 @@ import torchvision  # noqa: F401 - most workloads import it, and that takes a se
 from trainsweep.against import redirect
 from trainsweep.process import ranks, tasks  # noqa: F401 - for jobs that have ranks
 from trainsweep.process.jobs import Channel, Job
-from trainsweep.trial import checking, epochs, probes, setup, timing
+from trainsweep.trial import checking, epochs, limits, probes, setup, timing
 
 
 def do(job: Job, channel: Channel) -> object:
@@ -23,6 +23,8 @@ def _answer(job: Job, channel: Channel) -> object:
     match task := job.task:
         case tasks.DescribeDevice():
             return probes.describe_device(job.device)
+        case tasks.MeasureLimits():
+            return limits.measure(job, task, channel)
         case tasks.DescribeWorkload():
             return probes.describe_workload(job, task, channel)
         case tasks.TimeTrial():

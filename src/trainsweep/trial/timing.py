@@ -182,7 +182,7 @@ def _flops_and_solo_step(loop: Loop) -> Readings:
             source.device,
         )
         counted = count_flops(objective, batch, samples)
-        flops = counted.forward + counted.backward or None
+        flops = counted and (counted.forward + counted.backward or None)
         times = []
         for _ in range(5 if loop.group.size > 1 else 0):
             began = time.perf_counter()

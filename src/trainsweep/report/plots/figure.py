@@ -180,12 +180,6 @@ def plain_ticks(axis: matplotlib.axis.Axis, most: int = 5) -> None:
     axis.set_major_formatter(lambda v, _: f"{v:,.0f}" if abs(v) >= 1000 else f"{v:.4g}")
 
 
-def say_missing(axes: Axes, text: str) -> None:
-    label = fitted(text, 30)
-    axes.text(0.5, 0.5, label, ha="center", va="center", transform=axes.transAxes, color="#555555")
-    axes.set(xticks=[], yticks=[])
-
-
 def save(figure: Figure, stem: Path) -> str:
     """Writes `stem.png` and `stem.svg`, and returns the SVG."""
     with replacing(stem.with_name(f"{stem.name}.png")) as draft:

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from trainsweep.analysis.effects import Slice, best_row, frontier, sort_key
 from trainsweep.analysis.ranking import Ranking
+from trainsweep.analysis.reliability import doubt_about
 from trainsweep.analysis.statistics import rate_interval
 from trainsweep.plan.axes import Change
 from trainsweep.report import numbers
@@ -25,7 +26,6 @@ from trainsweep.report.plots.figure import (
     fitted,
     new_figure,
     plain_ticks,
-    say_missing,
     stacked_panels,
 )
 from trainsweep.result.records import CaseResult, Result
@@ -82,7 +82,9 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
         name: {r.case.id: value * scale for r in rows if (value := read(r.case)) is not None}
         for name, read, scale in readers
     }
-    costs = {name: cost for name, cost in costs.items() if cost or on_gpu}
+    missing = _missing([name for name, cost in costs.items() if not cost and on_gpu])
+    costs = {name: cost for name, cost in costs.items() if cost}
+    is_ranked = not any(doubt_about(row.case) for row in rows)
     if len(rows) < 2 or not costs:
         return None
     figure, panels = stacked_panels(f"What the speed costs: {title}", len(costs), 2.1)
@@ -91,9 +93,6 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
     markers = {c: marker for c, marker in zip(LEGEND, MARKERS, strict=False) if c in used}
     for axes, (name, cost) in zip(panels, costs.items(), strict=True):
         axes.set_xlabel(name)
-        if not cost:
-            say_missing(axes, "This reading is missing.")
-            continue
         for depth, (colour, marker) in enumerate(markers.items()):
             if cases := [r.case for r in rows if colour_of(r) == colour and r.case.id in cost]:
                 errors = [
@@ -114,19 +113,26 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
         right = 1.15 * max(cost.values()) or 1
         left = min(points[0][0] - 0.25 * right, 0)
         axes.set(xlim=(left, right), ylim=(0, top), ylabel=numbers.rate_title(ranking.unit))
-        _mark_best(axes, points, right, top)
+        if is_ranked:
+            _mark_best(axes, points, right, top)
         plain_ticks(axes.xaxis, 4)
         axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= right])
         plain_ticks(axes.yaxis)
         axes.grid()
     handles = [Line2D([], [], ls="", marker=m, color=colour) for colour, m in markers.items()]
     ring = Line2D([], [], ls="", marker="o", ms=9, mfc="none", color="black")
-    add_legend(figure, [*handles, ring], [*(LEGEND[c] for c in markers), "Best trade-off"])
-    return Plot(
-        "trade-offs",
-        figure,
-        "No case is both faster and cheaper than a ringed one. Numbers refer to the ranked table.",
+    labels = [*(LEGEND[c] for c in markers), *["Best trade-off"] * is_ranked]
+    add_legend(figure, [*handles, ring][: len(labels)], labels)
+    caption = (
+        "No case is both faster and cheaper than a ringed one. Numbers refer to the ranked table."
     )
+    if not is_ranked:
+        caption = "The trials are too unsteady or disturbed to say which trade-off is best."
+    return Plot("trade-offs", figure, caption + missing)
+
+
+def _missing(names: Sequence[str]) -> str:
+    return f" Not read: {', '.join(name.partition(' (')[0] for name in names)}." if names else ""
 
 
 def _mark_best(
@@ -159,8 +165,10 @@ def timeline_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
         reading: [(row, _series(row.case.readings.get("timeline"), reading)) for row in rows]
         for reading in names
     }
-    if not machine.machine.get("gpu"):
-        lines = {name: each for name, each in lines.items() if any(p for _, p in each)}
+    lines = {name: each for name, each in lines.items() if any(p for _, p in each)}
+    missing = _missing(
+        [names[key] for key in names if key not in lines and machine.machine.get("gpu")]
+    )
     if not rows or not lines:
         return None
     figure, panels = stacked_panels(f"Load while training: {title}", len(lines), 1.8)
@@ -168,9 +176,6 @@ def timeline_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
     for axes, (reading, each) in zip(panels, lines.items(), strict=True):
         axes.set(xlabel="Seconds into the timing", ylabel=names[reading])
         values = [value for _, points in each for _, value in points]
-        if not values:
-            say_missing(axes, "This reading is missing.")
-            continue
         for row, points in each:
             if points:
                 style = dashes[row.is_baseline]
@@ -185,7 +190,7 @@ def timeline_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
         ["Baseline" if r.is_baseline else f"Best case ({ranking.places[r.case.id]})" for r in rows],
     )
     best = f" The best case is {rows[-1].words}." if not rows[-1].is_baseline else ""
-    return Plot("timeline", figure, f"One trial of each, read five times a second.{best}")
+    return Plot("timeline", figure, f"One trial of each, read five times a second.{best}{missing}")
 
 
 def _series(timeline: Any, reading: str) -> list[tuple[float, float]]:

@@ -49,7 +49,8 @@ def scaling_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None:
         axes.grid()
     add_legend(figure, handles, [*(curve.name for curve in found), "Ideal"])
     caption = (
-        "Against the same settings on one device, with 95% intervals. Efficiency is the speed-up"
+        "Against the same settings on one device, unless the legend says otherwise, with 95%"
+        " intervals. Efficiency is the speed-up"
         " over the number of devices. Colours are as in the plot of throughput."
     )
     if not machine.machine.get("gpu"):

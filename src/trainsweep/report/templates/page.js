@@ -25,31 +25,58 @@ function wordTest(word) {
   return ({ text }) => pattern.test(text);
 }
 
-// Returns null for a term that is written as a condition, but is none that the filter knows.
+const limits = ["input", "host", "device", "compute"];
+const values = (key) => [...facts.values()].flatMap(({ fields }) => fields.get(key) ?? []);
+const isNumber = (text) => /^\d+(\.\d+)?$/.test(text ?? "");
+
+// The end of a name will do: workers for num_workers, width for args.width.
+function keysFor(name) {
+  return keys.includes(name) ? [name] : keys.filter((key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`));
+}
+
+// The one setting with numbers that a word beside a number means: workers, worker or batch.
+function countedKey(word) {
+  const found = [...keysFor(word), ...keysFor(`${word}s`), ...keys.filter((key) => key.startsWith(`${word}_`))];
+  return found.find((key) => values(key).some(isNumber));
+}
+
+// Turns "4 workers", "batch 64" and "device" into the conditions that they mean.
+function conditions(words) {
+  const terms = [];
+  for (let n = 0; n < words.length; n++) {
+    const pair = words.slice(n, n + 2);
+    const [number, word] = isNumber(pair[0]) ? pair : pair.toReversed();
+    const key = pair.length === 2 && isNumber(number) && countedKey(word);
+    if (key) n++;
+    terms.push(key ? `${key}=${number}` : limits.includes(pair[0]) && keys.includes("limit") ? `limit=${pair[0]}` : pair[0]);
+  }
+  return terms;
+}
+
+// Returns null for a term that names no setting, and that no case has.
 function termTest(term) {
   const [, name, value] = term.match(/^([^=]+)=(.*)$/) ?? [];
-  // The end of a name will do: workers for num_workers, width for args.width.
-  const endsSo = (key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`);
-  const named = keys.includes(name) ? [name] : keys.filter(endsSo);
-  if (!name || !named.length) {
-    const test = wordTest(term);
-    return /[=<>:≤≥≠]/.test(term) && ![...facts.values()].some(test) ? null : test;
-  }
-  const equal = (own) => !value || plain(own) === value || (own !== "" && Number(own) === Number(value));
+  const named = name ? keysFor(name) : [];
+  if (!named.length) return [term, term.replaceAll("-", "_")].map(wordTest).find((test) => [...facts.values()].some(test)) ?? null;
+  const spellings = [value, value.replaceAll("-", "_")];
+  const equal = (own) => !value || spellings.includes(plain(own)) || (own !== "" && Number(own) === Number(value));
   return ({ fields }) => named.some((key) => fields.get(key)?.some(equal));
 }
 
 function applyFilter() {
   // Commas and brackets part terms too, so that a case's id can be pasted.
-  const typed = plain(filter.value).replace(/\s+=\s*/g, "=");
-  const terms = typed.match(/(?:"[^"]*"|[^\s,[\]])+/g) ?? [];
-  const tests = terms.map((term) => termTest(term.replaceAll('"', "")));
+  const typed = plain(filter.value).replace(/\s+=\s*/g, "=").replace(/\bbatch size\b/g, "batch_size");
+  const words = (typed.match(/(?:"[^"]*"|[^\s,[\]])+/g) ?? []).map((word) => word.replaceAll('"', ""));
+  const terms = conditions(words);
+  const tests = terms.map(termTest);
   for (const row of rows) row.hidden = !tests.every((test) => test?.(facts.get(row)));
   const shown = rows.filter((row) => !row.hidden).length;
   document.getElementById("count").textContent = `${shown} of ${rows.length} cases`;
+  const read = terms.join(" ");
+  document.getElementById("reading").textContent = read === words.join(" ") ? "" : `Read as: ${read}`;
   const unknown = terms.filter((_, n) => !tests[n]);
   document.getElementById("problem").textContent = unknown.length
-    ? `Not understood: ${unknown.join(", ")}. Write a word, or KEY=VALUE with one of these keys: ${[...keys].sort().join(", ")}.`
+    ? `Not understood: ${unknown.join(", ")}. No case has that. Write a word, or KEY=VALUE with one of these keys: ${[...keys].sort().join(", ")}.`
     : "";
 }
 

@@ -1,0 +1,157 @@
+"""The suite behind a score: its work, its FLOPs, and when it gives a score."""
+
+import hashlib
+import json
+import sys
+from dataclasses import asdict
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.commands import call, spawn, words
+from tests.support.results import suite_run
+from trainsweep import suite
+from trainsweep.analysis.score import score_of
+from trainsweep.result.limits import matmul_share
+from trainsweep.result.read import parse_result
+from trainsweep.run.request import Request, resolve_scenario
+from trainsweep.training.flops import count_flops
+
+SUITES = suite.ROOT / "models" / "suites"
+
+
+@pytest.fixture
+def gpu_suite(monkeypatch):
+    monkeypatch.syspath_prepend(SUITES)
+    yield __import__("gpu")
+    del sys.modules["gpu"], sys.modules["suite_parts"]
+
+
+def flops(model, loss, batch):
+    counted = count_flops(partial(loss, model), batch, 1)
+    return counted and counted.forward + counted.backward
+
+
+def test_resnet50_and_gpt2_are_counted_as_their_formulas_have_it(gpu_suite):
+    parts = gpu_suite.parts
+    with torch.device("meta"):
+        resnet, gpt2 = gpu_suite.torchvision.models.resnet50(), parts.Decoder(12, 768, 1024, 50_304)
+        images = torch.empty(1, 3, 224, 224), torch.zeros(1, dtype=torch.long)
+        tokens = (torch.zeros(1, 1025, dtype=torch.long),)
+    assert flops(resnet, parts.image_loss, images) == pytest.approx(6 * 4.089e9, rel=0.03)
+    weights = sum(w.numel() for w in gpt2.parameters()) - gpt2.stack.positions.numel()
+    assert weights == pytest.approx(124e6, rel=0.01)
+    formula = 1024 * (6 * weights + 12 * 12 * 768 * 1024)
+    assert flops(gpt2, parts.next_token_loss, tokens) == pytest.approx(formula, rel=0.03)
+
+
+def test_a_cpus_attention_and_grouped_convolutions_count_and_a_fused_rnn_gives_null(gpu_suite):
+    layer, x = gpu_suite.parts.Layer(64, is_causal=True), torch.ones(1, 256, 64, requires_grad=True)
+    formula = 256 * (6 * 12 * 64**2 + 12 * 64 * 256)
+    assert flops(layer, lambda own, x: own(x).sum(), x) == pytest.approx(formula, rel=0.001)
+    grouped, x = nn.Conv2d(8, 8, 3, 1, 1, groups=8), torch.ones(1, 8, 4, 4, requires_grad=True)
+    assert flops(grouped, lambda own, x: own(x).sum(), x) == 3 * 2 * 8 * 9 * 16
+    assert flops(nn.LSTM(8, 8), lambda own, x: own(x)[0].sum(), torch.ones(4, 2, 8)) is None
+
+
+@pytest.mark.parametrize(("gib", "size"), [(14.6, 64), (24, 128), (79, 256)])
+def test_a_smaller_gpu_does_the_same_batch_in_parts(gib, size, gpu_suite, monkeypatch):
+    gpu = SimpleNamespace(total_memory=gib * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    found = gpu_suite.fitted(torch.device("cuda"), 256, 0.5, 0.09)
+    assert (found.batch_size, found.accumulation_steps) == (size, 256 // size)
+
+
+def test_a_changed_suite_needs_a_new_version():
+    def code_of(scenario, kind):
+        files = suite.scenarios()[scenario], SUITES / f"{kind}.py", SUITES / "suite_parts.py"
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+    found = {version: code_of(name, version[:3]) for name, version in suite.VERSIONS.items()}
+    assert found == {"gpu-1": "6025dd0ba06d", "cpu-1": "b64774086dde"}
+
+
+@pytest.mark.parametrize(
+    ("options", "default", "version"),
+    [
+        ({}, "default", "gpu-1"),
+        ({"repeats": 2}, "cpu", "cpu-1"),
+        ({"overrides": ["batch_size=2"]}, "cpu", None),
+        ({"shard": (1, 2)}, "cpu", None),
+    ],
+)
+def test_options_that_change_the_work_end_the_suite(options, default, version):
+    assert resolve_scenario(Request(scenario="hardware", **options), default).suite == version
+
+
+def test_the_score_is_the_geometric_mean_and_needs_every_case():
+    score = score_of(parse_result(suite_run(), ""))
+    assert (score.suite, score.as_written.value, score.tuned.value) == (
+        "gpu-1",
+        pytest.approx(200),
+        pytest.approx(600),
+    )
+    assert score.tuned.low < 600 < score.tuned.high < 620
+    broken, fewer = suite_run(last="out_of_memory"), suite_run()
+    del fewer["benchmarks"][-1]
+    assert [score_of(parse_result(own, "")) for own in (broken, fewer)] == [None, None]
+
+
+def compared(folder, *documents, prices=()):
+    for number, document in enumerate(documents):
+        found = score_of(parse_result(document, ""))
+        document["trainsweep"]["score"] = found and asdict(found)
+        (folder / f"{number}.json").write_text(json.dumps(document))
+    done = call("compare", folder, *(f"--price={price}" for price in prices))
+    assert done.returncode == 0, done.stderr
+    return words(done.stdout)
+
+
+def test_compare_opens_with_the_fastest_the_cheapest_the_least_energy_and_why(tmp_path):
+    text = compared(
+        tmp_path, suite_run("small"), suite_run("big", 2, joules=3), prices=["small=1", "big=3"]
+    )
+    assert text.startswith(
+        "Score on the suite gpu-1 - Tuned, big is the fastest: 2.00× the speed of small."
+        " - That lead over small goes with its matrix multiplication (2.00× as fast)."
+    )
+    assert "small is the cheapest: the same work costs 1.50× as much on big" in text
+    assert "small takes the least GPU energy. Against it, the same work takes 3.00× on big" in text
+
+
+def test_a_tie_a_partial_suite_and_unlike_suites_have_no_winner(tmp_path):
+    runs = suite_run("a"), suite_run("b", 1.01), suite_run("c", 9, suite="cpu-1")
+    text = compared(tmp_path, *runs, suite_run("d", last="timeout"), prices=["a=1", "b=1"])
+    assert "none is the fastest: b cannot be told from a" in text
+    assert "none is the cheapest" in text
+    assert "their scores are not compared" in text
+    assert "No score for d: 1 of its cases cannot count" in text
+
+
+@pytest.mark.parametrize(
+    ("amp", "readings", "share"),
+    [
+        ("off", {}, 0.5),
+        ("off", {"tf32_convolution": True}, 0.1),
+        ("off", {"tf32_convolution": True, "unfit_settings": ["cudnn_benchmark"]}, 0.5),
+        ("bf16", {"devices_used": 2}, 0.025),
+        ("fp16", {}, None),
+    ],
+)
+def test_a_case_is_held_against_its_own_precision_and_devices(amp, readings, share):
+    limits = {"matmul_flops_per_second": {"fp32": 10, "tf32": 50, "bf16": 100}}
+    assert matmul_share(limits, amp, readings | {"flops_per_second": 5}, on_gpu=True) == share
+
+
+@pytest.mark.slow
+def test_a_cpu_gets_a_score_and_limits_in_a_file_that_names_nobody(tmp_path):
+    done = spawn("run", "hardware", "--device=cpu", "--repeats=1", "--out=a.json", cwd=tmp_path)
+    assert "Score on the suite cpu-1" in done.stdout, done.stderr
+    document = json.loads(text := (tmp_path / "a.json").read_text())
+    assert set(document["trainsweep"]["score"]["tuned"]) == {"value", "low", "high"}
+    assert document["trainsweep"]["limits"]["memory_bytes_per_second"] > 1e8
+    assert all(case["extra_info"]["matmul_share"] > 0 for case in document["benchmarks"])
+    assert not any(str(folder) in text for folder in (suite.ROOT, tmp_path))
