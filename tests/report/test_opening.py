@@ -102,9 +102,9 @@ def test_it_carries_the_warnings_and_the_terminal_gives_each_once():
         assert [terminal(*machines).count(text) for text in (*warnings, "A detail")] == [1] * 5
 
 
-def test_the_time_to_a_target_is_told_and_a_best_case_that_misses_it_is_named():
+def test_the_time_to_a_target_is_told_and_a_case_that_misses_it_is_not_the_best():
     text = opening(scaling_run())
-    assert "The best case is #1 (parallel=ddp, devices=8)" in text
+    assert "The best case is #2 (parallel=ddp, devices=2)" in text
     assert (
         "devices=2) has the shortest median time to a score of 0.6: 55 s. #1 did not reach" in text
     )

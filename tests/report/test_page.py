@@ -111,7 +111,9 @@ def test_a_cpu_gets_no_gpu_panel_and_a_gpu_says_what_was_not_read():
         t for plot in plots.values() for t in texts_of(plot) if "GPU" in t or "missing" in t
     ]
     assert "timeline" not in plots_of(result(case(around(9)), machine=NO_GPU))
-    assert "This reading is missing." in texts_of(plots_of(result(case(around(9))))["timeline"])
+    timeline = {"seconds": [0.2], "cpu_cores": [1]}
+    plot = plots_of(result(case(around(9), timeline=timeline)))["timeline"]
+    assert (len(plot.figure.axes), "Not read: GPU utilisation." in plot.caption) == (1, True)
 
 
 def test_plots_say_what_is_counted():

@@ -151,7 +151,7 @@ def test_scaling_is_read_at_a_fixed_global_batch_and_a_fixed_batch_for_each_devi
         c.name: {n: round(r.value, 2) for n, r in c.points.items()} for c in curves(rank(run)[0])
     }
     assert found == {
-        "ddp, global batch 64": {2: 1.5},
-        "ddp, batch 64 for each device": {2: 1.9, 4: 3.6},
+        "ddp, global batch 64, against no ddp": {2: 1.5},
+        "ddp, batch 64 for each device, against no ddp": {2: 1.9, 4: 3.6},
     }
     assert [text[:14] for text in imbalance(run.cases[3])] == ["Device 2 lags:", "Device 0 holds"]

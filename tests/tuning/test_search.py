@@ -127,7 +127,9 @@ class ScriptMachine(Machine):
         if not gpu:
             self.hardware, self.machine = Hardware(), {"usable_cores": 2}
         places = {"loader": [None], "model": [None], "optimizer": []}
-        seen = SimpleNamespace(frameworks=[], evidence={}, uuids=[], places=places, speed="9/s")
+        seen = SimpleNamespace(
+            frameworks=[], evidence={}, uuids=[], places=places, speed="9/s", epochs=None
+        )
         seen.wait_share = 0.8
         launch = Launch(words=ref.command, folder="", timeout=1, setup_timeout=1)
         self.targets = {ref: CommandTarget(self.facts(ref), seen, None, launch)}

@@ -19,7 +19,8 @@ def _attention_forward(*shapes: Any, **_: Any) -> int:
 
 
 def _attention_backward(*shapes: Any, **_: Any) -> int:
-    return int(flop_counter.sdpa_backward_flop_count(*shapes[:4]))
+    """Without the scores that its kernel computes again, as a model's FLOPs are counted."""
+    return 2 * _attention_forward(*shapes[1:])
 
 
 def _convolution_backward(*shapes: Any, **_: Any) -> int:
@@ -37,7 +38,16 @@ _NO_ARITHMETIC = ("profiler", "prim", "c10d", "_c10d_functional", "image")
 _FORMULAS = {  # torch knows only CUDA's attention, and overlooks a convolution's groups
     torch.ops.aten.convolution_backward: _convolution_backward,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_forward,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    **{
+        getattr(torch.ops.aten, name): _attention_backward
+        for kernel in (
+            "flash_attention_for_cpu",
+            "flash_attention",
+            "efficient_attention",
+            "cudnn_attention",
+        )
+        if hasattr(torch.ops.aten, name := f"_scaled_dot_product_{kernel}_backward")
+    },
 }
 
 

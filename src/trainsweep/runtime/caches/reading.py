@@ -16,7 +16,7 @@ from trainsweep.runtime.caches.first_draw import Level
 from trainsweep.runtime.caches.rewrite import READING, Rewritten, rewrite
 
 
-class Splits:
+class SplitPlaces:
     """Where each function and each `Compose` on the way to a first draw is split."""
 
     def __init__(self, ways: Sequence[Sequence[Level]]) -> None:
@@ -72,11 +72,11 @@ def _with_steps(whole: Any, steps: list[Any]) -> Any:
     return part
 
 
-class Reading:
+class SplitRead:
     """One read. A miss gathers what each split function needs to go on, and a hit hands it out."""
 
     def __init__(
-        self, splits: Splits, kept: list[Any] | None, done: Callable[[list[Any]], None]
+        self, splits: SplitPlaces, kept: list[Any] | None, done: Callable[[list[Any]], None]
     ) -> None:
         """A miss calls `done` with what it has gathered, at the end of the fixed part."""
         self._splits, self._done = splits, done

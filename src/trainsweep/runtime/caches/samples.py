@@ -16,7 +16,7 @@ from torch.utils.data import Subset, get_worker_info
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import digest
 from trainsweep.runtime.caches.first_draw import trace_read
-from trainsweep.runtime.caches.reading import Reading, Splits
+from trainsweep.runtime.caches.reading import SplitPlaces, SplitRead
 from trainsweep.runtime.caches.shared_store import Packer, SharedStore
 from trainsweep.runtime.datasets import is_stream, length
 from trainsweep.runtime.files import Files, are_unchanged
@@ -63,7 +63,7 @@ class SampleCache:
             raise Impure("takes values from an iterator")
         with self._whole.undone():
             ways = [trace_read(self._dataset, key, self._whole.draws).levels for key in keys]
-        self._splits = Splits([levels for levels in ways if levels])
+        self._splits = SplitPlaces([levels for levels in ways if levels])
         owners = (level.owner for levels in ways for level in levels if _is_method(level.code))
         self._packer.known = {id(owner): owner for owner in (self._dataset, *owners)}
         self.guard = DataGuard(self._dataset, apart=self._splits.random_steps(), counts_draws=False)
@@ -99,7 +99,7 @@ class SampleCache:
         if packed := self.store.get(int(key)):
             marks, kept = self._packer.unpack(packed)
             if are_unchanged(marks):
-                return Reading(self._splits, kept, _ignore).sample(self._dataset, key)
+                return SplitRead(self._splits, kept, _ignore).sample(self._dataset, key)
         return self._miss(key, partial(self.store.put, int(key)))
 
     def _miss(self, key: Any, put: Callable[[bytes], None]) -> Any:
@@ -112,7 +112,7 @@ class SampleCache:
                     put(self._packer.pack((files.marks(), kept)))
 
         with files.noting():
-            return Reading(self._splits, None, done).sample(self._dataset, key)
+            return SplitRead(self._splits, None, done).sample(self._dataset, key)
 
     def _read_fixed_parts(self, keys: Sequence[int]) -> None:
         def stop(_: Any) -> None:
@@ -120,7 +120,7 @@ class SampleCache:
 
         for key in keys:
             with contextlib.suppress(_EndOfFixedPart):
-                Reading(self._splits, None, stop).sample(self._dataset, key)
+                SplitRead(self._splits, None, stop).sample(self._dataset, key)
 
     def _compare(self, key: int) -> int:
         """Require that a hit gives and draws what a plain read does. Returns its bytes."""
@@ -133,7 +133,7 @@ class SampleCache:
         found = []
         for kept in (None, self._packer.unpack(packed[0])[1]):
             with self._whole.undone():
-                hit = Reading(self._splits, kept, _ignore).sample
+                hit = SplitRead(self._splits, kept, _ignore).sample
                 sample = hit(self._dataset, key) if kept else self._dataset[key]
                 found.append((digest(sample), self._whole.draws()))
         if found[0] != found[1]:

@@ -78,9 +78,10 @@ def _counted(name: str, function: Any) -> Any:
     """A clean-up that is dropped still runs now and then, in case the script needs it."""
 
     def call(*arguments: Any, **options: Any) -> Any:
-        caller = sys._getframe(1)
-        caller = caller.f_back if caller.f_code.co_name == "noted" and caller.f_back else caller
-        if not is_users(caller.f_code.co_filename):
+        caller = sys._getframe().f_back
+        if caller and caller.f_code.co_name == "noted":  # `noting_waits` is in between
+            caller = caller.f_back
+        if caller is None or not is_users(caller.f_code.co_filename):
             return function(*arguments, **options)
         tally = calls[name, (os.path.abspath(caller.f_code.co_filename), caller.f_lineno)]  # noqa: PTH100
         tally.count, began = tally.count + 1, perf_counter()

@@ -34,20 +34,24 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
         _, draws = _call(model, cut.of(inputs))
         settled = ModelState(model)  # a first call may fill in an attribute
         with _without_dropout(model):
-            whole = leaves(_call(model, inputs)[0])
-            result, is_random = _call(model, cut.of(inputs))
-            short = leaves(result)
+            whole, (result, is_random) = (
+                leaves(_call(model, inputs)[0]),
+                _call(model, cut.of(inputs)),
+            )
+            short, weights = (
+                leaves(result),
+                [own for own in model.parameters() if own.requires_grad],
+            )
             columns = [_columns_of(a, b, cut) for a, b in zip(whole, short)]
             width = cut.end - cut.start
             kept = [own.narrow(n, cut.start, width) if n else own for own, n in zip(whole, columns)]
-            if not are_alike(short, kept, is_half=is_half):
-                raise Unsupported(_RANDOM if is_random else _LOOKS.format("its results"))
-            weights = [own for own in model.parameters() if own.requires_grad]
             found, wanted = (_gradient(tensors(side), weights) for side in (short, kept))
-            if not are_alike(found, wanted, is_half=is_half):
-                raise Unsupported(_LOOKS.format("its gradients"))
         if settled.changed():
             raise Unsupported("Each call changes the model's attributes, so it cannot be tried.")
+        if not are_alike(short, kept, is_half=is_half):
+            raise Unsupported(_RANDOM if is_random else _LOOKS.format("its results"))
+        if not are_alike(found, wanted, is_half=is_half):
+            raise Unsupported(_LOOKS.format("its gradients"))
     except Unsupported:
         raise
     except Exception as error:
