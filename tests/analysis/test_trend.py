@@ -31,6 +31,10 @@ def test_a_rate_that_halves_is_named_with_its_phase(seconds):
     assert "profile --after" in trend_sentences(found, ["python", "a.py"])["slowdown"]
 
 
+def test_a_slowdown_that_comes_early_and_levels_off_is_named():
+    assert run(lambda t: 0.01 if t < 12 else 0.02)["slowdown"]["phase"] == "other"
+
+
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize(
     "shape",

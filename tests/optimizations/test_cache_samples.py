@@ -211,6 +211,19 @@ def test_what_is_not_fixed_is_refused(make, reason, folder):
     )
 
 
+class Cutout(ByHand):
+    def __getitem__(self, index):
+        pixels = self.load(index)[:8, :8]
+        image = torch.from_numpy(pixels)
+        if random.random() < 0.1:
+            pixels[2:4] = 0
+        return image, 0
+
+
+def test_variables_that_share_their_memory_are_not_kept(folder):
+    assert same_as_alone(folder.parent, partial(train, Cutout, folder), "cache_samples", 0).off
+
+
 def test_it_keeps_within_its_memory(folder, resizes, monkeypatch):
     monkeypatch.setattr(samples, "MEMORY_SHARE", 20_000 / 2**32)
     found = same_as_alone(folder.parent, partial(train, ByHand, folder), "cache_samples", 0)

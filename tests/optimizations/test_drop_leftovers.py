@@ -1,5 +1,6 @@
 """Each leftover is named at its line. A trial takes it out, and a real run where that is safe."""
 
+import contextlib
 import ctypes
 import gc
 import linecache
@@ -90,6 +91,18 @@ def test_a_trial_takes_it_out_and_a_real_run_only_what_is_safe(kind, tmp_path):
     )
     assert trained(tmp_path, script, ON).value == plain.value
     assert seen[kind] == (kind != "anomaly")
+
+
+def test_a_script_that_skips_a_batch_by_anomaly_detection_still_does(tmp_path):
+    def script():
+        model, losses = nn.Linear(2, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for scale in (1, 1, 1, float("nan"), 1, 1):
+            with contextlib.suppress(RuntimeError), torch.autograd.set_detect_anomaly(True):
+                losses.append(step(optimizer, model(torch.ones(2) * scale).square().sum()))
+        return losses
+
+    assert len(same_as_alone(tmp_path, script, "drop_leftovers").value) == 5
 
 
 def test_a_trial_keeps_one_iterator(tmp_path):

@@ -37,6 +37,8 @@ class Encoder(nn.Module):
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         x = self.words(input_ids) + self.places(position_ids)
         x = self.layer(x, src_key_padding_mask=attention_mask == 0)
+        if self.kind == "running mean":
+            self.norm.running_mean.add_(x.detach().mean((0, 1)))
         if self.kind == "batch norm":
             x = self.norm(x.transpose(1, 2)).transpose(1, 2)
         if labels is not None:
@@ -56,13 +58,19 @@ def train(kind, device="cpu"):
         mask = (torch.arange(WIDTH) < torch.randint(3, 9, (4, 1))).long().to(device)
         mask = mask.flip(1) if kind.startswith("left") else mask
         ids, more = torch.randint(1, 30, mask.shape).to(device) * mask, {}
+        if number == 10 and kind.startswith("becomes "):
+            model.kind, model.layer.dropout.p = (
+                kind.removeprefix("becomes "),
+                0.2 * ("drop" in kind),
+            )
         counts = kind.endswith("all") or (kind.endswith("later") and number > 9)
         tags = ids % 3 if counts else (ids % 3).masked_fill(mask == 0, -100)
         if kind == "left with positions":
             more["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         if kind.startswith("labels"):
             loss, logits = model(ids, mask, labels=tags)
-            assert logits.shape == (4, WIDTH, 3)
+            if kind == "labels, then logits" and number > 9:
+                loss = loss + logits.square().mean()
         elif kind.startswith("tags"):
             loss = nn.functional.cross_entropy(model(ids, mask).transpose(1, 2), tags)
         else:
@@ -100,8 +108,11 @@ def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
         ("left", "looks at the padding"),
         ("labels for all", "looks at the padding"),
         ("labels for all, later", "looks at the padding"),
-        ("tags for all", "loss looks at"),
-        ("tags for all, later", "own loss gets the outputs"),
+        ("tags for all, later", "uses an output for each token"),
+        ("labels, then logits", "uses an output for each token"),
+        ("running mean", "its buffers would change"),
+        ("becomes mean", "looks at the padding"),
+        ("becomes dropout", "dropout would draw other numbers"),
         ("dropout", "dropout would draw other numbers"),
     ],
 )
@@ -115,6 +126,11 @@ def test_a_trial_measures_what_only_an_edit_may_do(kind, tmp_path, widths):
     assert not found.off
     assert "A real run will not apply trim_padding" in found.run.notes[0]
     assert widths[-1] < 9
+
+
+def test_a_trial_refuses_a_loss_that_looks_at_the_padding(tmp_path):
+    found = trained(tmp_path, partial(train, "tags for all"), {"trim_padding": True}, "time")
+    assert "loss looks at" in found.off
 
 
 def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):

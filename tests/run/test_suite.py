@@ -114,10 +114,11 @@ def test_compare_opens_with_the_fastest_the_cheapest_the_least_energy_and_why(tm
     text = compared(
         tmp_path, suite_run("small"), suite_run("big", 2, joules=3), prices=["small=1", "big=3"]
     )
-    assert text.startswith(
-        "Score on the suite gpu-1 - Tuned, big is the fastest: 2.00× the speed of small."
-        " - That lead over small goes with its matrix multiplication (2.00× as fast)."
-    )
+    assert text.startswith("Score on the suite gpu-1")
+    assert (
+        "Tuned, big is the fastest: 2.00× the speed of small."
+        " - Its lead over small goes with its matrix multiplication (2.00× as fast)."
+    ) in text
     assert "small is the cheapest: the same work costs 1.50× as much on big" in text
     assert "small takes the least GPU energy. Against it, the same work takes 3.00× on big" in text
 
@@ -129,6 +130,18 @@ def test_a_tie_a_partial_suite_and_unlike_suites_have_no_winner(tmp_path):
     assert "none is the cheapest" in text
     assert "their scores are not compared" in text
     assert "No score for d: 1 of its cases cannot count" in text
+
+
+def test_a_disturbed_or_edited_run_is_not_ranked_and_one_label_may_have_two_suites(tmp_path):
+    busy, edited = suite_run("busy", 0.1), suite_run("edited", 2, suite="cpu-1")
+    busy["benchmarks"][0]["extra_info"] |= {"disturbed": True, "disturbance": "others ran"}
+    edited["trainsweep"]["code"] = {"a": "other"}
+    text = compared(
+        tmp_path, suite_run("a"), suite_run("b", 2), busy, suite_run("a", suite="cpu-1"), edited
+    )
+    assert "busy was disturbed, so it is not ranked. - Tuned, b is the fastest" in text
+    assert "not ranked: the suite's code was edited" in text
+    assert "No score" not in text
 
 
 @pytest.mark.parametrize(

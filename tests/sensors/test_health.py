@@ -1,11 +1,13 @@
 """Each fault of a GPU is planted in the simulated one or its NVML, and must be named."""
 
+import json
 import time
 
 import pynvml
 import pytest
 import torch
 
+from tests.support.commands import COMMAND, on_own_gpus, spawn, words
 from trainsweep.analysis.health import health
 from trainsweep.analysis.published import published_for
 from trainsweep.result.limits import checked_limits
@@ -77,7 +79,14 @@ def test_a_planted_fault_is_named_and_no_other(fault, named, monkeypatch):
     if callable(fault):
         fault(monkeypatch)
     loaded = gpus_under_load(gpus, 2.5 if fault in ({}, warming, slow_neighbour) else 0.5)
-    limits = checked_limits({"gpus": loaded, "cores": 2, "core_images_per_second": 300})
+    limits = checked_limits(
+        {
+            "gpus": loaded,
+            "all_reduce_bytes_per_second": 1e9,
+            "cores": 2,
+            "core_images_per_second": 300,
+        }
+    )
     warned = [own.text for own in health(limits) if own.remedy]
     assert [named in text for text in warned] == [True] * bool(named), warned
 
@@ -94,3 +103,14 @@ def test_a_known_gpu_is_held_against_its_published_rate(rate, is_named):
 )
 def test_another_gpu_gets_no_reference(name):
     assert published_for(name) is None
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_doctor_measures_two_gpus_and_strict_fails_when_they_are_hidden(tmp_path):
+    command = on_own_gpus(*COMMAND, gpus=2)
+    found = json.loads(spawn("doctor", "--format=json", cwd=tmp_path, command=command).stdout)
+    assert (len(found["limits"]["gpus"]), set(found["faults"]) - {"Load"}) == (2, set())
+    assert all(found["limits"].values())
+    done = spawn("doctor", "--strict", cwd=tmp_path, command=command, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, "underperforms: see CUDA" in words(done.stdout)) == (1, True)

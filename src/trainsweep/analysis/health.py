@@ -22,7 +22,7 @@ class Symptom(NamedTuple):
     topic: str
     text: str
     remedy: str | None = None
-    """None where all is well, or where it could not be read."""
+    is_known: bool = True
 
 
 def health(limits: Mapping[str, Any]) -> list[Symptom]:
@@ -39,13 +39,16 @@ def health(limits: Mapping[str, Any]) -> list[Symptom]:
         )
         name = f"GPU {number}: " if len(gpus) > 1 else ""
         found += [symptom._replace(text=name + symptom.text) for symptom in own]
+    if len(gpus) > 1 and not limits["all_reduce_bytes_per_second"]:
+        remedy = "Training on several will fail too. Run it with NCCL_DEBUG=INFO."
+        found.append(Symptom("All-reduce", "It fails among these GPUs.", remedy))
     return [*found, *_host(gpus, limits)]
 
 
 def _throttled(gpu: _Gpu) -> Symptom:
     """Any healthy GPU meets its power cap while it multiplies, so that is judged apart."""
     if not (samples := gpu["throttling"]):
-        return Symptom("Under load", "Its throttling cannot be read.")
+        return Symptom("Under load", "Its throttling cannot be read.", is_known=False)
     counts = Counter(reason for sample in samples for reason in sample if reason != _POWER_CAP)
     if reasons := [reason for reason, count in counts.items() if count >= len(samples) / 5]:
         text = f"It is throttled: {', '.join(reasons)}."
@@ -73,14 +76,14 @@ def _power(gpu: _Gpu) -> Symptom:
         if limit and default
         else "Its limit cannot be read."
     )
-    return Symptom("Power", text)
+    return Symptom("Power", text, is_known=bool(limit and default))
 
 
 def _link(gpu: _Gpu) -> Symptom:
     lanes, most = gpu["pcie_lanes"], gpu["pcie_most_lanes"]
     generation, latest = gpu["pcie_generation"], gpu["pcie_latest_generation"]
     if not (lanes and most):
-        return Symptom("PCIe", "Its link cannot be read.")
+        return Symptom("PCIe", "Its link cannot be read.", is_known=False)
     remedy = f"Batches reach it more slowly. {_EXCHANGE} its slot and any riser."
     if lanes < most:
         return Symptom("PCIe", f"Its link is too narrow: {lanes:g} of {most:g} lanes.", remedy)
@@ -95,7 +98,7 @@ def _warming(gpu: _Gpu) -> Symptom:
     """The first fifth is left out, in which a healthy GPU settles under its power cap."""
     rates, degrees = gpu["flops_per_second"], gpu["temperature_celsius"]
     if not (fifth := len(rates) // 5):
-        return Symptom("Warming", "It was not under load for long enough to tell.")
+        return Symptom("Warming", "It was not under load for long enough to tell.", is_known=False)
     kept = median(rates[-fifth:]) / median(rates[fifth : 2 * fifth])
     if kept < _SLOWER and degrees and degrees[-1] - degrees[0] >= _WARMER_DEGREES:
         text = (
@@ -103,7 +106,9 @@ def _warming(gpu: _Gpu) -> Symptom:
         )
         return Symptom("Warming", text, f"{_EXCHANGE} its fans and the air around it.")
     if kept < _SLOWER:
-        return Symptom("Warming", f"It slowed by {1 - kept:.0%}, but was not seen to warm.")
+        return Symptom(
+            "Warming", f"It slowed by {1 - kept:.0%}, but was not seen to warm.", is_known=False
+        )
     return Symptom("Warming", "It keeps its speed.")
 
 
@@ -128,7 +133,9 @@ def _against_published(gpu: _Gpu, limits: Mapping[str, Any]) -> Symptom:
         published_for(gpu["name"]),
     )
     if known is None or known.precision != gpu["precision"]:
-        return Symptom("Published", f"{text}. No measurement of a {gpu['name']} is known here.")
+        return Symptom(
+            "Published", f"{text}. No measurement of a {gpu['name']} is known here.", is_known=False
+        )
     share = rate / known.tera_flops
     text += f", which is {share:.0%} of the {known.tera_flops:,g} at {known.source}."
     remedy = f"It underperforms its kind. {_EXCHANGE} its clocks, and for other users."

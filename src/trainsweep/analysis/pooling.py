@@ -37,7 +37,7 @@ def columns(results: Sequence[Result]) -> list[Result]:
     groups: list[_Group] = []
     by_label: dict[str, list[_Group]] = defaultdict(list)
     for result in told_apart(distinct_runs(results)):
-        found = all_facts(result)
+        found = {**all_facts(result), "suite": result.score and result.score.suite}
         if found["torchvision"] is None and any(case.is_command for case in result.cases):
             del found["torchvision"]  # a script records it only if it imports it
         for known, members in by_label[result.label]:

@@ -40,7 +40,11 @@ def doctor(
         print(strict_json({"underperforms": bool(faults), "faults": faults, **found}, indent=1))
     else:
         rows = [
-            [f.topic, "check" if f.remedy else "ok", (f.text, f.remedy) if f.remedy else f.text]
+            [
+                f.topic,
+                "check" if f.remedy else "ok" if f.is_known else "unknown",
+                (f.text, f.remedy) if f.remedy else f.text,
+            ]
             for f in findings
         ]
         count = sum(bool(finding.remedy) for finding in findings)

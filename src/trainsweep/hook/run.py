@@ -39,7 +39,6 @@ class ScriptRun(ScriptFacts):
         self._phases_at_first: list[float] = observer.phases.totals()
 
     steps = property(lambda self: self._observer.steps)
-    backwards = property(lambda self: self._observer.backwards)
     is_validating = property(lambda self: self._observer.phases.validating)
     training_pass = property(lambda self: self._observer.feeding)
     seconds = property(lambda self: sum(self._phase_seconds()) or 1e-9)

@@ -89,11 +89,24 @@ class DropLeftovers(WasteRemover):
         return without_gradients if self.value and self._known(run, "validation") else call
 
     def on_backward(self, run: Any, backward: Callable[..., Any]) -> Callable[..., Any]:
-        if not (known := self.value and self._here(run, "gradients")):
+        known = self.value and self._here(run, "gradients")
+        if not (known or switches.stops_at_nan):
             return backward
-        groups = (g for n in known["optimizers"] for g in run.built_optimizers[n].param_groups)
-        weights = [own for group in groups for own in group["params"] if own.requires_grad]
-        return lambda *arguments, **options: backward(*arguments, **{**options, "inputs": weights})
+        from trainsweep.runtime.leftovers.gradients import raise_on_nan
+
+        def lean_backward(*arguments: Any, **options: Any) -> None:
+            if known:
+                groups = (
+                    g for n in known["optimizers"] for g in run.built_optimizers[n].param_groups
+                )
+                options["inputs"] = [
+                    w for group in groups for w in group["params"] if w.requires_grad
+                ]
+            backward(*arguments, **options)
+            if switches.stops_at_nan:
+                raise_on_nan(run.built_optimizers)
+
+        return lean_backward
 
     def in_effect(self, run: Any) -> bool:
         return run.is_script and bool(switches.dropped)

@@ -158,7 +158,6 @@ class ScriptFacts(Run):
     """What a check must leave out, each as a clause."""
     free_bytes: int
     steps: int
-    backwards: int
     seconds: float
     is_validating: bool
     training_pass: Any

@@ -112,7 +112,7 @@ def _html(machines: Sequence[Result], prices: Mapping[str, float], sections: lis
 
 def _whole_numbers(text: str) -> markupsafe.Markup:
     """The text, escaped, with each number kept on one line."""
-    parts = re.split(r"(\d[\d.,]*\d)", text)
+    parts = re.split(r"(\d[\d.,–]*\d)", text)
     kept = markupsafe.Markup('<span class="figure">{}</span>')
     return markupsafe.Markup().join(
         kept.format(own) if n % 2 else own for n, own in enumerate(parts)

@@ -29,12 +29,17 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
     by_suite: dict[str, list[Result]] = defaultdict(list)
     blocks: list[Block] = []
     for machine in machines:
-        if machine.score:
+        if machine.score and not why_no_score(machine):
             by_suite[machine.score.suite].append(machine)
     for suite, own in by_suite.items():
         own.sort(key=lambda machine: -_score(machine).value)
-        sentences = [*_leaders(own, prices)] if len(own) > 1 else []
-        blocks += [Heading(f"Score on the suite {suite}"), *map(Item, sentences), _table(own)]
+        sound = [machine for machine in own if not any(case.disturbed for case in machine.cases)]
+        sentences = [f"{m.name} was disturbed, so it is not ranked." for m in own if m not in sound]
+        if len({str(sorted(machine.code.items())) for machine in own}) > 1:
+            sentences.append("They are not ranked: the suite's code was edited for some of them.")
+        elif len(sound) > 1:
+            sentences += dict.fromkeys(_leaders(sound, prices))
+        blocks += [Heading(f"Score on the suite {suite}"), _table(own), *map(Item, sentences)]
     if len(by_suite) > 1:
         blocks.append(
             Item(
@@ -42,18 +47,15 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
             )
         )
     for machine in machines:
-        if machine.scenario.get("suite") and not machine.score:
-            blocks.append(
-                Heading(
-                    f"No score for {machine.name}: {why_no_score(machine) or 'its file has none'}."
-                )
-            )
+        why = why_no_score(machine) or (not machine.score and "its file has none")
+        if why and (machine.score or machine.scenario.get("suite")):
+            blocks.append(Item(f"No score for {machine.name}: {why}."))
         found = health(machine.limits)
         blocks += [Item(f"{machine.name}: {own.text} {own.remedy}") for own in found if own.remedy]
         if found and not any(own.remedy for own in found):
-            blocks.append(
-                Item(f"{machine.name}: under load, no fault of a GPU or its host was found.")
-            )
+            unknown = ", ".join(dict.fromkeys(own.topic for own in found if not own.is_known))
+            rest = f" These checks could not tell: {unknown}." if unknown else ""
+            blocks.append(Item(f"{machine.name}: no fault of a GPU or its host was found.{rest}"))
     return blocks
 
 
@@ -67,12 +69,12 @@ def limit_rows(limits: Mapping[str, Any]) -> dict[str, str]:
 
 
 def limit_blocks(machines: Sequence[Result]) -> list[Block]:
-    own = {m.name: limit_rows(m.limits) for m in machines if m.limits.get("launch_seconds")}
+    own = {m.name: limit_rows(m.limits) for m in machines if m.scenario.get("suite")}
     names = dict.fromkeys(name for rows in own.values() for name in rows)
     rows: list[Row] = [
         [name, *(each.get(name, numbers.MISSING) for each in own.values())] for name in names
     ]
-    return [Heading("Measured limits"), Table(["Measured", *own], rows)] if own else []
+    return [Heading("Measured limits"), Table(["Measured", *own], rows)] if rows else []
 
 
 def _score(machine: Result, kind: str = "tuned") -> Estimate:
@@ -86,7 +88,7 @@ def _table(machines: Sequence[Result]) -> Table:
         return numbers.rate(own.value), f"({span})"
 
     rows: list[Row] = [[own.name, *(cell(_score(own, kind)) for kind in KINDS)] for own in machines]
-    return Table(("Machine", "As written", "Tuned"), rows)
+    return Table(("Machine", "As written (95%)", "Tuned (95%)"), rows)
 
 
 def _leaders(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterator[str]:
@@ -103,6 +105,8 @@ def _leaders(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterato
         unpriced = [machine.name for machine in machines if machine.label not in prices]
         left_out = f" Left out: {joined(unpriced)} (no price)." if unpriced else ""
         yield f"For these prices, tuned, {_verdict(first, 'cheapest', leads, tied)}{left_out}"
+    elif prices:
+        yield "Costs are not compared: fewer than two of them have a price."
     joules = sorted((own, m.name) for m in machines if (own := joules_per_sample(m)))
     if len(joules) > 1:
         (least, name), rest = joules[0], joules[1:]
@@ -124,8 +128,7 @@ def _ranked(
     first, *others = sorted(machines, key=lambda machine: -merit(machine).value)
 
     def is_sure(other: Result) -> bool:
-        is_disturbed = any(case.disturbed for own in (first, other) for case in own.cases)
-        return merit(first).is_above(merit(other)) and not is_disturbed
+        return merit(first).is_above(merit(other))
 
     ahead = [(own, merit(first).value / merit(own).value) for own in others if is_sure(own)]
     return first, ahead, [own for own in others if not is_sure(own)]
@@ -171,7 +174,9 @@ def _explained(first: Result, other: Result, gap: float, kind: str) -> str:
     more = (
         f" It has {cores[0]} usable cores, against {cores[1]}." if cores[0] > cores[1] > 0 else ""
     )
+    if not ratios:
+        return f"No limit was measured on both {first.name} and {other.name}.{more}"
     if not causes:
-        return f"No measured limit explains that lead over {other.name}.{more}"
+        return f"No measured limit explains its lead over {other.name}.{more}"
     named = joined([cause.removeprefix("the ") for cause in causes])
-    return f"That lead over {other.name} goes with its {named}.{more}"
+    return f"Its lead over {other.name} goes with its {named}.{more}"

@@ -47,7 +47,10 @@ def checked_score(stored: dict[str, Any]) -> Score | None:
         own = get(stored, kind, dict)
         if not is_time(own.get("value")):
             raise Malformed(f'its score "{kind}" is not a positive number')
-        return Estimate(own["value"], _number(own.get("low")), _number(own.get("high")))
+        value, low, high = own["value"], _number(own.get("low")), _number(own.get("high"))
+        if not (low or value) <= value <= (high or value):
+            raise Malformed(f'its score "{kind}" lies outside its own interval')
+        return Estimate(value, low, high) if low and high else Estimate(value)
 
     return Score(get(stored, "suite", str), *map(estimate, KINDS)) if stored else None
 

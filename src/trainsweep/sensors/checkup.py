@@ -23,7 +23,8 @@ class CheckResult:
     topic: str
     text: str
     remedy: str | None = None
-    """None where all is well."""
+    """None where all is well, or nothing is known."""
+    is_known: bool = True
 
 
 def check_machine(torch: Mapping[str, Any]) -> list[CheckResult]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.cuda.comm
 import torch.cuda.nccl
 from PIL import Image
 from torchvision import transforms
@@ -79,16 +78,22 @@ def _images_per_second() -> float:
     return 1 / _least(lambda: np.asarray(resize(Image.open(file)), np.float32) / 255, _CPU)
 
 
-def _all_reduce_rate(gpus: list[torch.device]) -> float:
-    """The bytes that each GPU has summed with all the others'."""
+def _all_reduce_rate(gpus: list[torch.device]) -> float | None:
+    """The bytes that each GPU has summed with all the others'. None if that fails."""
     parts = [torch.zeros(_BYTES // 16, device=gpu) for gpu in gpus]
 
     def reduce() -> None:
         if torch.cuda.nccl.is_available(parts):
             torch.cuda.nccl.all_reduce(parts)
         else:
-            torch.cuda.comm.broadcast(torch.cuda.comm.reduce_add(parts), gpus)
+            for part in parts[1:]:
+                parts[0].add_(part.to(gpus[0]))
+            for part in parts[1:]:
+                part.copy_(parts[0])
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
 
-    return _BYTES / 4 / _least(reduce, _CPU)
+    try:
+        return _BYTES / 4 / _least(reduce, _CPU)
+    except RuntimeError:
+        return None

@@ -1,4 +1,7 @@
-"""Answering the calls of frozen modules from a cache, within a model's own forward pass."""
+"""Answering the calls of frozen modules from a cache, within a model's own forward pass.
+
+Within a chain, each module's output is deferred. Any use but the next module's call computes it.
+"""
 
 from __future__ import annotations
 
@@ -10,35 +13,10 @@ import torch
 from torch import Tensor
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.batches import map_leaves
 from trainsweep.runtime.caches.chain import Chain
 from trainsweep.runtime.caches.frozen_look import FrozenCall
 from trainsweep.runtime.caches.samples import MEMORY_SHARE
-
-
-class Deferred(Tensor):
-    """Stands for an output within a chain. Any use but the next module's call computes it."""
-
-    chain: Chain
-    inputs: Any
-    count: int
-    """How many of the chain's modules it has been through."""
-    value: Any = None
-    on_use: Callable[[Deferred], Any]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments, options = _computed((args, kwargs or {}))
-        return func(*arguments, **options)
-
-
-def _computed(inputs: Any) -> Any:
-    def value_of(own: Any) -> Any:
-        if type(own) is Deferred and own.value is None:
-            own.value = own.on_use(own)
-        return own.value if type(own) is Deferred else own
-
-    return map_leaves(inputs, value_of)
+from trainsweep.runtime.deferred import Deferred, computed, deferred
 
 
 class FrozenCache:
@@ -69,27 +47,29 @@ class FrozenCache:
         if self._is_running or torch.compiler.is_compiling() or torch._C._is_tracing():
             return part._call_impl(*arguments, **options)
         held: Any = arguments[0] if len(arguments) == 1 and not options else None
-        is_waiting = type(held) is Deferred and held.value is None
+        is_waiting = type(held) is Deferred and held.value is None and "chain" in vars(held)
         if is_waiting and held.chain.parts[held.count] is part:
             chain, inputs, count = held.chain, held.inputs, held.count + 1
             held = held if chain.in_place[held.count] else None
         elif id(part) in self.chains:
             chain, inputs, count, held = (
                 self.chains[id(part)],
-                _computed((arguments, options)),
+                computed((arguments, options)),
                 1,
                 None,
             )
         else:
-            arguments, options = _computed((arguments, options))
+            arguments, options = computed((arguments, options))
             return part._call_impl(*arguments, **options)
         if count == len(chain.parts):
             result = self._running(self._result, chain, inputs)
             if held is not None:
                 held.value = result
             return result
-        held = torch.empty(0).as_subclass(Deferred) if held is None else held
-        vars(held).update(chain=chain, inputs=inputs, count=count, on_use=self._used)
+        held = deferred(self._used) if held is None else held
+        vars(held).update(
+            chain=chain, inputs=inputs, count=count
+        )  # the modules it has been through
         return held
 
     def _running(self, function: Any, *arguments: Any) -> Any:
@@ -107,9 +87,10 @@ class FrozenCache:
             self.stop(str(refusal))
         return chain.compute(inputs)
 
-    def _used(self, held: Deferred) -> Any:
+    def _used(self, held: Any) -> Any:
         """Other code needs this output too, so the chain is parted there."""
-        chain, count = held.chain, held.count
+        chain: Chain = held.chain
+        count = held.count
         if self.chains.get(id(chain.parts[0])) is chain:
             self.chains[id(chain.parts[0])] = Chain(chain.parts[:count], chain.in_place)
             for number, part in list(enumerate(chain.parts))[count:]:

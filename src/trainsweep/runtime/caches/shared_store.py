@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import mmap
 import multiprocessing
@@ -60,7 +61,7 @@ class Packer:
 
     def pack(self, value: Any) -> bytes:
         pickler = _DataPickler(file := io.BytesIO(), 5)
-        pickler.packer = self
+        pickler.packer, pickler.arrays, pickler.made = self, [], []
         pickler.dump(value)
         return file.getvalue()
 
@@ -72,6 +73,9 @@ class Packer:
 
 class _DataPickler(pickle.Pickler):
     packer: Packer
+    arrays: list[Any]
+    made: list[Any]
+    """The arrays that were given, and those that stand for one of them."""
 
     def persistent_id(self, item: Any) -> int | None:
         if id(item) not in self.packer.known:
@@ -87,13 +91,26 @@ class _DataPickler(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         """Torch's own way is slow, and takes all of a view's base. Both keep their layout here."""
+        if isinstance(item, (torch.Tensor, np.ndarray)) and not any(
+            item is own for own in self.made
+        ):
+            self._require_alone(item)
         if type(item) is torch.Tensor and item.dtype is not torch.bfloat16 and not item.is_sparse:
-            return torch.from_numpy, (item.numpy(),)
+            self.made.append(item.numpy())
+            return torch.from_numpy, (self.made[-1],)
         if type(item) is np.ndarray and not item.flags.c_contiguous:
             order = np.argsort([-abs(stride) for stride in item.strides], kind="stable").tolist()
-            back = np.argsort(order).tolist()
-            return np.transpose, (np.ascontiguousarray(item.transpose(order)), back)
+            self.made.append(np.ascontiguousarray(item.transpose(order)))
+            return np.transpose, (self.made[-1], np.argsort(order).tolist())
         return NotImplemented
+
+    def _require_alone(self, item: Any) -> None:
+        """Two views of one memory would come back apart, so a write to one would miss the other."""
+        with contextlib.suppress(TypeError):  # a tensor that NumPy has no type for
+            array = np.asarray(item)
+            if any(np.shares_memory(array, own) for own in self.arrays):
+                raise pickle.PicklingError("views of one memory")
+            self.arrays.append(array)
 
 
 class _DataUnpickler(pickle.Unpickler):

@@ -31,6 +31,8 @@ dropped: set[str] = set()
 asked: dict[str, Place | None] = {}
 """The switches that were turned on, each with its line."""
 calls: dict[tuple[str, Place], CallTally] = defaultdict(CallTally)
+stops_at_nan = False
+"""Whether the script now counts on anomaly detection to raise, though that is off."""
 _own: dict[str, Any] = {}
 
 
@@ -57,6 +59,8 @@ def follow_environment() -> None:
 def follow_torch(torch: Any) -> None:
     def around(switch: Any) -> Any:
         def set_anomaly_enabled(enabled: bool, *more: Any, **options: Any) -> None:
+            global stops_at_nan
+            stops_at_nan = bool(enabled and ANOMALY in dropped and all([*more, *options.values()]))
             if enabled:
                 asked[ANOMALY] = users_line()
             switch(enabled and ANOMALY not in dropped, *more, **options)

@@ -31,17 +31,12 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
         raise Unsupported("The model makes its weights in its first call.")
     first = ModelState(model)
     try:
-        _, draws = _call(model, cut.of(inputs))
+        draws = _call(model, cut.of(inputs))[2]
         settled = ModelState(model)  # a first call may fill in an attribute
         with _without_dropout(model):
-            whole, (result, is_random) = (
-                leaves(_call(model, inputs)[0]),
-                _call(model, cut.of(inputs)),
-            )
-            short, weights = (
-                leaves(result),
-                [own for own in model.parameters() if own.requires_grad],
-            )
+            whole, buffers, _ = _call(model, inputs)
+            short, short_buffers, is_random = _call(model, cut.of(inputs))
+            weights = [own for own in model.parameters() if own.requires_grad]
             columns = [_columns_of(a, b, cut) for a, b in zip(whole, short)]
             width = cut.end - cut.start
             kept = [own.narrow(n, cut.start, width) if n else own for own, n in zip(whole, columns)]
@@ -50,6 +45,8 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
             raise Unsupported("Each call changes the model's attributes, so it cannot be tried.")
         if not are_alike(short, kept, is_half=is_half):
             raise Unsupported(_RANDOM if is_random else _LOOKS.format("its results"))
+        if not are_alike(short_buffers, buffers, is_half=is_half):
+            raise Unsupported(_LOOKS.format("its buffers"))
         if not are_alike(found, wanted, is_half=is_half):
             raise Unsupported(_LOOKS.format("its gradients"))
     except Unsupported:
@@ -62,11 +59,13 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
     return columns, draws
 
 
-def _call(model: Any, inputs: Any) -> tuple[Any, bool]:
+def _call(model: Any, inputs: Any) -> tuple[list[Any], list[Tensor], bool]:
+    """The leaves of its result, its buffers after that, and whether it drew."""
     arguments, options = map_leaves(inputs, lambda own: own.clone() if type(own) is Tensor else own)
-    with _undone(model):
+    with undone(model):
         before = torch_states()
-        return model._call_impl(*arguments, **options), torch_states() != before
+        result = leaves(model._call_impl(*arguments, **options))
+        return result, [own.clone() for own in model.buffers()], torch_states() != before
 
 
 def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:
@@ -81,10 +80,6 @@ def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:
     other = [n for n, (a, b) in enumerate(zip(whole.shape, short.shape)) if a != b]
     if other and (len(other) > 1 or not other[0] or whole.shape[other[0]] != cut.width):
         raise Unsupported(_LOOKS.format("the shape of its results"))
-    if other and not whole.requires_grad:
-        raise Unsupported(
-            "It returns values for the padding, and nothing shows whether they are used."
-        )
     return other[0] if other else None
 
 
@@ -102,7 +97,7 @@ def _gradient(results: list[Tensor], weights: list[Tensor]) -> Tensor:
 
 
 @contextlib.contextmanager
-def _undone(model: Any) -> Iterator[None]:
+def undone(model: Any) -> Iterator[None]:
     undo: Callable[[], None] = keep_for_undo(model)
     with generators_kept(torch.device("cpu")):
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from torch import Tensor
 
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import leaves, with_leaves
-from trainsweep.runtime.padding.comparison import compare
+from trainsweep.runtime.deferred import deferred
+from trainsweep.runtime.model_state import ModelState
+from trainsweep.runtime.padding.comparison import compare, undone
 from trainsweep.runtime.padding.masks import Cut, Mask, find_mask
 
 _CALLS_TO_FIND_A_MASK = 16
 _LOSS_LOOKS = "The loss looks at the model's outputs for the padding."
-_OUTSIDE = "the script's own loss gets the outputs for the padding, and could come to use them"
+_OUTSIDE = "the script's own code uses an output for each token, which includes the padding"
+_TOO_LATE = "In one step, an output that was read after the update had filler for the padding."
+_MOST_IN_A_ROW = 4
 _DROPOUT = "its dropout would draw other numbers for a shorter batch"
 
 
@@ -22,13 +27,15 @@ class TrimmedCall:
     def __init__(self, call: Any, run: Any, setting: str) -> None:
         self._call, self._run, self._setting = call, run, setting
         self._mask: Mask | None = None
-        self._calls = self._next_check = 0
+        self._calls = self._next_check = self._in_a_row = 0
         self._checked: set[Any] = set()
         """The kinds of padding that were compared."""
         self._columns: list[int | None] = []
         """For each leaf of the result, the dimension in which it has the input's columns."""
         self._may_cut_at = 0
-        """The backward pass after which it may, since that shows what the loss uses."""
+        """The step from which it may, since the first shows which outputs the script uses."""
+        self._state: ModelState | None = None
+        self._versions: list[int] = []
         self.is_checked = False
 
     def __call__(self, model: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -42,26 +49,56 @@ class TrimmedCall:
             cut = self._mask.cut_of(inputs) if self._mask else None
         if not cut or not cut.share or not self._passes(model, inputs, cut):
             return self._call(model, *arguments, **options)
-        is_cut = self._run.backwards >= self._may_cut_at
+        is_cut = self._run.steps >= self._may_cut_at
         arguments, options = cut.of(inputs) if is_cut else inputs
         result = self._call(model, *arguments, **options)
+        self._versions = _versions(model)
         if not any(self._columns):
             return result
-        parts = zip(leaves(result), self._columns)
+        steps = self._run.steps
+
+        def used(number: int, output: Tensor, along: int, _: Any) -> Tensor:
+            """Other code uses an output for each token. A real run then gives it the true one."""
+            if self._run.allows(self._setting, _OUTSIDE):
+                return self._whole(output, along, cut, is_cut)
+            if not is_cut:
+                return output
+            if self._run.steps != steps:
+                self._run.notes.append(_TOO_LATE)
+                return self._whole(output, along, cut, is_cut)
+            with undone(model), torch.enable_grad():
+                return leaves(self._call(model, *inputs[0], **inputs[1]))[number]  # type: ignore[no-any-return]
+
+        parts = enumerate(zip(leaves(result), self._columns))
         return with_leaves(
-            result, (self._whole(own, along, cut, is_cut) if along else own for own, along in parts)
+            result,
+            (deferred(partial(used, n, own, along)) if along else own for n, (own, along) in parts),
         )
 
     def _passes(self, model: Any, inputs: Any, cut: Cut) -> bool:
-        """Compare at first, for each new kind of padding and, in a real run, ever more rarely."""
+        """Compare at first, for each new kind of input and, in a real run, after any change."""
+        given = leaves(inputs)
+        numbers = (own for own in given if isinstance(own, (int, float, str)))
         kind = (
             cut.start > 0,
             model.training,
-            *(_filler(own, cut) for own in leaves(inputs) if cut.fits(own)),
+            len(given),
+            *numbers,
+            *(_filler(own, cut) for own in given if cut.fits(own)),
         )
+        if self._state is not None and (
+            self._state.changed() or self._versions != _versions(model)
+        ):
+            self._checked.clear()
         if kind in self._checked and not (self._run.is_real and self._calls >= self._next_check):
+            self._in_a_row = 0
             return True
+        self._in_a_row += 1
         try:
+            if self._in_a_row > _MOST_IN_A_ROW:
+                raise Unsupported(
+                    "The model or its options change in each step, so each would need a comparison."
+                )
             self._columns, draws = compare(self._own(model), inputs, cut, bool(self._run.dtypes))
         except Unsupported as refusal:
             self._run.refusals.setdefault(self._setting, str(refusal))
@@ -69,7 +106,8 @@ class TrimmedCall:
         if draws and not self._run.allows(self._setting, _DROPOUT):
             return False
         if any(self._columns) and not self.is_checked:
-            self._may_cut_at = self._run.backwards + 1
+            self._may_cut_at = self._run.steps + 1
+        self._state = ModelState(self._own(model)) if self._run.is_real else None
         self._checked.add(kind)
         self._next_check, self.is_checked = 16 * self._calls, True
         return True
@@ -93,8 +131,6 @@ class TrimmedCall:
         def look(gradient: Tensor | None) -> None:
             if gradient is not None and cut.rest_of(gradient, along).any():
                 self._run.refusals.setdefault(self._setting, _LOSS_LOOKS)
-            elif gradient is not None:
-                self._run.allows(self._setting, _OUTSIDE)
 
         if output.requires_grad:
             output.register_hook(look)
@@ -105,3 +141,7 @@ def _filler(tensor: Tensor, cut: Cut) -> float | None:
     """The one value that fills the columns which are cut, such as a label of -100."""
     low, high = torch.stack(torch.aminmax(cut.rest_of(tensor.detach()).float())).tolist()
     return low if low == high else None
+
+
+def _versions(model: Any) -> list[int]:
+    return [own._version for own in model.buffers()]
