@@ -137,7 +137,7 @@ def test_a_disturbed_or_edited_run_is_not_ranked_and_one_label_may_have_two_suit
     busy["benchmarks"][0]["extra_info"] |= {"disturbed": True, "disturbance": "others ran"}
     edited["trainsweep"]["code"] = {"a": "other"}
     text = compared(
-        tmp_path, suite_run("a"), suite_run("b", 2), busy, suite_run("a", suite="cpu-1"), edited
+        tmp_path, suite_run("a"), suite_run("b", 2), busy, suite_run("a", 3, suite="cpu-1"), edited
     )
     assert "busy was disturbed, so it is not ranked. - Tuned, b is the fastest" in text
     assert "not ranked: the suite's code was edited" in text

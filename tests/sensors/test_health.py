@@ -1,7 +1,7 @@
 """Each fault of a GPU is planted in the simulated one or its NVML, and must be named."""
 
+import itertools
 import json
-import time
 
 import pynvml
 import pytest
@@ -26,31 +26,32 @@ HEALTHY = {
 }
 
 
-def slow(monkeypatch, times):
-    """`times` gives how often a product is computed on a GPU, after some seconds."""
-    multiply, began = torch.mm, time.monotonic()
+def with_clock(monkeypatch, milliseconds):
+    """Each timing takes what `milliseconds` gives for its GPU, and for how many came before."""
+    record, turns = torch.cuda.Event.record, itertools.count()
 
-    def mm(left, right, out):
-        for _ in range(times(out.device.index, time.monotonic() - began)):
-            multiply(left, right, out=out)
+    def recorded(event):
+        event.gpu = torch.cuda.current_device()
+        record(event)
 
-    monkeypatch.setattr(torch, "mm", mm)
-    return began
+    monkeypatch.setattr(torch.cuda.Event, "record", recorded)
+    monkeypatch.setattr(
+        torch.cuda.Event, "elapsed_time", lambda own, _: milliseconds(own.gpu, next(turns))
+    )
 
 
 def slow_neighbour(monkeypatch):
-    slow(monkeypatch, lambda gpu, _: 1 + 2 * gpu)
+    with_clock(monkeypatch, lambda gpu, _: 100 + 20 * gpu)
 
 
 def warming(monkeypatch):
-    rounds = iter(range(10**6))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperatureV", lambda *_: 40 + next(rounds))
-    slow(monkeypatch, lambda _, seconds: 1 + 3 * (seconds > 1.3))
+    degrees = itertools.count(40)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperatureV", lambda *_: next(degrees))
+    with_clock(monkeypatch, lambda _, turn: 100 * 1.05**turn)
 
 
 def far_too_fast_for_its_host(monkeypatch):
-    own = matmul.Product.flops.fget
-    monkeypatch.setattr(matmul.Product, "flops", property(lambda product: 10**6 * own(product)))
+    monkeypatch.setattr(matmul.Product, "flops", 10**14)
 
 
 @pytest.mark.cuda
@@ -70,15 +71,13 @@ def far_too_fast_for_its_host(monkeypatch):
     ],
 )
 def test_a_planted_fault_is_named_and_no_other(fault, named, monkeypatch):
-    monkeypatch.setattr(matmul, "_LARGEST", 256)
+    with_clock(monkeypatch, lambda gpu, _: 100 + 4 * gpu)
     for name, value in (HEALTHY | (fault if isinstance(fault, dict) else {})).items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda _, own=value: own)
     gpus = [torch.device("cuda", n) for n in range(1 + (fault is slow_neighbour or not fault))]
-    for gpu in gpus:  # so that starting it takes none of the time
-        matmul.Product.of(gpu, "bf16", 8, 8, 8).start()()
     if callable(fault):
         fault(monkeypatch)
-    loaded = gpus_under_load(gpus, 2.5 if fault in ({}, warming, slow_neighbour) else 0.5)
+    loaded = gpus_under_load(gpus, 1.5 if fault is warming else 0.3)
     limits = checked_limits(
         {
             "gpus": loaded,

@@ -66,7 +66,8 @@ def gpu_findings(
             remedy = "Install torch and torchvision in one command."
             text = f"It does not import: {torch['torchvision_error']}"
             yield CheckResult("torchvision", text, remedy)
-        yield CheckResult("CUDA", *_cuda_state(torch, driver, visible))
+        text, *remedies = _cuda_state(torch, driver, visible)
+        yield CheckResult("CUDA", text, next(iter(remedies), None))
     gpus = torch.get("gpus", [])
     if gpus and min(gpu["capability"][0] for gpu in gpus) < 8:
         yield CheckResult("bf16", "This GPU only emulates it.", 'Use amp = "fp16".')
