@@ -1,7 +1,7 @@
 import pytest
 
 from trainsweep.analysis.remedies import remedy_for_line
-from trainsweep.plan.next_steps import KnownTraining
+from trainsweep.plan.next_steps import KnownTraining, moves
 
 
 @pytest.mark.parametrize(
@@ -25,3 +25,15 @@ def test_a_layer_is_advised_bf16_only_where_that_is_native(is_native):
     line = {"code": "self.conv(x)", "phase": "forward", "beneath": {"Conv2d": 1}}
     training = KnownTraining(settings={}, machine={"cpu_bf16": is_native}, is_script=True)
     assert ("bf16" in remedy_for_line(line, [], training)) == is_native
+
+
+def test_keeping_samples_is_tried_before_workers_which_draw_other_numbers():
+    found = {"waste": [{"is_removable": True, "share": 0.9}]}
+    training = KnownTraining(
+        settings={},
+        machine={},
+        readings={"data_wait_share": 0.9},
+        evidence={"data_on": False, "cache_samples": found},
+        is_script=True,
+    )
+    assert moves(training)[0].options == [{"cache_samples": True}]

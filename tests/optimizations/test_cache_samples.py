@@ -235,7 +235,8 @@ class Slow(ByHand):
     def __getitem__(self, index):
         time.sleep(0.002)
         pixels = self.load(index)[:8, :8]
-        return torch.from_numpy(pixels * random.random()), 0
+        scale = random.random()
+        return torch.from_numpy(pixels * scale), index % 2
 
 
 class SlowAfterItsDraw(ByHand):

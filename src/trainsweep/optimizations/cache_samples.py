@@ -20,6 +20,7 @@ if index not in KEPT:  # KEPT = {{}} at the top. With workers, fill it before th
 
 class CacheSamples(CacheOfWork):
     setting = "cache_samples"
+    helps = ("input", "data")
     needs_loader = moves_data = True
     nothing = "its samples have no costly part that is the same in every epoch"
     idle_cause = "its training loader was not known in time"
@@ -62,9 +63,8 @@ class CacheSamples(CacheOfWork):
             cache = _probed_cache(run) if run.may_read_samples else None
         except Impure:
             return []
-        code = ""
-        if names := [n for n in cache.names_kept(part.first_line) if n != "self"] if cache else []:
-            code = _BY_INDEX.format(names=", ".join(names))
+        names = cache.names_kept(part.first_line) if cache else []
+        code = _BY_INDEX.format(names=", ".join(names)) if names else ""
         is_possible = bool(cache) or not run.may_read_samples
         share = part.share * waiting
         return [Waste("samples", text, cure, place, share, ("data",), code, is_possible)]

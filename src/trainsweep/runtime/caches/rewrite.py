@@ -35,7 +35,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 class Rewritten:
     code: CodeType
     names: list[str]
-    """The variables that are kept."""
+    """The variables that the first statements assign, and the rest reads."""
     goes_deeper: bool
 
     def of(self, function: Any) -> Any:
@@ -73,7 +73,9 @@ def rewrite(level: Level, called: Level | None) -> Rewritten:
     function.args.kw_defaults.append(None)
     whole = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)
     made = next(own for own in _codes(whole) if READING in own.co_varnames)
-    return Rewritten(made, sorted(names), bool(call))
+    nodes = (node for own in fixed for node in ast.walk(own) if isinstance(node, ast.Name))
+    assigned = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
+    return Rewritten(made, sorted(names & assigned), bool(call))
 
 
 def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef]:
