@@ -1,7 +1,10 @@
 """Wasted work under the whole commands: timed with its cache filled, and measured by `profile`."""
 
 import json
+import os
+import re
 import sys
+from functools import partial
 
 import pytest
 
@@ -50,6 +53,39 @@ def test_a_lines_gain_is_measured_where_its_call_can_be_left_out(tmp_path):
     first, *others = profile(tmp_path, "logs")["lines"]
     assert (first["line"], first["most_gain"] > 3) == (16, True)
     assert all(line["most_gain"] is None for line in others)
+
+
+POOLS = """\
+import time, numpy as np, torch
+class Products(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1600
+    def __getitem__(self, index):
+        x = np.random.rand(200, 200)
+        own, whole = time.thread_time(), time.process_time()
+        for _ in range(10):
+            x @ x
+        return torch.ones(4), (time.thread_time() - own) / (time.process_time() - whole)
+model, shares = torch.nn.Linear(4, 1), []
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x, share in torch.utils.data.DataLoader(Products(), 4, num_workers=1):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+    shares.append(share)
+print("in its own thread", torch.cat(shares).median().item())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="NumPy starts no pool on one core")
+def test_a_workers_thread_pool_is_named_and_taken_out(tmp_path):
+    (tmp_path / "train.py").write_text(POOLS)
+    run = partial(spawn, cwd=tmp_path, OPENBLAS_NUM_THREADS="2")
+    watched = run("watch", "--", sys.executable, "train.py")
+    assert "Thread pools take" in watched.stdout + watched.stderr
+    cured = run("train", "--set", "drop_leftovers=true", "--", sys.executable, "train.py")
+    assert float(re.search(r"in its own thread (\S+)", cured.stdout)[1]) > 0.95
 
 
 def test_a_frameworks_call_is_taken_apart_into_phases_and_arguments():
