@@ -155,6 +155,7 @@ def test_a_run_survives_its_submitter_and_a_lost_job_is_retried_once(slurm, fold
         local["trainsweep"]["plan"],
     )
     assert ours["benchmarks"][1]["extra_info"].keys() == local["benchmarks"][1]["extra_info"].keys()
+    assert ours["benchmarks"][1]["extra_info"]["matmul_share"] > 0
 
 
 def test_every_job_uses_the_largest_batch_that_planning_found(slurm, tmp_path):

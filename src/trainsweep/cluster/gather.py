@@ -131,7 +131,9 @@ def gather(store: Store, queue: Queue | None) -> list[Document]:
         if str(task) in done:
             own = store.journal(task)
             node = own.header
-            whole = replace(header, machine=node.machine, label=node.label, data=node.data)
+            whole = replace(
+                header, machine=node.machine, label=node.label, data=node.data, limits=node.limits
+            )
             kinds.setdefault(kind_of(node), Journal(own.path, whole)).trials += own.trials
         elif queue is not None:
             error = queue.last_error(str(task))

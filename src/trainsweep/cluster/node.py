@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from trainsweep.cluster.store import EDITED, PLAN, SharedPlan, Store, trials_of_task
@@ -10,6 +10,7 @@ from trainsweep.errors import Edited, InputError
 from trainsweep.plan.sources import edited_files, hash_files
 from trainsweep.result.header import differences_across_machines
 from trainsweep.result.journal import SUFFIX, Journal
+from trainsweep.run.limits import limits_for
 from trainsweep.run.runner import Runner
 from trainsweep.run.under_pytest import run_pytest
 from trainsweep.sensors.machine import usable_cores
@@ -67,7 +68,8 @@ def _measure(runner: Runner, store: Store, task: int) -> None:
         runner.remember(trial)
     own = trials_of_task(task, len(planned.cases), plan.scenario.repeats)
     cases = [by_id[planned.cases[index].name] for index, _ in own]
-    header = plan.header(list(dict.fromkeys(cases)))
+    limits = limits_for(runner, [by_id[case.name] for case in planned.cases])
+    header = replace(plan.header(list(dict.fromkeys(cases))), limits=limits)
     journal = Journal.create(store.folder / f".{task}-{header.run_id}{SUFFIX}", header)
     for case, (_, number) in zip(cases, own, strict=True):
         journal.append(runner.trial(case, number, check=number == 0))

@@ -7,20 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trainsweep.analysis.score import score_of
 from trainsweep.errors import Edited, InputError, NodeLeft
 from trainsweep.plan.cases import Case
-from trainsweep.process.jobs import Failure
-from trainsweep.process.tasks import MeasureLimits
 from trainsweep.result.header import Document, Shard
 from trainsweep.result.journal import Trial
-from trainsweep.result.privacy import scrub
 from trainsweep.result.read import parse_result
 from trainsweep.result.saving import default_path, open_journal, resume_journal, save_result
 from trainsweep.run.budget import Schedule, expected_seconds
-from trainsweep.run.limits import measure_limits, precisions_of
+from trainsweep.run.limits import limits_for
 from trainsweep.run.progress import CountedProgress, TimedProgress
 from trainsweep.run.runner import Runner
 from trainsweep.textfile import warn
@@ -47,7 +44,8 @@ class Sweep:
             print(f"Resuming after {tried} trials.", file=sys.stderr)
         else:
             self.path = out or default_path(plan.scenario.name, header.label)
-            self._journal = open_journal(self.path, replace(header, limits=self._limits()))
+            limits = limits_for(runner, self._cases)
+            self._journal = open_journal(self.path, replace(header, limits=limits))
         for trial in peers.catch_up(self._journal.trials) if peers else ():
             self._journal.append(trial)
         self._trials: dict[str, list[Trial]] = defaultdict(list)
@@ -77,21 +75,6 @@ class Sweep:
 
     def trials_of(self, case: Case) -> list[Trial]:
         return self._trials[case.id]
-
-    def _limits(self) -> dict[str, Any] | None:
-        """All of them for a suite, and otherwise the matmul rates in its cases' precisions."""
-        plan = self._plan
-        cases = [case for case in self._cases if not plan.skip_reason(case)]
-        if is_whole := bool(plan.scenario.suite):
-            print("Measuring the machine's limits.", file=sys.stderr)
-        # A command sees only the GPU that was asked for, under another number.
-        device = plan.request.device if ":" in plan.request.device else plan.machine["device"]
-        task = MeasureLimits(precisions=precisions_of(cases), is_whole=is_whole)
-        found = measure_limits(self._runner.launcher, device, task) if cases else None
-        if isinstance(found, Failure):
-            warn([f"The machine's limits could not be measured. {scrub(found.reason)}"])
-            return None
-        return found
 
     def _measure(self) -> None:
         warn(self._runner.claim_device())
