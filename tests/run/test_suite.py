@@ -132,6 +132,14 @@ def test_a_tie_a_partial_suite_and_unlike_suites_have_no_winner(tmp_path):
     assert "No score for d: 1 of its cases cannot count" in text
 
 
+def test_a_lead_beside_unsteady_cases_says_why_it_holds(tmp_path):
+    noisy = suite_run("noisy", 10)
+    noisy["benchmarks"][0]["stats"]["data"][0] *= 2
+    text = compared(tmp_path, suite_run("a"), noisy)
+    assert "The interval of noisy allows for its unsteady cases" in text
+    assert "The interval of a " not in text
+
+
 def test_a_disturbed_or_edited_run_is_not_ranked_and_one_label_may_have_two_suites(tmp_path):
     busy, edited = suite_run("busy", 0.1), suite_run("edited", 2, suite="cpu-1")
     busy["benchmarks"][0]["extra_info"] |= {"disturbed": True, "disturbance": "others ran"}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainsweep.analysis.health import health
+from trainsweep.analysis.reliability import is_unsteady
 from trainsweep.analysis.score import joules_per_sample, why_no_score
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Row, Table
@@ -38,6 +39,12 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
         if len({str(sorted(machine.code.items())) for machine in own}) > 1:
             sentences.append("They are not ranked: the suite's code was edited for some of them.")
         elif len(sound) > 1:
+            sentences += [
+                f"The interval of {machine.name} allows for its unsteady cases, so its score can"
+                " be ranked."
+                for machine in sound
+                if any(is_unsteady(case.trials) for case in machine.cases)
+            ]
             sentences += dict.fromkeys(_leaders(sound, prices))
         blocks += [Heading(f"Score on the suite {suite}"), _table(own), *map(Item, sentences)]
     if len(by_suite) > 1:
