@@ -95,7 +95,7 @@ def widths(monkeypatch):
 def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
     found = same_as_alone(tmp_path, partial(train, kind, device), "trim_padding", 1e-4)
     assert not found.off
-    assert sum(width < 9 for width in widths) >= 19
+    assert sum(width < 10 for width in widths) >= 19
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,39 @@ def test_a_real_run_leaves_padding_that_could_matter(kind, reason, tmp_path):
     assert reason in same_as_alone(tmp_path, partial(train, kind), "trim_padding", 1e-4).off
 
 
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.words, self.pool = nn.Embedding(30, 2), pool
+
+    def forward(self, ids, mask):
+        return self.pool(self.words(ids) * mask[..., None])
+
+
+def pooled(pool, lengths):
+    """Word 1 is positive, and word 2, which comes later, is negative."""
+    model, losses = Pooled(pool), []
+    model.words.weight.data[1:3] = torch.tensor([[1.0], [-1.0]])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for number, length in enumerate(lengths):
+        mask = (torch.arange(WIDTH) < torch.tensor([[length], [2]])).long()
+        losses.append(step(optimizer, model(mask * (1 + (number > 2)), mask).square().sum()))
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("pool", "lengths"),
+    [
+        (lambda x: x.amax(1), [6] * 6),
+        (lambda x: x.sum(1) + x.shape[1] % 2, [5, 5, 5, 6, 5]),
+        (lambda x: x.view(2, -1, 2, 2).sum((1, 2)), [5, 5, 5, 6, 5]),
+    ],
+    ids=["maximum", "parity", "even widths only"],
+)
+def test_what_only_some_batches_would_show_does_not_change_it(pool, lengths, tmp_path):
+    same_as_alone(tmp_path, partial(pooled, pool, lengths), "trim_padding")
+
+
 @pytest.mark.parametrize("kind", ["dropout", "tags"])
 def test_a_trial_measures_what_only_an_edit_may_do(kind, tmp_path, widths):
     found = trained(tmp_path, partial(train, kind), {"trim_padding": True}, "time")
@@ -140,14 +173,28 @@ def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
     assert waste["place"][0] == __file__
     mask = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0]])
     batch = {"input_ids": mask * 7, "attention_mask": mask}
-    exec(waste["code"], {}, by_hand := dict(batch))
-    assert by_hand["input_ids"].tolist() == [[7, 7], [7, 0]]
+    exec(waste["code"], {}, by_hand := {"ids": mask * 7, "mask": mask})
+    assert by_hand["ids"].tolist() == [[7, 7], [7, 0]]
     (edit,) = TrimPadding.explain(True, Script("transformers", found.evidence, on_gpu=False))
     hooks = []
     model = SimpleNamespace(training=True, register_forward_pre_hook=lambda h, **_: hooks.append(h))
     exec(edit.code, {"model": model})
     cut = hooks[0](model, (), batch | {"labels": torch.ones(2), "count": 3})[1]
     assert (cut["input_ids"].shape, cut["labels"].shape) == ((2, 2), (2,))
+
+
+def test_the_edit_uses_the_scripts_own_variables(tmp_path):
+    def script(is_held):
+        model, mask = Pooled(lambda x: x.sum()), (torch.arange(WIDTH) < 3).long().repeat(2, 1)
+        optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), {"x": mask * 2, "m": mask + 0}
+        for _ in range(4):
+            step(optimizer, model(batch["x"] if is_held else batch["x"] + 0, batch["m"]))
+
+    held, made = (trained(tmp_path, partial(script, own), {}, "watch") for own in (True, False))
+    batch = {"x": torch.tensor([[7, 0]]), "m": torch.tensor([[1, 0]])}
+    exec(held.waste["padding"]["code"], {"batch": batch})
+    assert batch["x"].tolist() == [[7]]
+    assert "gives the model as ids" in made.waste["padding"]["code"]
 
 
 @pytest.mark.slow

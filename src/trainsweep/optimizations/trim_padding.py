@@ -30,8 +30,8 @@ class TrimPadding(WasteRemover):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._calls: list[Any] = []
-        self._seen: dict[int, tuple[Any, Any, list[Any]]] = {}
-        """For each model that has a mask: that, the line of its call, and its batches' cuts."""
+        self._seen: dict[int, tuple[Any, Any, list[Any], str]] = {}
+        """For each model that has a mask: that, the line of its call, its cuts, and the edit."""
 
     @classmethod
     def explain(cls, value: Any, script: Script) -> list[Edit]:
@@ -40,26 +40,26 @@ class TrimPadding(WasteRemover):
         return super().explain(value, script)
 
     def notice_call(self, run: ScriptFacts, model: Any, inputs: Any) -> None:
-        from trainsweep.runtime.padding.masks import find_mask
+        from trainsweep.runtime.padding.masks import callers_names, find_mask
         from trainsweep.runtime.places import users_line
 
         if id(model) not in self._seen and run.steps < 2 and (mask := find_mask(model, *inputs)):
-            self._seen[id(model)] = mask, users_line(), []
+            self._seen[id(model)] = (
+                mask,
+                users_line(),
+                [],
+                _edit(mask, callers_names(model, inputs, mask)),
+            )
         if (seen := self._seen.get(id(model))) and (cut := seen[0].cut_of(inputs)):
             seen[2].append(cut)
 
     def find(self, run: ScriptFacts) -> list[Waste]:
         found = []
-        for mask, place, cuts in (
+        for _, place, cuts, code in (
             seen for seen in self._seen.values() if seen[2] and not self.value
         ):
             width, needed = (
                 sum(own) / len(cuts) for own in zip(*((c.width, c.end - c.start) for c in cuts))
-            )
-            names = [*dict.fromkeys((*mask.others, mask.name))]
-            code = (
-                f"used = ({mask.name} {'==' if mask.marks_padding else '!='} 0).any(0)\n"
-                f"{', '.join(names)} = {', '.join(f'{name}[:, used]' for name in names)}"
             )
             text = (
                 f"{1 - needed / width:.0%} of the tokens are padding that no row needs: a batch is"
@@ -82,3 +82,15 @@ class TrimPadding(WasteRemover):
 
     def in_effect(self, run: Any) -> bool:
         return self.setting not in run.refusals and any(call.is_checked for call in self._calls)
+
+
+def _edit(mask: Any, held: dict[str, str]) -> str:
+    own = [*dict.fromkeys((*mask.others, mask.name))]
+    names = [held.get(name, name) for name in own]
+    unknown = ", ".join(name for name in own if name not in held)
+    test = "==" if mask.marks_padding else "!="
+    return (
+        f"# First put in variables what this line gives the model as {unknown}.\n" * bool(unknown)
+        + f"used = ({held.get(mask.name, mask.name)} {test} 0).any(0)\n"
+        + f"{', '.join(names)} = {', '.join(f'{name}[:, used]' for name in names)}"
+    )

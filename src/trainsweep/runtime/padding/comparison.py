@@ -52,11 +52,15 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
     except Unsupported:
         raise
     except Exception as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise Unsupported(f"The model fails on a shorter batch: {cause}") from None
+        raise Unsupported(fails(error)) from None
     finally:
         first.undo()
     return columns, draws
+
+
+def fails(error: Exception) -> str:
+    cause = str(error).partition("\n")[0][:200]
+    return f"The model fails on a shorter batch: {cause}"
 
 
 def _call(model: Any, inputs: Any) -> tuple[list[Any], list[Tensor], bool]:

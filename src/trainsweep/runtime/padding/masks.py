@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+import linecache
+import re
+from collections.abc import MutableMapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainsweep.runtime.batches import leaves, map_leaves, tensors
+from trainsweep.runtime.places import users_frames
 
 _SHORTEST = 4
 
@@ -45,6 +49,10 @@ class Cut:
     @property
     def share(self) -> float:
         return 1 - (self.end - self.start) / self.width
+
+    def with_margin(self) -> Cut:
+        """It leaves each row some padding, which a maximum over masked values may pick."""
+        return replace(self, start=max(self.start - 1, 0), end=min(self.end + 1, self.width))
 
     def fits(self, leaf: Any) -> bool:
         """Position ids may have one row for all."""
@@ -87,6 +95,22 @@ def find_mask(model: Any, arguments: Any, options: Any) -> Mask | None:
                 marks_padding = False
             found.append((not is_named, leaf, Mask(leaf, name, marks_padding, tuple(others))))
     return min(found)[2] if found else None
+
+
+def callers_names(model: Any, inputs: Any, mask: Mask) -> dict[str, str]:
+    """How the user's running line holds the mask and the others, by the model's names for them."""
+    held: dict[int, str] = {}
+    for frame in users_frames()[:1]:
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        words = set(re.findall(r"\w+", line))
+        for name, value in sorted(frame.f_locals.items(), key=lambda own: own[0] in words):
+            if isinstance(value, MutableMapping) and name in words:
+                held |= {id(own): f"{name}[{key!r}]" for key, own in value.items()}
+            held[id(value)] = name
+    named = dict(_named_leaves(model, *inputs))
+    return {
+        own: held[id(named[own])] for own in (*mask.others, mask.name) if id(named[own]) in held
+    }
 
 
 def _may_be_mask(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import leaves, with_leaves
 from trainsweep.runtime.deferred import deferred
 from trainsweep.runtime.model_state import ModelState
-from trainsweep.runtime.padding.comparison import compare, undone
+from trainsweep.runtime.padding.comparison import compare, fails, undone
 from trainsweep.runtime.padding.masks import Cut, Mask, find_mask
 
 _CALLS_TO_FIND_A_MASK = 16
@@ -30,6 +30,8 @@ class TrimmedCall:
         self._calls = self._next_check = self._in_a_row = 0
         self._checked: set[Any] = set()
         """The kinds of padding that were compared."""
+        self._sizes: set[Any] = set()
+        """And the widths, by their power of two and whether they are odd."""
         self._columns: list[int | None] = []
         """For each leaf of the result, the dimension in which it has the input's columns."""
         self._may_cut_at = 0
@@ -47,11 +49,20 @@ class TrimmedCall:
                 mask = find_mask(model, arguments, options)
                 self._mask = mask if mask and (cut := mask.cut_of(inputs)) and cut.share else None
             cut = self._mask.cut_of(inputs) if self._mask else None
+        if cut and self._run.is_real:  # a trial cuts as the printed edit does
+            cut = cut.with_margin()
         if not cut or not cut.share or not self._passes(model, inputs, cut):
             return self._call(model, *arguments, **options)
         is_cut = self._run.steps >= self._may_cut_at
         arguments, options = cut.of(inputs) if is_cut else inputs
-        result = self._call(model, *arguments, **options)
+        try:
+            result = self._call(model, *arguments, **options)
+        except RuntimeError as error:  # some models take only certain widths
+            if not is_cut or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            result = self._call(model, *inputs[0], **inputs[1])
+            self._run.refusals.setdefault(self._setting, fails(error))
+            return result
         self._versions = _versions(model)
         if not any(self._columns):
             return result
@@ -90,10 +101,13 @@ class TrimmedCall:
             self._state.changed() or self._versions != _versions(model)
         ):
             self._checked.clear()
-        if kind in self._checked and not (self._run.is_real and self._calls >= self._next_check):
-            self._in_a_row = 0
+        width = cut.end - cut.start
+        size = width.bit_length(), width % 2
+        is_due = self._run.is_real and (self._calls >= self._next_check or size not in self._sizes)
+        self._in_a_row = 0 if kind in self._checked else self._in_a_row + 1
+        if kind in self._checked and not is_due:
             return True
-        self._in_a_row += 1
+        self._sizes.add(size)
         try:
             if self._in_a_row > _MOST_IN_A_ROW:
                 raise Unsupported(
