@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
@@ -211,6 +211,26 @@ def test_what_is_not_fixed_is_refused(make, reason, folder):
     )
 
 
+@pytest.mark.parametrize(
+    "chance",
+    [
+        lambda: np.random.default_rng().random(),
+        lambda: random.Random().random(),
+        lambda: torch.initial_seed() % 997 + get_worker_info().id,
+        lambda: get_worker_info().seed % 997,
+        lambda: time.time() % 1,
+    ],
+)
+def test_a_rare_sample_that_draws_past_the_generators_is_read_each_time(chance, folder):
+    class Rare(Fixed):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] + (2 + chance() if index == 7 else 0), 0
+
+    found = trained(folder.parent, partial(train, Rare, folder, 1), {"cache_samples": True})
+    assert len({x.max().item() for x, _ in found.value if x.max() > 1}) == EPOCHS
+    assert found.run.sample_cache.store.hits == (COUNT - 1) * (EPOCHS - 1)
+
+
 class Cutout(ByHand):
     def __getitem__(self, index):
         pixels = self.load(index)[:8, :8]
@@ -221,7 +241,8 @@ class Cutout(ByHand):
 
 
 def test_variables_that_share_their_memory_are_not_kept(folder):
-    assert same_as_alone(folder.parent, partial(train, Cutout, folder), "cache_samples", 0).off
+    found = same_as_alone(folder.parent, partial(train, Cutout, folder), "cache_samples", 0)
+    assert f"test_cache_samples.py:{Cutout.__getitem__.__code__.co_firstlineno + 3}" in found.off
 
 
 def test_it_keeps_within_its_memory(folder, resizes, monkeypatch):

@@ -281,6 +281,8 @@ def test_such_a_file_is_found_however_its_name_is_made(train, tmp_path, monkeypa
         (lambda own, n: torch.initial_seed() < 0, "process's seed"),
         (lambda own, n: time.time() < 0, "reads the clock"),
         (lambda own, n: n == 41 and torch.rand(()) < 0, "torch's generator"),
+        (lambda own, n: n == 41 and np.random.default_rng().random() < 0, "does not seed"),
+        (lambda own, n: n == 41 and time.time() < 0, "reads the clock"),
         (lambda own, n: sqlite3.connect(":memory:").execute("select 1").fetchone()[0], "sqlite3"),
         (lambda own, n: eval("n"), "any variable"),
     ],

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
+from trainsweep.runtime.chance import CLOCK, CLOCKS, ENTROPY, SEED, noting_chance
 from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.runtime.files import Files
 from trainsweep.runtime.places import is_users
@@ -30,7 +31,7 @@ from trainsweep.runtime.state import State, instructions
 _CALL: Any = partial.__call__
 _CPU = torch.device("cpu")
 _SHARE_OF_TIME = 0.002  # for whole comparisons within an epoch
-_CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
+_CLOCKS = tuple(getattr(time, name) for name in CLOCKS)
 _READERS_IN_C = ("imread", "read_file", "from_file", "get_tensor", "memory_map")
 _MOST_NAMED_PATHS = 256
 _PATH_TYPES = (str, type(Path()))
@@ -138,7 +139,10 @@ class DataGuard:
                 some()
                 reads_files, in_c, given = _reads_and_requires_no_chance(some)
                 for read in (some, whole):
-                    read()
+                    with noting_chance() as asked:
+                        read()
+                    if asked:
+                        raise Impure(min(asked))
                     self._require_no_draws(before)
                     settled = self.require_settled(some)
             paths = (settled or self._state).paths
@@ -173,6 +177,7 @@ class DataGuard:
 def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool, set[str]]:
     """Refuse a read that asks the clock, the system's entropy or its process's seed.
 
+    It is slower than `noting_chance`, but also sees a function that was imported by its name.
     Returns whether it read a file, whether it called one of the known readers in C, and the texts
     that its functions were given.
     """
@@ -185,15 +190,15 @@ def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool, 
         if name == "initial_seed" or (
             name == "get_worker_info" and "seed" in frame.f_back.f_code.co_names
         ):
-            asked.append("asks for its process's seed")
+            asked.append(SEED)
         if (
             event == "call"
             and frame.f_code.co_name == "seed"
             and frame.f_locals.get("a", 0) is None
         ) or (event == "c_call" and called is os.urandom):
-            asked.append("draws from a generator that it does not seed")
+            asked.append(ENTROPY)
         elif event == "c_call" and called in _CLOCKS and is_users(frame.f_code.co_filename):
-            asked.append("reads the clock")
+            asked.append(CLOCK)
 
     own, before = sys.getprofile(), _system_reads()
     sys.setprofile(note)

@@ -7,6 +7,7 @@ import multiprocessing
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from trainsweep.runtime.batches import digest
 from trainsweep.runtime.caches.first_draw import trace_read
 from trainsweep.runtime.caches.reading import SplitPlaces, SplitRead
 from trainsweep.runtime.caches.shared_store import Packer, SharedStore
+from trainsweep.runtime.chance import noting_chance
 from trainsweep.runtime.datasets import is_stream, length
 from trainsweep.runtime.files import Files, are_unchanged
 from trainsweep.runtime.keeping import DataGuard, Impure, changes_data
+from trainsweep.runtime.places import is_users
 
 MEMORY_SHARE = 0.25  # of what is free
 _PROBED_SAMPLES = 6
@@ -72,7 +75,11 @@ class SampleCache:
             self.guard.read(fixed, lambda: None, keeps_effects=False)
         sizes = list(filter(None, map(self._compare, keys)))
         if not sizes:
-            raise Unsupported("Its first random step cannot be parted from what comes before it.")
+            own = (o for levels in ways for o in levels if is_users(o.code.co_filename))
+            at = next((f", at {PurePath(o.code.co_filename).name}:{o.line}," for o in own), "")
+            raise Unsupported(
+                f"Its first random step{at} cannot be parted from what comes before it."
+            )
         self._packer.learns, most = False, int(free_bytes * MEMORY_SHARE)
         self.needed_bytes = self._count * sum(sizes) / len(sizes)
         self.fit_share = min(most / self.needed_bytes, 1.0)
@@ -107,11 +114,11 @@ class SampleCache:
         before, files = self._whole.draws(), Files()
 
         def done(kept: list[Any]) -> None:
-            if self._whole.draws() == before and not files.unbounded:
+            if self._whole.draws() == before and not (files.unbounded or asked):
                 with contextlib.suppress(Exception):  # what cannot be packed is not kept
                     put(self._packer.pack((files.marks(), kept)))
 
-        with files.noting():
+        with files.noting(), noting_chance() as asked:
             return SplitRead(self._splits, None, done).sample(self._dataset, key)
 
     def _read_fixed_parts(self, keys: Sequence[int]) -> None:
