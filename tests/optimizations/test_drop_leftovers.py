@@ -105,6 +105,37 @@ def test_a_script_that_skips_a_batch_by_anomaly_detection_still_does(tmp_path):
     assert len(same_as_alone(tmp_path, script, "drop_leftovers").value) == 5
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_it_also_skips_a_batch_whose_nan_reaches_no_weight(tmp_path):
+    def script():
+        model, losses = nn.Linear(2, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with torch.autograd.set_detect_anomaly(True):
+            for floor in (1, 1, 1, 0, 1, 1):
+                hidden = (model(torch.ones(2)) - 100).relu() * 0 + floor
+                try:
+                    losses.append(step(optimizer, hidden.sqrt().sum()))
+                except RuntimeError:
+                    continue
+        return losses
+
+    assert len(same_as_alone(tmp_path, script, "drop_leftovers").value) == 5
+
+
+def test_a_nan_that_the_script_does_not_catch_still_ends_it(tmp_path):
+    def script():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        try:
+            with torch.autograd.set_detect_anomaly(True):
+                for scale in (1, 1, float("nan")):
+                    step(optimizer, model(torch.ones(2) * scale).square().sum())
+        except RuntimeError as error:
+            return str(error)
+
+    assert "run without drop_leftovers" in trained(tmp_path, script, ON).value
+
+
 def test_a_trial_keeps_one_iterator(tmp_path):
     script = partial(train, "iterator")
     evidence = trained(tmp_path, script, {}, "describe").evidence

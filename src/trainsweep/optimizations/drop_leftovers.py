@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import PurePath
 from typing import Any, Callable
 
@@ -92,7 +93,7 @@ class DropLeftovers(WasteRemover):
         known = self.value and self._here(run, "gradients")
         if not (known or switches.stops_at_nan):
             return backward
-        from trainsweep.runtime.leftovers.gradients import raise_on_nan
+        from trainsweep.runtime.leftovers.nans import stopping_at_nan
 
         def lean_backward(*arguments: Any, **options: Any) -> None:
             if known:
@@ -102,9 +103,8 @@ class DropLeftovers(WasteRemover):
                 options["inputs"] = [
                     w for group in groups for w in group["params"] if w.requires_grad
                 ]
-            backward(*arguments, **options)
-            if switches.stops_at_nan:
-                raise_on_nan(run.built_optimizers)
+            with stopping_at_nan(run.built_optimizers) if switches.stops_at_nan else nullcontext():
+                backward(*arguments, **options)
 
         return lean_backward
 

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainsweep.runtime.leaves import leaves_among, nodes_beneath
@@ -78,18 +77,3 @@ class GradientLook:
 def _some_of(weight: Tensor) -> Tensor:
     flat = weight.detach().reshape(-1)
     return flat[:: len(flat) // 64 + 1].clone()
-
-
-def raise_on_nan(optimizers: Sequence[Any]) -> None:
-    """What anomaly detection is counted on for, at the cost of one look after the backward pass."""
-    weights = (
-        own
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for own in group["params"]
-    )
-    sums = [own.grad.sum() for own in weights if own.grad is not None]
-    if sums and torch.stack([own.to(sums[0].device) for own in sums]).isnan().any():
-        raise RuntimeError(
-            "The backward pass returned nan values. To see where, run without drop_leftovers."
-        )
