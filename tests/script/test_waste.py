@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.commands import spawn
 from trainsweep.analysis.remedies import cure_for
+from trainsweep.report.waste import waste_items
 from trainsweep.script.attribution import LineCost
 from trainsweep.script.frameworks import parts_of
 from trainsweep.script.stacks import Frame
@@ -86,6 +87,15 @@ def test_a_workers_thread_pool_is_named_and_taken_out(tmp_path):
     assert "Thread pools take" in watched.stdout + watched.stderr
     cured = run("train", "--set", "drop_leftovers=true", "--", sys.executable, "train.py")
     assert float(re.search(r"in its own thread (\S+)", cured.stdout)[1]) > 0.95
+
+
+@pytest.mark.parametrize(("gain", "is_advised"), [(0.82, False), (1.5, True)])
+def test_a_cure_that_was_measured_as_no_gain_is_not_advised(gain, is_advised):
+    waste = {"place": None, "setting": "cache_frozen", "text": "It repeats", "share": 0.4}
+    waste |= {"cure": "keep it", "most_gain": gain, "is_removable": True}
+    assert ("Keep it" in str(waste_items([waste]))) == is_advised
+    line = {"file": "a.py", "line": 3, "phase": "forward"}
+    assert bool(cure_for(line, [waste | line | {"phases": ["forward"]}])) == is_advised
 
 
 def test_a_frameworks_call_is_taken_apart_into_phases_and_arguments():

@@ -25,9 +25,14 @@ BY_HAND = {  # for each phase, what is left where no setting helps
 }
 
 
+def showed_no_gain(waste: Mapping[str, Any]) -> bool:
+    """Whether a trial without it was no faster, or too little to tell."""
+    return bool((waste.get("most_gain") or 2) < 1.05)
+
+
 def cure_for(line: Mapping[str, Any], waste: Sequence[Mapping[str, Any]]) -> str | None:
     """That of any wasted work which is at this line, or which slows its phase."""
-    real = [own for own in waste if not own.get("refusal")]
+    real = [own for own in waste if not (own.get("refusal") or showed_no_gain(own))]
     here = (own for own in real if (own["file"], own["line"]) == (line["file"], line["line"]))
     beside = (own for own in real if line["phase"] in own["phases"] and not own["share"])
     own = next(itertools.chain(here, beside), None)
