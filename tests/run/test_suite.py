@@ -140,6 +140,14 @@ def test_a_lead_beside_unsteady_cases_says_why_it_holds(tmp_path):
     assert "The interval of a " not in text
 
 
+def test_pooled_files_give_their_best_limits_in_any_order(tmp_path):
+    runs = suite_run("a", 2), suite_run("a", 2.1), suite_run("b")
+    for order in (runs, runs[::-1]):
+        text = compared(tmp_path, *order)
+        assert "a is the mean of 2 files" in text
+        assert "matrix multiplication (2.10× as fast)" in text
+
+
 def test_a_disturbed_or_edited_run_is_not_ranked_and_one_label_may_have_two_suites(tmp_path):
     busy, edited = suite_run("busy", 0.1), suite_run("edited", 2, suite="cpu-1")
     busy["benchmarks"][0]["extra_info"] |= {"disturbed": True, "disturbance": "others ran"}

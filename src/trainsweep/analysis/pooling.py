@@ -10,6 +10,7 @@ from trainsweep.analysis.facts import TITLES, all_facts, differing_facts
 from trainsweep.analysis.score import pooled_score
 from trainsweep.analysis.scripts import file_names, told_apart
 from trainsweep.analysis.statistics import speedup
+from trainsweep.result.limits import pooled_limits
 from trainsweep.result.readings import are_numbers, rates, reading_for
 from trainsweep.result.records import CaseResult, Result
 
@@ -65,7 +66,7 @@ def pool(results: Sequence[Result]) -> Result:
         partial=all(result.partial for result in results),
         pooled=len(results),
         score=pooled_score([result.score for result in results]),
-        limits=next((r for r in results if r.score), results[0]).limits,
+        limits=pooled_limits([r.limits for r in sorted(results, key=lambda r: r.datetime or "")]),
         data={k: v for result in results for k, v in result.data.items()},
         code={k: v for result in results for k, v in result.code.items()},
         baselines={k: v for result in reversed(results) for k, v in result.baselines.items()},

@@ -36,6 +36,7 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
         own.sort(key=lambda machine: -_score(machine).value)
         sound = [machine for machine in own if not any(case.disturbed for case in machine.cases)]
         sentences = [f"{m.name} was disturbed, so it is not ranked." for m in own if m not in sound]
+        sentences += [f"{m.name} is the mean of {m.pooled} files." for m in own if m.pooled > 1]
         if len({str(sorted(machine.code.items())) for machine in own}) > 1:
             sentences.append("They are not ranked: the suite's code was edited for some of them.")
         elif len(sound) > 1:

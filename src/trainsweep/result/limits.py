@@ -1,7 +1,8 @@
 """A machine's measured limits and its score, as a result stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from trainsweep.result.fields import Malformed, get, is_time
@@ -75,6 +76,18 @@ def checked_limits(stored: dict[str, Any]) -> dict[str, Any]:
             for gpu in get(stored, "gpus", list, [])
         ],
     }
+
+
+def pooled_limits(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The best of each, as within one run, and the GPUs under load from the last that has them."""
+    rates = sorted(
+        (pair for run in runs for pair in run.get(MATMUL, {}).items()), key=itemgetter(1)
+    )
+    found: dict[str, Any] = {MATMUL: dict(sorted(dict(rates).items()))}
+    for key in _NUMBERS:
+        best = min if key == "launch_seconds" else max
+        found[key] = best((run[key] for run in runs if run.get(key)), default=None)
+    return found | {"gpus": next((run["gpus"] for run in runs[::-1] if run.get("gpus")), [])}
 
 
 def _number(value: Any) -> float | None:
