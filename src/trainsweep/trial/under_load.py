@@ -37,7 +37,11 @@ def gpus_under_load(devices: Sequence[torch.device], seconds: float) -> list[dic
             "flops_per_second": [each[number] for each in rates],
             "temperature_celsius": [each[number].temperature_celsius for each in samples],
             "power_watts": [each[number].power_watts for each in samples],
-            "throttling": [each[number].throttling for each in samples],
+            "throttling": [
+                list(reasons)
+                for each in samples
+                if (reasons := each[number].throttling) is not None
+            ],
             **links[number],
         }
         for number, own in enumerate(facts)
