@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from trainsweep.analysis.published import published_for
 from trainsweep.result.limits import MATMUL
+from trainsweep.sensors.check_result import CheckResult
 
 # Healthy GPUs of one node differ by 5%, and a short search finds 80 to 90% of the published best.
 _SLOWER, _LEAST_OF_PUBLISHED = 0.9, 0.7
@@ -18,14 +20,7 @@ _EXCHANGE = "Ask for another machine, or check"
 _Gpu = Mapping[str, Any]
 
 
-class Symptom(NamedTuple):
-    topic: str
-    text: str
-    remedy: str | None = None
-    is_known: bool = True
-
-
-def health(limits: Mapping[str, Any]) -> list[Symptom]:
+def health(limits: Mapping[str, Any]) -> list[CheckResult]:
     gpus, found = [gpu for gpu in limits.get("gpus", ()) if gpu["flops_per_second"]], []
     for number, gpu in enumerate(gpus):
         others = [own for own in gpus if own is not gpu and own["name"] == gpu["name"]]
@@ -38,35 +33,37 @@ def health(limits: Mapping[str, Any]) -> list[Symptom]:
             _against_published(gpu, limits if not number else {}),
         )
         name = f"GPU {number}: " if len(gpus) > 1 else ""
-        found += [symptom._replace(text=name + symptom.text) for symptom in own]
+        found += [replace(each, text=name + each.text) for each in own]
     if len(gpus) > 1 and not limits["all_reduce_bytes_per_second"]:
         remedy = "Training on several will fail too. Run it with NCCL_DEBUG=INFO."
-        found.append(Symptom("All-reduce", "It fails among these GPUs.", remedy))
+        found.append(CheckResult("All-reduce", "It fails among these GPUs.", remedy))
     return [*found, *_host(gpus, limits)]
 
 
-def _throttled(gpu: _Gpu) -> Symptom:
+def _throttled(gpu: _Gpu) -> CheckResult:
     """Any healthy GPU meets its power cap while it multiplies, so that is judged apart."""
     if not (samples := gpu["throttling"]):
-        return Symptom("Under load", "Its throttling cannot be read.", is_known=False)
+        return CheckResult("Under load", "Its throttling cannot be read.", is_known=False)
     counts = Counter(reason for sample in samples for reason in sample if reason != _POWER_CAP)
     if reasons := [reason for reason, count in counts.items() if count >= len(samples) / 5]:
         text = f"It is throttled: {', '.join(reasons)}."
-        return Symptom("Under load", text, f"{_EXCHANGE} its cooling and its power supply.")
-    return Symptom("Under load", "It is not throttled.")
+        return CheckResult("Under load", text, f"{_EXCHANGE} its cooling and its power supply.")
+    return CheckResult("Under load", "It is not throttled.")
 
 
-def _power(gpu: _Gpu) -> Symptom:
+def _power(gpu: _Gpu) -> CheckResult:
     limit, default = gpu["power_limit_watts"], gpu["default_power_limit_watts"]
     remedy = f"{_EXCHANGE} nvidia-smi -q -d POWER. Root can raise the limit with nvidia-smi -pl."
     if limit and default and limit < 0.95 * default:
-        return Symptom("Power", f"It is power-capped at {limit:.0f} W, of {default:.0f} W.", remedy)
+        return CheckResult(
+            "Power", f"It is power-capped at {limit:.0f} W, of {default:.0f} W.", remedy
+        )
     is_capped = 2 * sum(_POWER_CAP in sample for sample in gpu["throttling"]) > len(
         gpu["throttling"]
     )
     drawn = max(gpu["power_watts"], default=None)
     if is_capped and drawn and default and drawn < 0.7 * default:
-        return Symptom(
+        return CheckResult(
             "Power",
             f"It is power-capped, though it draws {drawn:.0f} W of {default:.0f} W.",
             remedy,
@@ -76,43 +73,45 @@ def _power(gpu: _Gpu) -> Symptom:
         if limit and default
         else "Its limit cannot be read."
     )
-    return Symptom("Power", text, is_known=bool(limit and default))
+    return CheckResult("Power", text, is_known=bool(limit and default))
 
 
-def _link(gpu: _Gpu) -> Symptom:
+def _link(gpu: _Gpu) -> CheckResult:
     lanes, most = gpu["pcie_lanes"], gpu["pcie_most_lanes"]
     generation, latest = gpu["pcie_generation"], gpu["pcie_latest_generation"]
     if not (lanes and most):
-        return Symptom("PCIe", "Its link cannot be read.", is_known=False)
+        return CheckResult("PCIe", "Its link cannot be read.", is_known=False)
     remedy = f"Batches reach it more slowly. {_EXCHANGE} its slot and any riser."
     if lanes < most:
-        return Symptom("PCIe", f"Its link is too narrow: {lanes:g} of {most:g} lanes.", remedy)
+        return CheckResult("PCIe", f"Its link is too narrow: {lanes:g} of {most:g} lanes.", remedy)
     if generation and latest and generation < latest:
-        return Symptom(
+        return CheckResult(
             "PCIe", f"Its link is slow: generation {generation:g}, of {latest:g}.", remedy
         )
-    return Symptom("PCIe", f"It has all {lanes:g} lanes.")
+    return CheckResult("PCIe", f"It has all {lanes:g} lanes.")
 
 
-def _warming(gpu: _Gpu) -> Symptom:
+def _warming(gpu: _Gpu) -> CheckResult:
     """The first fifth is left out, in which a healthy GPU settles under its power cap."""
     rates, degrees = gpu["flops_per_second"], gpu["temperature_celsius"]
     if not (fifth := len(rates) // 5):
-        return Symptom("Warming", "It was not under load for long enough to tell.", is_known=False)
+        return CheckResult(
+            "Warming", "It was not under load for long enough to tell.", is_known=False
+        )
     kept = median(rates[-fifth:]) / median(rates[fifth : 2 * fifth])
     if kept < _SLOWER and degrees and degrees[-1] - degrees[0] >= _WARMER_DEGREES:
         text = (
             f"It slows as it warms: by {1 - kept:.0%}, from {degrees[0]:g} to {degrees[-1]:g} °C."
         )
-        return Symptom("Warming", text, f"{_EXCHANGE} its fans and the air around it.")
+        return CheckResult("Warming", text, f"{_EXCHANGE} its fans and the air around it.")
     if kept < _SLOWER:
-        return Symptom(
+        return CheckResult(
             "Warming", f"It slowed by {1 - kept:.0%}, but was not seen to warm.", is_known=False
         )
-    return Symptom("Warming", "It keeps its speed.")
+    return CheckResult("Warming", "It keeps its speed.")
 
 
-def _neighbours(gpu: _Gpu, others: Sequence[_Gpu]) -> Iterator[Symptom]:
+def _neighbours(gpu: _Gpu, others: Sequence[_Gpu]) -> Iterator[CheckResult]:
     """Round by round, against the fastest of its kind."""
     rounds = zip(
         gpu["flops_per_second"], *(own["flops_per_second"] for own in others), strict=False
@@ -120,12 +119,12 @@ def _neighbours(gpu: _Gpu, others: Sequence[_Gpu]) -> Iterator[Symptom]:
     shares = sorted(own / max(rest) for own, *rest in rounds if rest)
     if shares and shares[len(shares) * 4 // 5] < _SLOWER:
         text = f"It is slower than its neighbours, at {median(shares):.0%} of their speed."
-        yield Symptom("Neighbours", text, "Several GPUs wait for the slowest. Leave it out.")
+        yield CheckResult("Neighbours", text, "Several GPUs wait for the slowest. Leave it out.")
     elif shares:
-        yield Symptom("Neighbours", "It keeps up with the others.")
+        yield CheckResult("Neighbours", "It keeps up with the others.")
 
 
-def _against_published(gpu: _Gpu, limits: Mapping[str, Any]) -> Symptom:
+def _against_published(gpu: _Gpu, limits: Mapping[str, Any]) -> CheckResult:
     """`limits` are given for the GPU that their search over shapes ran on."""
     rate = max(*gpu["flops_per_second"], limits.get(MATMUL, {}).get(gpu["precision"], 0)) / 1e12
     text, known = (
@@ -133,16 +132,16 @@ def _against_published(gpu: _Gpu, limits: Mapping[str, Any]) -> Symptom:
         published_for(gpu["name"]),
     )
     if known is None or known.precision != gpu["precision"]:
-        return Symptom(
+        return CheckResult(
             "Published", f"{text}. No measurement of a {gpu['name']} is known here.", is_known=False
         )
     share = rate / known.tera_flops
     text += f", which is {share:.0%} of the {known.tera_flops:,g} at {known.source}."
     remedy = f"It underperforms its kind. {_EXCHANGE} its clocks, and for other users."
-    return Symptom("Published", text, remedy if share < _LEAST_OF_PUBLISHED else None)
+    return CheckResult("Published", text, remedy if share < _LEAST_OF_PUBLISHED else None)
 
 
-def _host(gpus: Sequence[_Gpu], limits: Mapping[str, Any]) -> Iterator[Symptom]:
+def _host(gpus: Sequence[_Gpu], limits: Mapping[str, Any]) -> Iterator[CheckResult]:
     if not (gpus and limits["cores"] and limits["core_images_per_second"]):
         return
     supply = limits["cores"] * limits["core_images_per_second"]
@@ -150,8 +149,8 @@ def _host(gpus: Sequence[_Gpu], limits: Mapping[str, Any]) -> Iterator[Symptom]:
     text = f"Its {limits['cores']:g} cores decode at most {supply:,.0f} JPEG files a second"
     if supply < _LEAST_FED * demand:
         text = f"It is starved by its host. {text}, and ResNet-50 would take about {demand:,.0f}."
-        yield Symptom(
+        yield CheckResult(
             "Host", text, 'Get more cores, or decode on the GPU: transform_on = "device".'
         )
     else:
-        yield Symptom("Host", f"{text}, which is no unusual lack.")
+        yield CheckResult("Host", f"{text}, which is no unusual lack.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainsweep.plan.next_steps import KnownTraining, in_words, moves
 
+_LEAST_GAIN = 1.05
 _READS_BACK = r"\.(item|cpu|tolist|numpy)\(|\bprint\(|\bfloat\(|synchronize\("
 _BY_CAUSE = {  # a setting comes after the optimizer is built, and keeps this wait
     "scaler": "build the optimizer with fused=True",
@@ -27,7 +28,8 @@ BY_HAND = {  # for each phase, what is left where no setting helps
 
 def showed_no_gain(waste: Mapping[str, Any]) -> bool:
     """Whether a trial without it was no faster, or too little to tell."""
-    return bool((waste.get("most_gain") or 2) < 1.05)
+    gain = waste.get("most_gain")
+    return gain is not None and gain < _LEAST_GAIN
 
 
 def cure_for(line: Mapping[str, Any], waste: Sequence[Mapping[str, Any]]) -> str | None:

@@ -8,7 +8,7 @@ import typer
 from trainsweep.cli.options import TableOrJson, TableOrJsonOption
 
 if TYPE_CHECKING:
-    from trainsweep.sensors.checkup import CheckResult
+    from trainsweep.sensors.check_result import CheckResult
 
 _SLOWS = ("torch", "Other users", "Throttling", "Load")
 
@@ -77,7 +77,7 @@ def _measured() -> tuple[dict[str, Any], list["CheckResult"]]:
     from trainsweep.result.limits import checked_limits
     from trainsweep.result.privacy import scrub
     from trainsweep.run.limits import measure_limits
-    from trainsweep.sensors.checkup import CheckResult
+    from trainsweep.sensors.check_result import CheckResult
 
     if sys.platform != "linux":
         return {}, []
@@ -86,4 +86,4 @@ def _measured() -> tuple[dict[str, Any], list["CheckResult"]]:
     if isinstance(found, Failure):
         text = f"They could not be measured: {scrub(found.reason)}"
         return {}, [CheckResult("Limits", text, "A training is likely to fail in the same way.")]
-    return found, [CheckResult(*own) for own in health(checked_limits(found))]
+    return found, health(checked_limits(found))

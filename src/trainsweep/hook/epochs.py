@@ -5,30 +5,26 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
-import linecache
 import sys
+import traceback
 from typing import Any
 
-from trainsweep.runtime.places import is_users
+from trainsweep.runtime.places import statements_around, users_frames
 
 _HARMLESS_CALLS = {"range", "int", "trange", "tqdm"}
 
 
 def epochs_asked() -> int | None:
     """None unless it is plain. Call this when a pass over the training's loader begins."""
-    frames, frame = [], sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back  # type: ignore[assignment]
     with contextlib.suppress(Exception):
-        for frame in frames:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
             module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
             if module == "transformers.trainer" and name == "train":
                 return int(frame.f_locals["self"].state.num_train_epochs) or None
             if module.endswith("trainer.trainer") and name == "fit":
                 trainer = frame.f_locals["self"]
                 return trainer.max_epochs if trainer.max_steps < 0 < trainer.max_epochs else None
-        return _from_loops([frame for frame in frames if is_users(frame.f_code.co_filename)])
+        return _from_loops(users_frames())
     return None
 
 
@@ -38,17 +34,11 @@ def _from_loops(frames: list[Any]) -> int | None:
     for frame in frames:
         if frame.f_code.co_flags & inspect.CO_GENERATOR:
             return None
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        around = (
-            node
-            for node in ast.walk(tree)
-            if isinstance(node, (ast.For, ast.While))
-            and frame.f_code.co_firstlineno
-            <= node.lineno
-            <= frame.f_lineno
-            <= (node.end_lineno or 0)
-        )
-        loops += [(node, frame) for node in sorted(around, key=lambda node: -node.lineno)]
+        loops += [
+            (node, frame)
+            for node in statements_around(frame.f_code.co_filename, frame.f_lineno)
+            if isinstance(node, (ast.For, ast.While)) and node.lineno >= frame.f_code.co_firstlineno
+        ]
         if not loops or frames[0].f_lineno >= loops[0][0].body[0].lineno:
             return None
         if len(loops) > 1:

@@ -11,6 +11,11 @@ from typing import Any
 import torch
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Asking does not start CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def device_facts(device: torch.device) -> dict[str, Any]:
     """The `machine` as a result stores it, and its GPUs' `uuids`, from this device on."""
     count = torch.cuda.device_count() if device.type == "cuda" else 0

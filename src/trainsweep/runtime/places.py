@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import linecache
 import sys
 import sysconfig
 from pathlib import Path
@@ -41,6 +43,13 @@ def users_frames() -> list[FrameType]:
             found.append(frame)
         frame = frame.f_back
     return found
+
+
+def statements_around(file: str, line: int) -> list[ast.stmt]:
+    """Those that hold this line, innermost first. Raises `SyntaxError`."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    statements = (node for node in nodes if isinstance(node, ast.stmt))
+    return [own for own in statements if own.lineno <= line <= (own.end_lineno or 0)][::-1]
 
 
 def users_line(builder_of: object = None) -> Place | None:

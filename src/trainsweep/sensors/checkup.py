@@ -3,10 +3,10 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainsweep.sensors.check_result import CheckResult
 from trainsweep.sensors.containers import read
 from trainsweep.sensors.disturbance import load_now
 from trainsweep.sensors.gpu import Driver, read_driver
@@ -16,15 +16,6 @@ _BUSY_SHARE = 0.25
 _LEAST_SHARED_BYTES = 2**30
 _VERSIONS = {"torch": "torch", "torchvision": "torchvision", "cuda": "CUDA", "cudnn": "cuDNN"}
 _INSTALL = "Install the build for your CUDA version from https://pytorch.org/get-started/locally/"
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    topic: str
-    text: str
-    remedy: str | None = None
-    """None where all is well, or nothing is known."""
-    is_known: bool = True
 
 
 def check_machine(torch: Mapping[str, Any]) -> list[CheckResult]:

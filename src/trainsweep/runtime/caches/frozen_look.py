@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainsweep.runtime.batches import leaves, tensors
-from trainsweep.runtime.machine import has_batch_norm
+from trainsweep.runtime.machine import has_batch_norm, is_capturing
 from trainsweep.runtime.places import Place, users_line
 from trainsweep.runtime.randomness import draws_with
 
@@ -46,7 +46,7 @@ class FrozenLook:
 
     def call(self, run: Any, module: Any, arguments: Any, options: Any) -> Any:
         """Make a module's call, at any depth."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return run(module, *arguments, **options)
         given = tensors((arguments, options))
         may_be = not any(own.requires_grad for own in given) and not (

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from trainsweep.runtime.places import users_frames
+from trainsweep.runtime.places import statements_around, users_frames
 
 _CATCH_IT = {"RuntimeError", "Exception", "BaseException"}
 
@@ -58,13 +57,10 @@ def _goes_on_after_an_error() -> bool:
 def _around(file: str, line: int) -> str:
     """The loops and handlers around a line, innermost first. Unknown source may have both."""
     try:
-        nodes = [*ast.walk(ast.parse("".join(linecache.getlines(file))))]
+        holders = statements_around(file, line)
     except SyntaxError:
-        nodes = []
-    holders = [
-        n for n in nodes if isinstance(n, ast.stmt) and n.lineno <= line <= (n.end_lineno or 0)
-    ]
-    return "".join(map(_kind_of, reversed(holders))) if holders else "try loop"
+        holders = []
+    return "".join(map(_kind_of, holders)) if holders else "try loop"
 
 
 def _kind_of(node: ast.stmt) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import leaves, with_leaves
 from trainsweep.runtime.deferred import deferred
+from trainsweep.runtime.machine import is_capturing
 from trainsweep.runtime.model_state import ModelState
 from trainsweep.runtime.padding.comparison import compare, fails, undone
 from trainsweep.runtime.padding.masks import Cut, Mask, find_mask
@@ -42,8 +43,11 @@ class TrimmedCall:
 
     def __call__(self, model: Any, /, *arguments: Any, **options: Any) -> Any:
         inputs, cut = (arguments, options), None
-        is_plain = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if torch.is_grad_enabled() and self._setting not in self._run.refusals and not is_plain:
+        if (
+            torch.is_grad_enabled()
+            and self._setting not in self._run.refusals
+            and not is_capturing()
+        ):
             self._calls += 1
             if self._mask is None and self._calls <= _CALLS_TO_FIND_A_MASK:
                 mask = find_mask(model, arguments, options)
