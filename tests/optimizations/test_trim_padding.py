@@ -83,9 +83,9 @@ def train(kind, device="cpu"):
 def widths(monkeypatch):
     seen, embed = [], nn.functional.embedding
 
-    def embedding(ids, weight, *more):
+    def embedding(ids, weight, *more, **options):
         seen.extend(ids.shape[1:] if len(weight) == 30 else ())
-        return embed(ids, weight, *more)
+        return embed(ids, weight, *more, **options)
 
     monkeypatch.setattr(nn.functional, "embedding", embedding)
     return seen
@@ -144,10 +144,12 @@ def pooled(pool, lengths):
     ("pool", "lengths"),
     [
         (lambda x: x.amax(1), [6] * 6),
+        (lambda x: x.topk(2, 1).values, [6] * 6),
+        (lambda x: torch.sort(x, dim=1, descending=True).values[:, :2], [6] * 6),
         (lambda x: x.sum(1) + x.shape[1] % 2, [5, 5, 5, 6, 5]),
         (lambda x: x.view(2, -1, 2, 2).sum((1, 2)), [5, 5, 5, 6, 5]),
     ],
-    ids=["maximum", "parity", "even widths only"],
+    ids=["maximum", "top two", "sorted", "parity", "even widths only"],
 )
 def test_what_only_some_batches_would_show_does_not_change_it(pool, lengths, tmp_path):
     same_as_alone(tmp_path, partial(pooled, pool, lengths), "trim_padding")

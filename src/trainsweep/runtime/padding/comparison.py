@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import leaves, map_leaves, tensors
@@ -19,6 +20,7 @@ from trainsweep.runtime.randomness import generators_kept, torch_states
 
 _LOOKS = "The model looks at the padding: without it, {} would change."
 _RANDOM = "The model draws random numbers beside its dropout, so two calls cannot be compared."
+_PLACE_OF_DIM = {"topk": 2, "kthvalue": 2, "quantile": 2, "sort": 1, "median": 1, "mode": 1}
 
 
 def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int | None], bool]:
@@ -34,7 +36,8 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
         draws = _call(model, cut.of(inputs))[2]
         settled = ModelState(model)  # a first call may fill in an attribute
         with _without_dropout(model):
-            whole, buffers, _ = _call(model, inputs)
+            with _NoRanking(cut.width):
+                whole, buffers, _ = _call(model, inputs)
             short, short_buffers, is_random = _call(model, cut.of(inputs))
             weights = [own for own in model.parameters() if own.requires_grad]
             columns = [_columns_of(a, b, cut) for a, b in zip(whole, short)]
@@ -56,6 +59,22 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
     finally:
         first.undo()
     return columns, draws
+
+
+class _NoRanking(TorchFunctionMode):
+    """Padding makes it into a row's top few only in some batches, which a comparison may miss."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._width = width
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = getattr(func, "__name__", ""), kwargs or {}
+        if name in _PLACE_OF_DIM and args and args[0].dim():
+            along = [*args[_PLACE_OF_DIM[name] :], options.get("dim")][0]
+            if args[0].shape[-1 if along is None else along] == self._width:
+                raise Unsupported(f"The model's {name} ranks a row's columns, with its padding.")
+        return func(*args, **options)
 
 
 def fails(error: Exception) -> str:
