@@ -2,7 +2,9 @@
 
 import random
 import time
+from datetime import datetime
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 import pytest
@@ -219,6 +221,9 @@ def test_what_is_not_fixed_is_refused(make, reason, folder):
         lambda: torch.initial_seed() % 997 + get_worker_info().id,
         lambda: get_worker_info().seed % 997,
         lambda: time.time() % 1,
+        lambda: perf_counter() % 1,
+        lambda: datetime.now().microsecond / 1e6,
+        lambda: torch.Generator().seed() % 99_991,
     ],
 )
 def test_a_rare_sample_that_draws_past_the_generators_is_read_each_time(chance, folder):

@@ -1,11 +1,14 @@
 """Noticing a read that asks the clock, the system's entropy or its process's seed.
 
-No generator's state shows those. This costs a read next to nothing, so all samples can be watched.
+No generator's state shows those. Wrapping their sources costs next to nothing, but misses a
+function that was imported by its name, or is a method in C. Following every call sees those too,
+and is slow.
 """
 
 from __future__ import annotations
 
 import contextlib
+import datetime
 import os
 import random
 import sys
@@ -21,7 +24,12 @@ from trainsweep.runtime.places import is_users
 
 SEED, CLOCK = "asks for its process's seed", "reads the clock"
 ENTROPY = "draws from a generator that it does not seed"
-CLOCKS = ("time", "time_ns", "perf_counter", "monotonic")
+_CLOCK_NAMES = ("time", "time_ns", "perf_counter", "monotonic")
+_CLOCKS = tuple(getattr(time, name) for name in _CLOCK_NAMES)
+_URANDOM = os.urandom
+_DATES = ("now", "utcnow", "today")
+NAMES = (*_CLOCK_NAMES, *_DATES, "seed", "initial_seed", "urandom")
+"""Code that uses one of these has each of its calls followed."""
 _SOURCES = (
     (torch, "initial_seed", SEED),
     (torch.random, "initial_seed", SEED),
@@ -29,12 +37,29 @@ _SOURCES = (
     (os, "urandom", ENTROPY),
     (random, "_urandom", ENTROPY),  # from which NumPy seeds a new generator
     (random.Random, "seed", ENTROPY),
-    *((time, name, CLOCK) for name in CLOCKS),
+    *((time, name, CLOCK) for name in _CLOCK_NAMES),
 )
 
 
+def chance_in(frame: Any, event: str, called: Any) -> str | None:
+    """What a call asks for, from the arguments of a `sys.setprofile` function."""
+    name = called.__name__ if event == "c_call" else frame.f_code.co_name
+    if name == "initial_seed" or (
+        name == "get_worker_info" and "seed" in frame.f_back.f_code.co_names
+    ):
+        return SEED
+    if event != "c_call":
+        is_unseeded = event == "call" and name == "seed" and frame.f_locals.get("a", 0) is None
+        return ENTROPY if is_unseeded else None
+    owner = getattr(called, "__self__", None)
+    if called is _URANDOM or (name == "seed" and isinstance(owner, torch.Generator)):
+        return ENTROPY
+    is_date = name in _DATES and isinstance(owner, type) and issubclass(owner, datetime.date)
+    return CLOCK if (is_date or called in _CLOCKS) and is_users(frame.f_code.co_filename) else None
+
+
 @contextlib.contextmanager
-def noting_chance() -> Iterator[set[str]]:
+def noting_chance(*, follows_calls: bool) -> Iterator[set[str]]:
     """Gives what this thread has asked for so far. Each completes 'the data set ...'."""
     asked, thread = set[str](), threading.get_ident()
 
@@ -52,11 +77,19 @@ def noting_chance() -> Iterator[set[str]]:
 
         return call
 
-    functions = [getattr(holder, name) for holder, name, _ in _SOURCES]
+    def follow(*call: Any) -> None:
+        if reason := chance_in(*call):
+            asked.add(reason)
+
+    profiler, functions = sys.getprofile(), [getattr(holder, name) for holder, name, _ in _SOURCES]
     for function, (holder, name, reason) in zip(functions, _SOURCES):
         setattr(holder, name, noted(function, name, reason))
+    if follows_calls:
+        sys.setprofile(follow)
     try:
         yield asked
     finally:
+        if follows_calls:
+            sys.setprofile(profiler)
         for function, (holder, name, _) in zip(functions, _SOURCES):
             setattr(holder, name, function)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +19,9 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
-from trainsweep.runtime.chance import CLOCK, CLOCKS, ENTROPY, SEED, noting_chance
+from trainsweep.runtime.chance import NAMES, chance_in, noting_chance
 from trainsweep.runtime.datasets import fetch, is_stream
 from trainsweep.runtime.files import Files
-from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import drawn_from, draws_with, generator_states, generators_kept
 from trainsweep.runtime.rows import Check, check_of
 from trainsweep.runtime.state import State, instructions
@@ -31,7 +29,6 @@ from trainsweep.runtime.state import State, instructions
 _CALL: Any = partial.__call__
 _CPU = torch.device("cpu")
 _SHARE_OF_TIME = 0.002  # for whole comparisons within an epoch
-_CLOCKS = tuple(getattr(time, name) for name in CLOCKS)
 _READERS_IN_C = ("imread", "read_file", "from_file", "get_tensor", "memory_map")
 _MOST_NAMED_PATHS = 256
 _PATH_TYPES = (str, type(Path()))
@@ -86,6 +83,9 @@ class DataGuard:
             wider._files = self._files
         return wider or self
 
+    def noting_chance(self) -> contextlib.AbstractContextManager[set[str]]:
+        return noting_chance(follows_calls=self._state.mentions(NAMES))
+
     def draws(self) -> tuple[Any, ...]:
         return draws_with(self._state.generators)
 
@@ -139,7 +139,7 @@ class DataGuard:
                 some()
                 reads_files, in_c, given = _reads_and_requires_no_chance(some)
                 for read in (some, whole):
-                    with noting_chance() as asked:
+                    with self.noting_chance() as asked:
                         read()
                     if asked:
                         raise Impure(min(asked))
@@ -177,28 +177,17 @@ class DataGuard:
 def _reads_and_requires_no_chance(read: Callable[[], Any]) -> tuple[bool, bool, set[str]]:
     """Refuse a read that asks the clock, the system's entropy or its process's seed.
 
-    It is slower than `noting_chance`, but also sees a function that was imported by its name.
     Returns whether it read a file, whether it called one of the known readers in C, and the texts
     that its functions were given.
     """
     asked, names, given = [], set(), set[str]()
 
     def note(frame: Any, event: str, called: Any) -> None:
-        names.add(name := called.__name__ if event == "c_call" else frame.f_code.co_name)
+        names.add(called.__name__ if event == "c_call" else frame.f_code.co_name)
         if event == "call":
             given.update(str(v) for v in frame.f_locals.values() if type(v) in _PATH_TYPES)
-        if name == "initial_seed" or (
-            name == "get_worker_info" and "seed" in frame.f_back.f_code.co_names
-        ):
-            asked.append(SEED)
-        if (
-            event == "call"
-            and frame.f_code.co_name == "seed"
-            and frame.f_locals.get("a", 0) is None
-        ) or (event == "c_call" and called is os.urandom):
-            asked.append(ENTROPY)
-        elif event == "c_call" and called in _CLOCKS and is_users(frame.f_code.co_filename):
-            asked.append(CLOCK)
+        if reason := chance_in(frame, event, called):
+            asked.append(reason)
 
     own, before = sys.getprofile(), _system_reads()
     sys.setprofile(note)

@@ -227,6 +227,10 @@ class State:
                 else:
                     self._slot(get, functools.partial(setattr, base, name), False)
 
+    def mentions(self, names: Iterable[str]) -> bool:
+        """Whether any of the user's functions that it reaches uses one of these names."""
+        return not self._names.isdisjoint(names)
+
     def _is_named(self, name: str) -> bool:
         return name in self._names or not self._names.isdisjoint(_LOOKS_UP_ANY_NAME)
 

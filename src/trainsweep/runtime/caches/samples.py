@@ -19,7 +19,6 @@ from trainsweep.runtime.batches import digest
 from trainsweep.runtime.caches.first_draw import trace_read
 from trainsweep.runtime.caches.reading import SplitPlaces, SplitRead
 from trainsweep.runtime.caches.shared_store import Packer, SharedStore
-from trainsweep.runtime.chance import noting_chance
 from trainsweep.runtime.datasets import is_stream, length
 from trainsweep.runtime.files import Files, are_unchanged
 from trainsweep.runtime.keeping import DataGuard, Impure, changes_data
@@ -118,7 +117,7 @@ class SampleCache:
                 with contextlib.suppress(Exception):  # what cannot be packed is not kept
                     put(self._packer.pack((files.marks(), kept)))
 
-        with files.noting(), noting_chance() as asked:
+        with files.noting(), self._whole.noting_chance() as asked:
             return SplitRead(self._splits, None, done).sample(self._dataset, key)
 
     def _read_fixed_parts(self, keys: Sequence[int]) -> None:
