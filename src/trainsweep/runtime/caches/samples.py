@@ -80,8 +80,8 @@ class SampleCache:
                 f"Its first random step{at} cannot be parted from what comes before it."
             )
         self._packer.learns, most = False, int(free_bytes * MEMORY_SHARE)
-        self.needed_bytes = self._count * sum(sizes) / len(sizes)
-        self.fit_share = min(most / self.needed_bytes, 1.0)
+        self.fit_share = min(most * len(sizes) / (self._count * sum(sizes)), 1.0)
+        self._least_bytes = min(sizes)
         self.store = SharedStore(self._count, most)
 
     def names_kept(self, first_line: int | None) -> list[str]:
@@ -106,6 +106,8 @@ class SampleCache:
             marks, kept = self._packer.unpack(packed)
             if are_unchanged(marks):
                 return SplitRead(self._splits, kept, _ignore).sample(self._dataset, key)
+        if self.store.free_bytes < self._least_bytes:
+            return self._dataset[key]
         return self._miss(key, partial(self.store.put, int(key)))
 
     def _miss(self, key: Any, put: Callable[[bytes], None]) -> Any:

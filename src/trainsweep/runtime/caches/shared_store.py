@@ -33,6 +33,10 @@ class SharedStore:
     def hits(self) -> int:
         return int(self._totals[_HITS])
 
+    @property
+    def free_bytes(self) -> int:
+        return len(self._data) - int(self._totals[_USED])
+
     def get(self, number: int) -> bytes | None:
         start, size = self._places[number].tolist()
         self._totals[_HITS] += bool(size)
