@@ -11,7 +11,7 @@ from tests.support.waste import same_as_alone, step, trained
 from trainsweep.optimizations.records import Script
 from trainsweep.optimizations.trim_padding import TrimPadding
 from trainsweep.runtime.padding.comparison import compare
-from trainsweep.runtime.padding.masks import find_mask
+from trainsweep.runtime.padding.masks import cut_of, find_masks
 
 WIDTH = 24
 
@@ -79,18 +79,6 @@ def train(kind, device="cpu"):
     return losses, model.state_dict()
 
 
-@pytest.fixture
-def widths(monkeypatch):
-    seen, embed = [], nn.functional.embedding
-
-    def embedding(ids, weight, *more, **options):
-        seen.extend(ids.shape[1:] if len(weight) == 30 else ())
-        return embed(ids, weight, *more, **options)
-
-    monkeypatch.setattr(nn.functional, "embedding", embedding)
-    return seen
-
-
 @pytest.mark.parametrize("kind", ["plain", "labels", "left with positions"])
 def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
     found = same_as_alone(tmp_path, partial(train, kind, device), "trim_padding", 1e-4)
@@ -144,12 +132,26 @@ def pooled(pool, lengths):
     ("pool", "lengths"),
     [
         (lambda x: x.amax(1), [6] * 6),
+        (lambda x: x.unfold(1, 3, 1).sum(3).amax(1), [6] * 6),
+        (lambda x: nn.functional.adaptive_max_pool1d(x.mT, 1), [6] * 6),
         (lambda x: x.topk(2, 1).values, [6] * 6),
         (lambda x: torch.sort(x, dim=1, descending=True).values[:, :2], [6] * 6),
+        (lambda x: x[:, :5].mean(1), [6, 6, 6, 4, 6]),
+        (lambda x: x[:, 4], [6, 6, 6, 4, 6]),
         (lambda x: x.sum(1) + x.shape[1] % 2, [5, 5, 5, 6, 5]),
         (lambda x: x.view(2, -1, 2, 2).sum((1, 2)), [5, 5, 5, 6, 5]),
     ],
-    ids=["maximum", "top two", "sorted", "parity", "even widths only"],
+    ids=[
+        "maximum",
+        "over windows",
+        "pooled",
+        "top two",
+        "sorted",
+        "first five",
+        "fifth",
+        "parity",
+        "even widths only",
+    ],
 )
 def test_what_only_some_batches_would_show_does_not_change_it(pool, lengths, tmp_path):
     same_as_alone(tmp_path, partial(pooled, pool, lengths), "trim_padding")
@@ -175,7 +177,7 @@ def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
     assert waste["place"][0] == __file__
     mask = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0]])
     batch = {"input_ids": mask * 7, "attention_mask": mask}
-    exec(waste["code"], {}, by_hand := {"ids": mask * 7, "mask": mask})
+    exec(waste["code"], {}, by_hand := {"ids": mask * 7, "mask": mask, "tags": mask})
     assert by_hand["ids"].tolist() == [[7, 7], [7, 0]]
     (edit,) = TrimPadding.explain(True, Script("transformers", found.evidence, on_gpu=False))
     hooks = []
@@ -188,8 +190,9 @@ def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
 def test_the_edit_uses_the_scripts_own_variables(tmp_path):
     def script(is_held):
         model, mask = Pooled(lambda x: x.sum()), (torch.arange(WIDTH) < 3).long().repeat(2, 1)
-        optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), {"x": mask * 2, "m": mask + 0}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for _ in range(4):
+            batch = {"x": mask * 2, "m": mask + 0}
             step(optimizer, model(batch["x"] if is_held else batch["x"] + 0, batch["m"]))
 
     held, made = (trained(tmp_path, partial(script, own), {}, "watch") for own in (True, False))
@@ -218,8 +221,8 @@ def test_hugging_faces_bert_ignores_its_padding(head):
             "labels": labels,
         },
     )
-    cut = find_mask(model, *inputs).cut_of(inputs)
+    cut = cut_of(find_masks(model, inputs), inputs)
     assert (cut.end, compare(model, inputs, cut, False)) == (
         9,
-        ([None, 1 if "LM" in head else None], True),
+        ([None, -2 if "LM" in head else None], True),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainsweep.optimizations.base import Call
@@ -23,15 +24,25 @@ def cut_padding(model, args, batch):
 model.register_forward_pre_hook(cut_padding, with_kwargs=True)"""
 
 
+@dataclass
+class _Seen:
+    """The first calls of a model that is given a mask."""
+
+    masks: list[Any]
+    place: Any
+    variables: dict[str, Any]
+    cuts: list[Any] = field(default_factory=list)
+    code: str = ""
+
+
 class TrimPadding(WasteRemover):
     setting = "trim_padding"
-    nothing = idle_cause = "no mask among the model's arguments shows columns that are all padding"
+    nothing = idle_cause = "none of the model's arguments shows columns that are all padding"
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._calls: list[Any] = []
-        self._seen: dict[int, tuple[Any, Any, list[Any], str]] = {}
-        """For each model that has a mask: that, the line of its call, its cuts, and the edit."""
+        self._seen: dict[int, _Seen] = {}
 
     @classmethod
     def explain(cls, value: Any, script: Script) -> list[Edit]:
@@ -40,24 +51,24 @@ class TrimPadding(WasteRemover):
         return super().explain(value, script)
 
     def notice_call(self, run: ScriptFacts, model: Any, inputs: Any) -> None:
-        from trainsweep.runtime.padding.masks import callers_names, find_mask
+        from trainsweep.runtime.padding.edit import callers_variables, edit
+        from trainsweep.runtime.padding.masks import cut_of, find_masks
         from trainsweep.runtime.places import users_line
 
-        if id(model) not in self._seen and run.steps < 2 and (mask := find_mask(model, *inputs)):
-            self._seen[id(model)] = (
-                mask,
-                users_line(),
-                [],
-                _edit(mask, callers_names(model, inputs, mask)),
-            )
-        if (seen := self._seen.get(id(model))) and (cut := seen[0].cut_of(inputs)):
-            seen[2].append(cut)
+        seen = self._seen.get(id(model))
+        masks = seen.masks if seen else find_masks(model, inputs) if run.steps < 2 else []
+        if not (cut := cut_of(masks, inputs)):
+            return
+        if seen is None:
+            seen = self._seen[id(model)] = _Seen(masks, users_line(), callers_variables(cut))
+        elif not seen.code and users_line() == seen.place:
+            seen.code, seen.variables = edit(model, inputs, masks, cut, seen.variables), {}
+        seen.cuts.append(cut)
 
     def find(self, run: ScriptFacts) -> list[Waste]:
         found = []
-        for _, place, cuts, code in (
-            seen for seen in self._seen.values() if seen[2] and not self.value
-        ):
+        for seen in () if self.value else self._seen.values():
+            cuts = seen.cuts
             width, needed = (
                 sum(own) / len(cuts) for own in zip(*((c.width, c.end - c.start) for c in cuts))
             )
@@ -68,7 +79,9 @@ class TrimPadding(WasteRemover):
             cure = "cut each batch to its longest row, if the model and the loss ignore the padding"
             if needed / width <= 1 - _LEAST_PADDING:
                 found.append(
-                    Waste("padding", text, cure, place, None, ("forward", "backward"), code)
+                    Waste(
+                        "padding", text, cure, seen.place, None, ("forward", "backward"), seen.code
+                    )
                 )
         return found
 
@@ -82,15 +95,3 @@ class TrimPadding(WasteRemover):
 
     def in_effect(self, run: Any) -> bool:
         return self.setting not in run.refusals and any(call.is_checked for call in self._calls)
-
-
-def _edit(mask: Any, held: dict[str, str]) -> str:
-    own = [*dict.fromkeys((*mask.others, mask.name))]
-    names = [held.get(name, name) for name in own]
-    unknown = ", ".join(name for name in own if name not in held)
-    test = "==" if mask.marks_padding else "!="
-    return (
-        f"# First put in variables what this line gives the model as {unknown}.\n" * bool(unknown)
-        + f"used = ({held.get(mask.name, mask.name)} {test} 0).any(0)\n"
-        + f"{', '.join(names)} = {', '.join(f'{name}[:, used]' for name in names)}"
-    )

@@ -8,26 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from trainsweep.errors import Unsupported
 from trainsweep.runtime.batches import leaves, map_leaves, tensors
 from trainsweep.runtime.checks.dropout import without_dropout_calls, zero_dropout_rates
 from trainsweep.runtime.checks.results import are_alike
 from trainsweep.runtime.model_state import ModelState, keep_for_undo
-from trainsweep.runtime.padding.masks import Cut
+from trainsweep.runtime.padding.cut import Cut
+from trainsweep.runtime.padding.picks import Picks
 from trainsweep.runtime.randomness import generators_kept, torch_states
 
 _LOOKS = "The model looks at the padding: without it, {} would change."
 _RANDOM = "The model draws random numbers beside its dropout, so two calls cannot be compared."
-_PLACE_OF_DIM = {"topk": 2, "kthvalue": 2, "quantile": 2, "sort": 1, "median": 1, "mode": 1}
 
 
 def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int | None], bool]:
     """Raises `Unsupported` unless results and gradients agree.
 
-    Returns the dimension in which each leaf of the result has the input's columns, and whether the
-    model draws random numbers.
+    Returns the dimension, from the end, in which each leaf of the result has the input's columns,
+    and whether the model draws random numbers.
     """
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise Unsupported("The model makes its weights in its first call.")
@@ -36,9 +35,14 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
         draws = _call(model, cut.of(inputs))[2]
         settled = ModelState(model)  # a first call may fill in an attribute
         with _without_dropout(model):
-            with _NoRanking(cut.width):
+            with Picks() as picks:
                 whole, buffers, _ = _call(model, inputs)
-            short, short_buffers, is_random = _call(model, cut.of(inputs))
+            with Picks() as short_picks:
+                short, short_buffers, is_random = _call(model, cut.of(inputs))
+            if name := picks.among_padding(short_picks):
+                raise Unsupported(
+                    f"The model's {name} picks among a row's columns, with its padding."
+                )
             weights = [own for own in model.parameters() if own.requires_grad]
             columns = [_columns_of(a, b, cut) for a, b in zip(whole, short)]
             width = cut.end - cut.start
@@ -59,22 +63,6 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
     finally:
         first.undo()
     return columns, draws
-
-
-class _NoRanking(TorchFunctionMode):
-    """Padding makes it into a row's top few only in some batches, which a comparison may miss."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self._width = width
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, options = getattr(func, "__name__", ""), kwargs or {}
-        if name in _PLACE_OF_DIM and args and args[0].dim():
-            along = [*args[_PLACE_OF_DIM[name] :], options.get("dim")][0]
-            if args[0].shape[-1 if along is None else along] == self._width:
-                raise Unsupported(f"The model's {name} ranks a row's columns, with its padding.")
-        return func(*args, **options)
 
 
 def fails(error: Exception) -> str:
@@ -101,9 +89,9 @@ def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:
             f"The model returns a {type(whole).__name__}, which may hold the padding."
         )
     other = [n for n, (a, b) in enumerate(zip(whole.shape, short.shape)) if a != b]
-    if other and (len(other) > 1 or not other[0] or whole.shape[other[0]] != cut.width):
-        raise Unsupported(_LOOKS.format("the shape of its results"))
-    return other[0] if other else None
+    if other and (len(other) > 1 or whole.shape[other[0]] != cut.width):
+        raise Unsupported("Without the padding, the model's results would have another shape.")
+    return other[0] - whole.dim() if other else None
 
 
 def _gradient(results: list[Tensor], weights: list[Tensor]) -> Tensor:

@@ -1,20 +1,20 @@
-"""Finding the mask among a model's arguments, and the columns that are padding in every row."""
+"""Finding the masks among a model's arguments, and the columns that are padding in every row."""
 
 from __future__ import annotations
 
 import inspect
-import linecache
-import re
-from collections.abc import MutableMapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainsweep.runtime.batches import leaves, map_leaves, tensors
-from trainsweep.runtime.places import users_frames
+from trainsweep.runtime.batches import leaves
+from trainsweep.runtime.padding.cut import Cut
 
+MASKED = -1e4
+"""A score this low counts for nothing in a softmax or a maximum."""
 _SHORTEST = 4
 
 
@@ -22,112 +22,94 @@ _SHORTEST = 4
 class Mask:
     leaf: int
     """Its place among the leaves of the call's arguments."""
-    name: str
-    marks_padding: bool
+    marks_padding: bool = False
     """Whether it is true at the padding, and not at the tokens."""
-    others: tuple[str, ...]
-    """The names of the other arguments that have its columns."""
+    padding_id: int | None = None
+    """Where it is the tokens themselves, from which the model makes its own mask."""
 
-    def cut_of(self, inputs: Any) -> Cut | None:
-        """None for a call with other arguments. It waits for the GPU."""
-        mask: Any = next(iter(leaves(inputs)[self.leaf :]), None)
-        if not _may_be_mask(mask):
-            return None
-        used = ((mask == 0) if self.marks_padding else (mask != 0)).any(0).tolist()
-        if True not in used:
-            return None
-        return Cut(len(mask), len(used), used.index(True), len(used) - used[::-1].index(True))
+    def tokens(self, mask: Tensor) -> Tensor:
+        return (mask == 0 if self.marks_padding else mask != (self.padding_id or 0)).flatten(0, -2)
 
 
-@dataclass(frozen=True)
-class Cut:
-    rows: int
-    width: int
-    start: int
-    end: int
-
-    @property
-    def share(self) -> float:
-        return 1 - (self.end - self.start) / self.width
-
-    def with_margin(self) -> Cut:
-        """It leaves each row some padding, which a maximum over masked values may pick."""
-        return replace(self, start=max(self.start - 1, 0), end=min(self.end + 1, self.width))
-
-    def fits(self, leaf: Any) -> bool:
-        """Position ids may have one row for all."""
-        shapes = (self.rows, self.width), (1, self.width)
-        return isinstance(leaf, Tensor) and leaf.shape[:2] in shapes
-
-    def of(self, inputs: Any) -> Any:
-        return map_leaves(
-            inputs,
-            lambda own: own[:, self.start : self.end].contiguous() if self.fits(own) else own,
-        )
-
-    def rest_of(self, tensor: Tensor, dimension: int = 1) -> Tensor:
-        after = tensor.narrow(dimension, self.end, self.width - self.end)
-        return torch.cat([tensor.narrow(dimension, 0, self.start), after], dimension)
+def cut_of(masks: Sequence[Mask], inputs: Any) -> Cut | None:
+    """What none of them needs. None for a call with other arguments. It waits for the GPU."""
+    given = leaves(inputs)
+    held: list[Any] = [next(iter(given[mask.leaf :]), None) for mask in masks]
+    if not all(map(_may_be_mask, held)) or len({own.shape[-1] for own in held}) != 1:
+        return None
+    tokens = [mask.tokens(own) for mask, own in zip(masks, held)]
+    used = torch.stack([own.any(0).cpu() for own in tokens]).any(0).tolist()
+    if True not in used:
+        return None
+    end = len(used) - used[::-1].index(True)
+    if masks[0].padding_id is not None:
+        end = max([end, *_stated_lengths(given, tokens[0])])
+    return Cut(len(held[0]), len(used), used.index(True), end)
 
 
-def find_mask(model: Any, arguments: Any, options: Any) -> Mask | None:
-    """A matrix whose rows are runs of zeros and ones, beside a tensor with the same columns."""
-    named = _named_leaves(model, arguments, options)
+def _stated_lengths(given: Sequence[Any], tokens: Tensor) -> list[int]:
+    """The longest row by any vector of lengths, since a last token may have the padding's id."""
+    seen, width = tokens.sum(1).cpu(), tokens.shape[1]
+    vectors = (own.cpu() for own in given if isinstance(own, Tensor) and own.shape == seen.shape)
+    return [int(own.max()) for own in vectors if ((seen <= own) & (own <= width)).all()]
+
+
+def find_masks(model: Any, inputs: Any) -> list[Mask]:
+    """Those that show padding, of the surest kind: named masks, other masks, or else token ids."""
+    if not any(map(_may_be_mask, given := leaves(inputs))):
+        return []
     found = []
-    for leaf, (name, own) in enumerate(named):
+    for leaf, (name, own) in enumerate(named_leaves(model, inputs)):
         if not _may_be_mask(own) or any(word in name for word in ("type", "label", "target")):
             continue
-        others = [
-            n
-            for n, t in named
-            if isinstance(t, Tensor) and t is not own and t.shape[:2] == own.shape
-        ]
-        if not others or not ((own == 0) | (own == 1)).all():
-            continue
-        ones = own != 0
         is_named = "mask" in name or "pad" in name
-        if (ones[:, 1:] != ones[:, :-1]).sum(1).max() <= 1 + is_named:
-            is_left = bool(ones[:, -1].all() and not ones[:, 0].any())
-            marks_padding = "pad" in name or (
-                is_left and "attention" not in name and own.dtype is torch.bool
-            )
-            if "pad" in name and ones[:, 0].all() and not ones[:, -1].any():
-                marks_padding = False
-            found.append((not is_named, leaf, Mask(leaf, name, marks_padding, tuple(others))))
-    return min(found)[2] if found else None
+        mask = _as_mask(leaf, name, own, is_named) or _as_ids(leaf, own)
+        if mask and (cut := cut_of([mask], inputs)):
+            are_ids = mask.padding_id is not None
+            if are_ids or any(cut.dimensions(other) for other in given if other is not own):
+                found.append(((not cut.share, are_ids, not is_named), cut.width, mask))
+    best = min(found, key=lambda own: own[0], default=None)
+    return [own[2] for own in found if best and own[:2] == best[:2]]
 
 
-def callers_names(model: Any, inputs: Any, mask: Mask) -> dict[str, str]:
-    """How the user's running line holds the mask and the others, by the model's names for them."""
-    held: dict[int, str] = {}
-    for frame in users_frames()[:1]:
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        words = set(re.findall(r"\w+", line))
-        for name, value in sorted(frame.f_locals.items(), key=lambda own: own[0] in words):
-            if isinstance(value, MutableMapping) and name in words:
-                held |= {id(own): f"{name}[{key!r}]" for key, own in value.items()}
-            held[id(value)] = name
-    named = dict(_named_leaves(model, *inputs))
-    return {
-        own: held[id(named[own])] for own in (*mask.others, mask.name) if id(named[own]) in held
-    }
+def _as_mask(leaf: int, name: str, own: Tensor, is_named: bool) -> Mask | None:
+    """Its rows are runs of zeros and ones, or of zeros and what masks a score."""
+    is_added = own.is_floating_point() and bool((own <= MASKED).any())
+    if not ((own == 0) | (own <= MASKED if is_added else own == 1)).all():
+        return None
+    queries = (own != 0).reshape(len(own), -1, own.shape[-1])
+    ones = queries.all(1) if queries.any(1).all() else queries.any(1)
+    if (ones[:, 1:] != ones[:, :-1]).sum(1).max() > 1 + is_named:
+        return None
+    if "pad" in name:
+        return Mask(leaf, is_added or not (ones[:, 0].all() and not ones[:, -1].any()))
+    is_left = bool(ones[:, -1].all() and not ones[:, 0].any())
+    return Mask(leaf, is_added or (is_left and "attention" not in name and own.dtype is torch.bool))
+
+
+def _as_ids(leaf: int, own: Tensor) -> Mask | None:
+    """Rows of unlike lengths, filled up at one end with an id that is found nowhere else."""
+    if own.dim() != 2 or own.dtype not in (torch.int32, torch.int64):
+        return None
+    for rows in (own, own.flip(1)):
+        padding = rows == rows[0, -1]
+        are_runs = padding[:, -1].all() and (padding[:, 1:] >= padding[:, :-1]).all()
+        if are_runs and len(padding.sum(1).unique()) > 1:
+            return Mask(leaf, padding_id=int(rows[0, -1]))
+    return None
 
 
 def _may_be_mask(leaf: Any) -> bool:
     is_dense = type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested
-    return bool(
-        is_dense
-        and leaf.dim() == 2
-        and leaf.shape[1] >= _SHORTEST
-        and len(leaf)
-        and not leaf.requires_grad
-    )
+    if not is_dense or leaf.dim() < 2 or not leaf.numel() or leaf.requires_grad:
+        return False
+    *between, width = leaf.shape[1:]
+    return bool(width >= _SHORTEST and between in ([], [1], [width], [1, 1], [1, width]))
 
 
-def _named_leaves(model: Any, arguments: Any, options: Any) -> list[tuple[str, Any]]:
+def named_leaves(model: Any, inputs: Any) -> list[tuple[str, Any]]:
     """Each leaf, with its key or else the name of its parameter."""
-    if len(tensors((arguments, options))) < 2:
-        return []
+    arguments, options = inputs
     parameters = inspect.signature(getattr(model, "module", model).forward).parameters
     names = [*parameters, *["input"] * len(arguments)]
     found = []

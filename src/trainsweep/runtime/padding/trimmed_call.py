@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from trainsweep.runtime.deferred import deferred
 from trainsweep.runtime.machine import is_capturing
 from trainsweep.runtime.model_state import ModelState
 from trainsweep.runtime.padding.comparison import compare, fails, undone
-from trainsweep.runtime.padding.masks import Cut, Mask, find_mask
+from trainsweep.runtime.padding.cut import Cut
+from trainsweep.runtime.padding.masks import Mask, cut_of, find_masks
 
 _CALLS_TO_FIND_A_MASK = 16
 _LOSS_LOOKS = "The loss looks at the model's outputs for the padding."
@@ -27,12 +29,14 @@ _DROPOUT = "its dropout would draw other numbers for a shorter batch"
 class TrimmedCall:
     def __init__(self, call: Any, run: Any, setting: str) -> None:
         self._call, self._run, self._setting = call, run, setting
-        self._mask: Mask | None = None
+        self._masks: list[Mask] = []
         self._calls = self._next_check = self._in_a_row = 0
         self._checked: set[Any] = set()
         """The kinds of padding that were compared."""
         self._sizes: set[Any] = set()
         """And the widths, by their power of two and whether they are odd."""
+        self._narrowest = math.inf
+        """A model may read its first few columns, whatever they hold."""
         self._columns: list[int | None] = []
         """For each leaf of the result, the dimension in which it has the input's columns."""
         self._may_cut_at = 0
@@ -49,19 +53,17 @@ class TrimmedCall:
             and not is_capturing()
         ):
             self._calls += 1
-            if self._mask is None and self._calls <= _CALLS_TO_FIND_A_MASK:
-                mask = find_mask(model, arguments, options)
-                self._mask = mask if mask and (cut := mask.cut_of(inputs)) and cut.share else None
-            cut = self._mask.cut_of(inputs) if self._mask else None
-        if cut and self._run.is_real:  # a trial cuts as the printed edit does
-            cut = cut.with_margin()
+            is_looking = not self._masks and self._calls <= _CALLS_TO_FIND_A_MASK
+            masks = find_masks(model, inputs) if is_looking else self._masks
+            if (cut := cut_of(masks, inputs)) and cut.share:
+                self._masks = masks
         if not cut or not cut.share or not self._passes(model, inputs, cut):
             return self._call(model, *arguments, **options)
         is_cut = self._run.steps >= self._may_cut_at
         arguments, options = cut.of(inputs) if is_cut else inputs
         try:
             result = self._call(model, *arguments, **options)
-        except RuntimeError as error:  # some models take only certain widths
+        except Exception as error:  # some models take only certain widths
             if not is_cut or isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
             result = self._call(model, *inputs[0], **inputs[1])
@@ -99,7 +101,11 @@ class TrimmedCall:
             model.training,
             len(given),
             *numbers,
-            *(_filler(own, cut) for own in given if cut.fits(own)),
+            *(
+                (along, _filler(own, cut, along[-1]))
+                for own in given
+                if (along := cut.dimensions(own))
+            ),
         )
         if self._state is not None and (
             self._state.changed() or self._versions != _versions(model)
@@ -107,11 +113,13 @@ class TrimmedCall:
             self._checked.clear()
         width = cut.end - cut.start
         size = width.bit_length(), width % 2
-        is_due = self._run.is_real and (self._calls >= self._next_check or size not in self._sizes)
+        is_new = size not in self._sizes or width < self._narrowest
+        is_due = self._run.is_real and (self._calls >= self._next_check or is_new)
         self._in_a_row = 0 if kind in self._checked else self._in_a_row + 1
         if kind in self._checked and not is_due:
             return True
         self._sizes.add(size)
+        self._narrowest = min(self._narrowest, width)
         try:
             if self._in_a_row > _MOST_IN_A_ROW:
                 raise Unsupported(
@@ -138,6 +146,7 @@ class TrimmedCall:
 
     def _whole(self, output: Tensor, along: int, cut: Cut, is_cut: bool) -> Tensor:
         """The output with all its columns. Its gradient shows whether the loss uses them."""
+        along %= output.dim()
         if is_cut:
             edge, shape = output.detach().narrow(along, 0, 1), list(output.shape)
             counts = cut.start, cut.width - cut.end
@@ -155,9 +164,9 @@ class TrimmedCall:
         return output
 
 
-def _filler(tensor: Tensor, cut: Cut) -> float | None:
+def _filler(tensor: Tensor, cut: Cut, along: int) -> float | None:
     """The one value that fills the columns which are cut, such as a label of -100."""
-    low, high = torch.stack(torch.aminmax(cut.rest_of(tensor.detach()).float())).tolist()
+    low, high = torch.stack(torch.aminmax(cut.rest_of(tensor.detach(), along).float())).tolist()
     return low if low == high else None
 
 
