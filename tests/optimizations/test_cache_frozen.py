@@ -39,7 +39,10 @@ def train(kind, device="cpu", epochs=4):
     is_teacher = kind in ("teacher", "average")
     student = nn.Linear(1728, 2).to(device) if is_teacher else model
     optimizer = torch.optim.SGD(student.parameters(), 0.01)
+    shared = model.stem.bias.numpy() if kind == "through numpy" and device == "cpu" else None
     for epoch in range(epochs):
+        if epoch == 2 and shared is not None:
+            shared += 1
         if epoch == 2 and kind == "thaws":
             model.requires_grad_(True)
         if epoch == 2 and kind == "one value":
@@ -76,7 +79,7 @@ def test_later_epochs_compute_next_to_nothing(kind, device, tmp_path, rows):
     same_as_alone(tmp_path, script, "cache_frozen")
 
 
-@pytest.mark.parametrize("kind", ["thaws", "one value", "starts to train", "dropout", "batch norm"])
+@pytest.mark.parametrize("kind", ["thaws", "one value", "through numpy", "starts to train", "dropout", "batch norm"])
 def test_a_part_that_is_not_or_no_longer_frozen_is_computed(kind, device, tmp_path):
     same_as_alone(tmp_path, partial(train, kind, device), "cache_frozen")
 

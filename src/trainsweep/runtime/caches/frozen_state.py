@@ -19,7 +19,8 @@ class FrozenState(ModelState):
     """A write through `.data`, as a moving average makes, raises no tensor's version.
 
     So the weights are summed. To spare a CPU that, they are marked as copy-on-write between two
-    calls, which copies nothing. Any write takes the mark away, and only then are they summed.
+    calls, which copies nothing. Any write by torch takes the mark away, and only then are they
+    summed. Memory that NumPy shares gets no mark, and torch shows that by refusing to resize it.
     """
 
     def __init__(self, parts: Sequence[nn.Module]) -> None:
@@ -37,10 +38,9 @@ class FrozenState(ModelState):
 
     def mark(self) -> None:
         for tensor in (own for own in self._tensors if own.is_cpu and not _is_untouched(own)):
-            with contextlib.suppress(
-                RuntimeError, AttributeError
-            ):  # memory that is not torch's own
-                torch._lazy_clone(tensor.detach())
+            if tensor.untyped_storage().resizable():
+                with contextlib.suppress(RuntimeError, AttributeError):  # not torch's own memory
+                    torch._lazy_clone(tensor.detach())
 
     def unmark(self) -> None:
         """Before they are computed with, since some kernels refuse marked tensors."""
