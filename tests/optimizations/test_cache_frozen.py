@@ -79,7 +79,9 @@ def test_later_epochs_compute_next_to_nothing(kind, device, tmp_path, rows):
     same_as_alone(tmp_path, script, "cache_frozen")
 
 
-@pytest.mark.parametrize("kind", ["thaws", "one value", "through numpy", "starts to train", "dropout", "batch norm"])
+@pytest.mark.parametrize(
+    "kind", ["thaws", "one value", "through numpy", "starts to train", "dropout", "batch norm"]
+)
 def test_a_part_that_is_not_or_no_longer_frozen_is_computed(kind, device, tmp_path):
     same_as_alone(tmp_path, partial(train, kind, device), "cache_frozen")
 

@@ -4,6 +4,7 @@ import random
 import time
 from datetime import datetime
 from functools import partial
+from time import monotonic_ns as ticks
 from time import perf_counter
 
 import numpy as np
@@ -206,7 +207,21 @@ class Unseeded(ByHand):
         return torch.full((192,), time.time() % 1), 0
 
 
-@pytest.mark.parametrize(("make", "reason"), [(Counting, "changes itself"), (Unseeded, "clock")])
+class Dated(ByHand):
+    when = ()
+
+    def __getitem__(self, index):
+        return torch.full((192,), time.localtime(*self.when).tm_sec / 60), 0
+
+
+def test_a_stored_time_may_be_converted(folder, monkeypatch):
+    monkeypatch.setattr(Dated, "when", (5,))
+    assert not same_as_alone(folder.parent, partial(train, Dated, folder), "cache_samples").off
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"), [(Counting, "changes itself"), (Unseeded, "clock"), (Dated, "clock")]
+)
 def test_what_is_not_fixed_is_refused(make, reason, folder):
     assert (
         reason in trained(folder.parent, partial(train, make, folder), {"cache_samples": True}).off
@@ -222,6 +237,8 @@ def test_what_is_not_fixed_is_refused(make, reason, folder):
         lambda: get_worker_info().seed % 997,
         lambda: time.time() % 1,
         lambda: perf_counter() % 1,
+        lambda: ticks() % 99_991,
+        lambda: time.process_time() % 1,
         lambda: datetime.now().microsecond / 1e6,
         lambda: torch.Generator().seed() % 99_991,
     ],

@@ -24,7 +24,13 @@ from trainsweep.runtime.places import is_users
 
 SEED, CLOCK = "asks for its process's seed", "reads the clock"
 ENTROPY = "draws from a generator that it does not seed"
-_CLOCK_NAMES = ("time", "time_ns", "perf_counter", "monotonic")
+_CLOCK_NAMES = tuple(
+    name + unit
+    for name in ("time", "perf_counter", "monotonic", "process_time", "thread_time")
+    for unit in ("", "_ns")
+)
+_CONVERTERS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+"""Each reads the clock if it gets no more than this many arguments."""
 _CLOCKS = tuple(getattr(time, name) for name in _CLOCK_NAMES)
 _URANDOM = os.urandom
 _DATES = ("now", "utcnow", "today")
@@ -37,7 +43,7 @@ _SOURCES = (
     (os, "urandom", ENTROPY),
     (random, "_urandom", ENTROPY),  # from which NumPy seeds a new generator
     (random.Random, "seed", ENTROPY),
-    *((time, name, CLOCK) for name in _CLOCK_NAMES),
+    *((time, name, CLOCK) for name in (*_CLOCK_NAMES, *_CONVERTERS)),
 )
 
 
@@ -68,6 +74,7 @@ def noting_chance(*, follows_calls: bool) -> Iterator[set[str]]:
             caller = sys._getframe(1).f_code
             is_harmless = (
                 (reason == CLOCK and not is_users(caller.co_filename))
+                or len(arguments) > _CONVERTERS.get(name, len(arguments))
                 or (name == "__getattribute__" and arguments[1] != "seed")
                 or (name == "seed" and [*arguments[1:], options.get("a")][0] is not None)
             )

@@ -159,6 +159,7 @@ class State:
         elif issubclass(kind, types.ModuleType):
             return self._module(item, list(vars(item)))
         elif kind is types.BuiltinFunctionType:  # such as a generator's `random`
+            self._names.add(item.__name__)  # the code may know it by another
             return self._add([] if inspect.ismodule(item.__self__) else [item.__self__])
         elif kind is weakref.ref:
             return self._add([item()])
