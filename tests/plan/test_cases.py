@@ -119,6 +119,13 @@ def test_settings_load_however_the_file_was_saved(tmp_path, encoding):
     )
 
 
+@pytest.mark.parametrize("text", ["batch_size = 32", "[basline]\nbatch_size = 32"])
+def test_settings_outside_the_baseline_are_not_passed_over(tmp_path, text):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(InputError, match=r"Settings go under \[baseline\]"):
+        Settings.load(tmp_path / "s.toml")
+
+
 def test_a_workload_alone_gets_the_default_grid():
     assert find_scenario("small_cnn", "cpu").grids == find_scenario("cpu", "default").grids
 

@@ -15,19 +15,6 @@ from trainsweep.plan.toml import flatten, read_toml
 from trainsweep.plan.workloads import WorkloadRef, find_workload, names_workload
 from trainsweep.textfile import expand_home
 
-_KEYS = (
-    "workload",
-    "command",
-    *NUMBERS,
-    "whole_epochs",
-    "data",
-    "allow_write",
-    "allow_network",
-    "baseline",
-    "grid",
-    "gate",
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
@@ -95,12 +82,7 @@ def scenario_for_command(command: WorkloadRef, text: str | None) -> Scenario:
 def read_scenario(path: Path, command: WorkloadRef | None = None) -> Scenario:
     """Read a scenario file. A `command` replaces what it names to measure."""
     document = read_toml(path)
-    for key in document:
-        if key not in _KEYS:
-            raise InputError(
-                f"{path}: {key} is not a scenario key. {choices_hint(key, _KEYS)}"
-                " Settings go under [baseline] or [[grid]]."
-            )
+    baseline = read_baseline(document, str(path))
     command = command or read_command(document, path)
     workloads = (command,) if command else _read_workloads(document.get("workload"), path)
     if command:
@@ -109,7 +91,7 @@ def read_scenario(path: Path, command: WorkloadRef | None = None) -> Scenario:
         name=path.stem,
         source=str(path),
         workloads=workloads,
-        baseline=read_baseline(document, str(path)),
+        baseline=baseline,
         grids=_read_grids(document.get("grid", []), path, workloads),
         gate=read_gate(document.get("gate", {}), f"{path}: gate"),
         data=read_data(document, path),

@@ -23,6 +23,18 @@ from trainsweep.plan.toml import flatten, read_toml
 
 Flat = Mapping[str, Any]
 """Settings by name, with `args.NAME` for each argument."""
+_SCENARIO_KEYS = (
+    "workload",
+    "command",
+    *NUMBERS,
+    "whole_epochs",
+    "data",
+    "allow_write",
+    "allow_network",
+    "baseline",
+    "grid",
+    "gate",
+)
 _SPEED, _PRECISION, _LEARNING = Change.SPEED, Change.PRECISION, Change.LEARNING
 
 
@@ -177,6 +189,13 @@ def reader_for(key: str, where: str) -> Reader:
 
 
 def read_baseline(document: dict[str, Any], file: str) -> dict[str, Any]:
+    """A key that is misplaced or misspelt is refused, or its settings would silently not apply."""
+    for key in document:
+        if key not in _SCENARIO_KEYS:
+            raise InputError(
+                f"{file}: {key} is not a scenario key. {choices_hint(key, _SCENARIO_KEYS)}"
+                " Settings go under [baseline] or [[grid]]."
+            )
     baseline = {}
     for key, value in flatten(document.get("baseline", {}), f"{file}: baseline").items():
         where = f"{file}: baseline.{key}"
