@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support.waste import same_as_alone, step, trained
+from trainsweep.runtime.caches import frozen_state
 
 
 class Centred(nn.Module):
@@ -41,8 +43,10 @@ def train(kind, device="cpu", epochs=4):
     optimizer = torch.optim.SGD(student.parameters(), 0.01)
     shared = model.stem.bias.numpy() if kind == "through numpy" and device == "cpu" else None
     for epoch in range(epochs):
-        if epoch == 2 and shared is not None:
+        if epoch > 1 and shared is not None:
             shared += 1
+        if epoch == 2 and kind == "shared later":
+            shared = model.stem.bias.cpu().numpy()
         if epoch == 2 and kind == "thaws":
             model.requires_grad_(True)
         if epoch == 2 and kind == "one value":
@@ -80,7 +84,16 @@ def test_later_epochs_compute_next_to_nothing(kind, device, tmp_path, rows):
 
 
 @pytest.mark.parametrize(
-    "kind", ["thaws", "one value", "through numpy", "starts to train", "dropout", "batch norm"]
+    "kind",
+    [
+        "thaws",
+        "one value",
+        "through numpy",
+        "shared later",
+        "starts to train",
+        "dropout",
+        "batch norm",
+    ],
 )
 def test_a_part_that_is_not_or_no_longer_frozen_is_computed(kind, device, tmp_path):
     same_as_alone(tmp_path, partial(train, kind, device), "cache_frozen")
@@ -102,6 +115,12 @@ def test_watch_names_only_a_part_that_repeats(kind, is_named, tmp_path):
     waste = trained(tmp_path, partial(train, kind), {}, "watch").waste
     assert ("frozen" in waste) == is_named
     assert kind != "backbone" or "stem to body" in waste["frozen"]["text"]
+
+
+def test_weights_that_nothing_touches_are_not_summed_again(tmp_path):
+    with mock.patch.object(frozen_state, "weight_sums", wraps=frozen_state.weight_sums) as sums:
+        trained(tmp_path, partial(train, "backbone", epochs=12), {"cache_frozen": True})
+    assert 0 < sums.call_count < 12
 
 
 def test_its_edit_gives_the_same_outputs(tmp_path):

@@ -170,7 +170,7 @@ def sums_of(flat: torch.Tensor) -> tuple[int, ...]:
         flat = flat.clone()
     whole = len(flat) - len(flat) % (8 * _COLUMNS)
     words = flat[:whole].view(torch.int64).view(-1, _COLUMNS)
-    parts = words.sum(0), words.sum(1), flat[whole:]
+    parts = words.sum(0), words.sum(1), flat[whole:].clone()  # NumPy must not share its memory
     return tuple(zlib.crc32(part.cpu().numpy().tobytes()) for part in parts)
 
 
