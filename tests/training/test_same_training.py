@@ -1,5 +1,6 @@
 """Settings that change only speed must give the baseline's weights."""
 
+import gc
 import threading
 from functools import partial
 
@@ -56,6 +57,20 @@ def test_the_loop_is_plain_pytorch():
 def test_speed_settings_give_the_baselines_weights(settings):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     assert_same(weights(images(), device, **settings), weights(images(), device))
+
+
+@cuda
+def test_a_worker_does_not_free_what_an_earlier_training_left_on_the_gpu(forked_workers):
+    gc.disable()
+    try:
+        cycle = [torch.cuda.Event()]
+        cycle[0].record()
+        cycle.append(cycle)
+        del cycle
+        found = weights(images(worker_init_fn=lambda _: gc.collect()), "cuda", num_workers=1)
+    finally:
+        gc.enable()
+    assert_same(found, weights(images(), "cuda"))
 
 
 @pytest.mark.slow

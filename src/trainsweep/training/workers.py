@@ -1,5 +1,6 @@
 """A DataLoader's workers: starting them quickly, and saying why they cannot read some data."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -13,6 +14,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from trainsweep.errors import Unsupported
@@ -24,6 +26,10 @@ _ON_THE_GPU = (
     " and pin_memory = false."
 )
 _NO_WORKERS = _ON_THE_GPU.format("loader workers cannot")
+
+# A worker aborts if it collects garbage of its parent's that holds CUDA objects, as an earlier
+# training leaves behind.
+os.register_at_fork(after_in_child=lambda: gc.freeze() if torch.cuda._is_in_bad_fork() else None)
 
 
 @dataclass(frozen=True)
