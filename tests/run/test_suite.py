@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.support.commands import call, spawn, words
 from tests.support.results import suite_run
-from trainsweep import suite
+from trainsweep import load, suite
 from trainsweep.analysis.score import score_of
 from trainsweep.result.limits import matmul_share
 from trainsweep.result.read import parse_result
@@ -121,6 +121,14 @@ def test_compare_opens_with_the_fastest_the_cheapest_the_least_energy_and_why(tm
     ) in text
     assert "small is the cheapest: the same work costs 1.50× as much on big" in text
     assert "small takes the least GPU energy. Against it, the same work takes 3.00× on big" in text
+
+
+def test_the_long_table_has_each_files_score(tmp_path):
+    compared(tmp_path, suite_run("a"), suite_run("b", last="timeout"))
+    table = load(tmp_path).set_index("label")
+    assert table.score_tuned["a"].tolist() == pytest.approx([600] * 4)
+    assert (table.score_as_written_low["a"] < table.score_as_written["a"]).all()
+    assert table.loc["b", ["suite", "score_tuned"]].isna().all(axis=None)
 
 
 def test_a_tie_a_partial_suite_and_unlike_suites_have_no_winner(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from trainsweep.analysis.diagnosis import diagnose_case
@@ -10,6 +11,7 @@ from trainsweep.analysis.ranking import baseline_settings, largest_change
 from trainsweep.analysis.statistics import rate_interval, speedup
 from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import AXES
+from trainsweep.result.limits import KINDS, Score
 from trainsweep.result.read import read_results
 from trainsweep.result.readings import COLUMNS
 from trainsweep.result.records import CaseResult, Result
@@ -29,6 +31,8 @@ _SPEED = (
     "speedup_high",
     "trials",
 )
+_ENDS = {"": "value", "_low": "low", "_high": "high"}
+_SCORES = {f"score_{kind}{end}": f"{kind}.{own}" for kind in KINDS for end, own in _ENDS.items()}
 _REMARKS = (
     "changes",
     "checked",
@@ -52,7 +56,8 @@ def load(*files: str | os.PathLike[str]) -> "pd.DataFrame":
 
     columns, rows = long_table(read_results(files), {})
     frame = pd.DataFrame(rows, columns=columns)
-    return frame.astype({name: float for name in (*_SPEED, *COLUMNS) if name != "trials"})
+    numbers = {*_SPEED, *COLUMNS, *_SCORES} - {"trials"}
+    return frame.astype({name: float for name in columns if name in numbers})
 
 
 def long_table(
@@ -61,7 +66,8 @@ def long_table(
     """The columns, and rows that each have every column."""
     keys = {key for result in results for case in result.cases for key in case.settings}
     cost = ["cost_per_million_samples"] if prices else []
-    fixed = (*_OUTCOME, *_SPEED, *COLUMNS, *cost, *_REMARKS)
+    scores = ["suite", *_SCORES] if any(result.score for result in results) else []
+    fixed = (*_OUTCOME, *_SPEED, *COLUMNS, *cost, *_REMARKS, *scores)
     columns = [*_NAMES, *AXES, *sorted(keys - {*_NAMES, *AXES, *fixed}), *fixed]
     blank = dict.fromkeys(columns)
     rows = [blank | _row(result, case, prices) for result in results for case in result.cases]
@@ -120,4 +126,9 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "data": result.data.get(str(case.workload), {}).get("kind"),
         "throttling": ", ".join(map(str, throttling)) if isinstance(throttling, list) else None,
         "notes": " ".join(case.notes) or None,
+        **(_score(result.score) if result.score else {}),
     }
+
+
+def _score(score: Score) -> dict[str, Any]:
+    return {"suite": score.suite, **{name: attrgetter(own)(score) for name, own in _SCORES.items()}}
