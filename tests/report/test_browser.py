@@ -20,11 +20,12 @@ from tests.support.results import (
     result,
     save_foreign,
     scaling_run,
+    suite_run,
 )
 from trainsweep.analysis.ranking import rank
 from trainsweep.analysis.scaling import curves
 from trainsweep.report.page import write_report
-from trainsweep.result.read import read_results
+from trainsweep.result.read import parse_result, read_results
 
 HOSTILE = "_$\\frac{$ <img src=x onerror=alert(1)> </script> ' \""
 PHONE = 360
@@ -260,6 +261,14 @@ def test_the_filter_reads_what_people_type_on_a_large_grid(show):
     assert len(found("out-of-memory")) == 20
     assert not found("quick")
     assert tab.inner_text("#problem").startswith("Not understood: quick.")
+
+
+def test_the_filter_knows_the_halves_of_a_suite(show):
+    tab = show(parse_result(suite_run(), ""))
+    for typed, is_tuned in (("tuned", True), ("as written", False)):
+        tab.fill("#filter", typed)
+        found = tab.locator("#cases tbody tr:visible td.case span").all_inner_texts()
+        assert ["bf16" in name for name in found] == [is_tuned] * 2
 
 
 def test_the_best_case_reaches_the_target_and_plots_keep_devices_apart(show):

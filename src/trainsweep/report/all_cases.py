@@ -103,6 +103,8 @@ def _fields(machine: Result, case: CaseResult) -> dict[str, list[str]]:
         limit = numbers.limit(diagnose_case(case, machine.machine))
         fields |= {"workload": [case.workload], "limit": [limit, limit.removesuffix("!")]}
         fields["baseline"] = _spellings(machine.baseline_of(case) is case)
+        if machine.scenario.get("suite"):
+            fields["tuned"] = _spellings(bool(case.cell))
         fields.setdefault("batch_size", ["unknown"])
         if case.settings["amp"] == "off":
             fields["amp"].append("fp32")

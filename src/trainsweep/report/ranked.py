@@ -60,9 +60,11 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
     }
     texts = [text for sign, text in legend.items() if sign in signs]
     if any(map(_is_sampled, rows)):
+        rest = (
+            " A rare pause, such as a checkpoint, may lie in the rest: --whole-epochs times it all."
+        )
         texts.append(
-            "Epoch is how much of one was timed. A rare pause, such as a checkpoint, may lie in"
-            " the rest: --whole-epochs times it all."
+            "Epoch is how much of one was timed." + rest * (not result.scenario.get("suite"))
         )
     if any(row.case.number("matmul_share") for row in rows):
         texts.append(f"Matmul is {numbers.MATMUL_SHARE}")

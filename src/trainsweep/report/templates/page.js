@@ -11,6 +11,7 @@ const facts = new Map(
     const fields = new Map(Object.entries(JSON.parse(row.dataset.fields)));
     const shown = [...row.querySelectorAll("td.text")].map(textOf);
     if (fields.get("baseline")?.includes("on")) shown.push("baseline");
+    if (fields.has("tuned")) shown.push(fields.get("tuned").includes("on") ? "tuned" : "as written");
     if (fields.get("amp")?.includes("fp32")) shown.push("fp32");
     const text = [...shown, ...fields.get("status"), ...fields.get("machine")].join(" ");
     return [row, { fields, text: plain(text) }];
