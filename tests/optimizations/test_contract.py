@@ -145,7 +145,7 @@ def test_it_is_applied_and_read_back_or_else_refused(setting, train, device, tmp
         return
     plain, found = run({}), run(wanted)
     if lacks or is_foreign or setting in NEEDS_ITS_WASTE:
-        assert re.search("CUDA|GPU|No mask|is frozen", found.unapplied[setting])
+        assert re.search("CUDA|GPU|all padding|is frozen", found.unapplied[setting])
         assert found.in_use[setting] == DEFAULTS[setting]
         return
     assert (found.in_use[setting], found.unapplied) == (value, {})
