@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from tests.support.commands import ENVIRONMENT
-from trainsweep.hook import patches
+from trainsweep.hook import installing, patches
 from trainsweep.hook.link import HookConfig, Link
 from trainsweep.optimizations.drop_leftovers import DropLeftovers
 from trainsweep.runtime import layout
@@ -97,9 +97,10 @@ def hooked(folder, settings, purpose="train", **options):
             mock.patch("os.register_at_fork"),
             mock.patch("atexit.register"),
             mock.patch.multiple(patches, when_imported=mock.DEFAULT),
+            mock.patch.multiple(installing, when_imported=mock.DEFAULT),
         ):
             patches._off = False
-            observer = patches.install(link, config)
+            observer = installing.install(link, config)
         stack.callback(_end_workers)
         yield observer.callback.run
         assert [event for event in link.receive() if event["event"] == "fault"] == []

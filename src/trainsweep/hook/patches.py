@@ -8,15 +8,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
-import os
-import pkgutil
 import sys
 from collections import deque
 from functools import wraps
-from pathlib import Path
 from threading import get_ident
-from types import FunctionType
 from typing import Any, Callable
 
 import torch
@@ -28,22 +23,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainsweep.hook import phases, steady
-from trainsweep.hook.forks import never_free
 from trainsweep.hook.imports import when_imported
-from trainsweep.hook.link import HookConfig, Link
 from trainsweep.hook.loaders import LoaderPass, samples_in
 from trainsweep.hook.observer import Observer
 from trainsweep.runtime.datasets import length
 from trainsweep.runtime.loaders import DRAWN
 
-_CALLBACKS = {  # each is imported only when it is wanted, since some need more than torch
-    "watch": "trainsweep.hook.real_runs:WatchCallback",
-    "train": "trainsweep.hook.real_runs:TrainCallback",
-    "describe": "trainsweep.hook.trials:DescribeCallback",
-    "time": "trainsweep.hook.trials:TimingCallback",
-    "check": "trainsweep.hook.check:CheckCallback",
-    "profile": "trainsweep.hook.profile:ProfileCallback",
-}
 _compiler = getattr(torch, "compiler", None)
 _is_compiling: Callable[[], bool] = getattr(_compiler, "is_compiling", bool)
 _is_traced: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _is_compiling)
@@ -53,16 +38,14 @@ observer: Observer
 _off = False
 
 
-def install(link: Link, config: HookConfig) -> Observer:
-    def begin(own: HookConfig) -> None:
-        global observer
-        observer = Observer(link, own)
-        steady.follow(observer)
-        never_free(observer)  # a forked child replaces it
-        observer.callback = pkgutil.resolve_name(_CALLBACKS[own.purpose])(observer)
+def report_to(new: Observer) -> None:
+    global observer
+    observer = new
+    steady.follow(new)
 
-    begin(config)
-    os.register_at_fork(after_in_child=lambda: begin(observer.config))
+
+def patch_torch() -> None:
+    """Once there is an observer."""
     atexit.register(lambda: _safely(observer.at_exit))
     _patch_loaders()
     _patch_modules()
@@ -76,34 +59,10 @@ def install(link: Link, config: HookConfig) -> Observer:
         ("torch.distributed.checkpoint", "save"),
     ):
         when_imported(name, lambda module, own=function: time_as(phases.CHECKPOINT, module, own))  # type: ignore[misc]
-    _time_copies_if_profiled()
-    observer.callback.after_import()
-    when_imported("torch._dynamo", _hide_from_compiler)
-    if config.options.get("parks") and "RANK" not in os.environ:
-        from trainsweep.hook.parking import Parker
-        from trainsweep.hook.profile import note_where_modules_are_built
-
-        note_where_modules_are_built()  # for a profile that is forked later
-        observer.parker = Parker(link, _become)
-        observer.parker.park()
-    return observer
+    time_copies_if_profiled()
 
 
-def _become(config: HookConfig, peak_bytes: int) -> None:
-    """Make this fork of a parked script a trial. The observer keeps all that it has seen."""
-    os.environ.update(config.options["variables"])
-    if config.purpose == "time":  # or a collection under the clock would pay for copying pages
-        gc.collect()
-    if config.seed != observer.config.seed:  # so that it begins at another sample
-        torch.default_generator.manual_seed(config.seed or 0)
-    observer.config, observer.earlier_peak_bytes = config, peak_bytes
-    observer.callback = pkgutil.resolve_name(_CALLBACKS[config.purpose])(observer)
-    _time_copies_if_profiled()
-    if config.purpose == "check":  # whose module is imported only now
-        when_imported("torch._dynamo", _hide_from_compiler)
-
-
-def _time_copies_if_profiled() -> None:
+def time_copies_if_profiled() -> None:
     if observer.config.purpose == "profile":
         time_as(phases.COPY, torch.Tensor, "to")
         time_as(phases.COPY, torch.Tensor, "cuda")
@@ -128,14 +87,6 @@ def _with_short_cut(short_cut: Callable[..., Any], full: Any, *more: Any) -> Any
 
 def _is_outermost() -> bool:
     return not (_is_compiling() or _off or observer.inside or get_ident() != observer.thread)
-
-
-def _hide_from_compiler(dynamo: Any) -> None:
-    """Keep torch.compile from compiling the hook's functions, where it meets them in a program."""
-    folder = str(Path(__file__).parent)
-    for item in gc.get_objects():
-        if type(item) is FunctionType and item.__code__.co_filename.startswith(folder):
-            dynamo.eval_frame.skip_code(item.__code__)
 
 
 def time_as(phase: int, holder: Any, name: str) -> None:

@@ -43,7 +43,7 @@ def start() -> None:
 def _attach(torch: Any, link: Link, config: HookConfig) -> None:
     link.send("torch")
     try:
-        from trainsweep.hook.patches import install
+        from trainsweep.hook.installing import install
 
         install(link, config)
     except Exception as error:
