@@ -200,7 +200,7 @@ def test_a_term_that_is_not_understood_is_named(tab, term):
     tab.fill("#filter", f"ok {term}")
     assert tab.inner_text("#problem").startswith(f"Not understood: {term}. ")
     tab.fill("#filter", "num_workers=99")
-    assert tab.inner_text("#problem") == ""
+    assert tab.inner_text("#problem").endswith("Its values here: 0, 1, 4, 12, 16.")
 
 
 def test_a_phone_shows_the_key_columns_and_says_when_a_table_scrolls(show):
@@ -261,6 +261,11 @@ def test_the_filter_reads_what_people_type_on_a_large_grid(show):
     assert len(found("out-of-memory")) == 20
     assert not found("quick")
     assert tab.inner_text("#problem").startswith("Not understood: quick.")
+    assert found("batch=64 pin_memory=yes") == found("batch 64 pin_memory") != []
+    assert not found("amp=fp8")
+    assert re.match(r"No case has amp=fp8. Its values here: bf16, ", tab.inner_text("#problem"))
+    assert not found("bf16 fp32")
+    assert tab.inner_text("#problem") == "No case matches all of these terms."
 
 
 def test_the_filter_knows_the_halves_of_a_suite(show):

@@ -69,7 +69,7 @@ def _figures(
     case = row.case
     busy, cores = case.number("gpu_utilization"), case.number("cpu_cores")
     memory = numbers.memory_bytes(machine, case)
-    cost = cost_per_million(case, prices.get(machine.label))
+    cost = cost_per_million(case, machine.price(prices))
     gain = (numbers.gain(row), row.speedup.value) if case.seconds and row.speedup else _MISSING
     return {
         numbers.rate_title(ranking.unit): (numbers.rate(case.rate), case.rate),
@@ -113,5 +113,5 @@ def _fields(machine: Result, case: CaseResult) -> dict[str, list[str]]:
 
 def _spellings(value: object) -> list[str]:
     if isinstance(value, bool):
-        return ["true", "on"] if value else ["false", "off"]
+        return ["true", "on", "yes"] if value else ["false", "off", "no"]
     return [str(value)]

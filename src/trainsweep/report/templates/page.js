@@ -30,9 +30,11 @@ const limits = ["input", "host", "device", "compute"];
 const values = (key) => [...facts.values()].flatMap(({ fields }) => fields.get(key) ?? []);
 const isNumber = (text) => /^\d+(\.\d+)?$/.test(text ?? "");
 
-// The end of a name will do: workers for num_workers, width for args.width.
+// The end of a name will do, or else its start: workers for num_workers, batch for batch_size.
 function keysFor(name) {
-  return keys.includes(name) ? [name] : keys.filter((key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`));
+  const ends = keys.filter((key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`));
+  const starts = keys.filter((key) => key.startsWith(`${name}_`));
+  return keys.includes(name) ? [name] : name === "batch" || !ends.length ? starts : ends;
 }
 
 // The one setting with numbers that a word beside a number means: workers, worker or batch.
@@ -60,7 +62,8 @@ function termTest(term) {
   const named = name ? keysFor(name) : [];
   if (!named.length) return [term, term.replaceAll("-", "_")].map(wordTest).find((test) => [...facts.values()].some(test)) ?? null;
   const spellings = [value, value.replaceAll("-", "_")];
-  const equal = (own) => !value || spellings.includes(plain(own)) || (own !== "" && Number(own) === Number(value));
+  // A workload may be named without its file.
+  const equal = (own) => !value || [own, own.split(":").at(-1)].some((text) => spellings.includes(plain(text))) || (own !== "" && Number(own) === Number(value));
   return ({ fields }) => named.some((key) => fields.get(key)?.some(equal));
 }
 
@@ -76,9 +79,15 @@ function applyFilter() {
   const read = terms.join(" ");
   document.getElementById("reading").textContent = read === words.join(" ") ? "" : `Read as: ${read}`;
   const unknown = terms.filter((_, n) => !tests[n]);
+  const unmet = terms.filter((_, n) => tests[n] && ![...facts.values()].some(tests[n]));
   document.getElementById("problem").textContent = unknown.length
     ? `Not understood: ${unknown.join(", ")}. No case has that. Write a word, or KEY=VALUE with one of these keys: ${[...keys].sort().join(", ")}.`
-    : "";
+    : unmet.map(choices).join(" ") || (shown ? "" : "No case matches all of these terms.");
+}
+
+function choices(term) {
+  const own = [...new Set(keysFor(term.split("=")[0]).flatMap(values))];
+  return `No case has ${term}. Its values here: ${own.sort(new Intl.Collator("en", { numeric: true }).compare).join(", ")}.`;
 }
 
 function sortBy(header) {
