@@ -65,6 +65,13 @@ def test_effects_and_heat_maps_hold_the_other_axes_still():
     assert accumulation.cells[256, 4].settings["batch_size"] == 64
 
 
+def test_a_slower_case_that_costs_next_to_the_same_is_no_trade_off():
+    cases = result(
+        case(around(100), cpu_cores=1.9828), case(around(130), {"compile": True}, cpu_cores=1.983)
+    ).cases
+    assert frontier(cases, lambda own: own.number("cpu_cores")) == [cases[1]]
+
+
 def test_the_frontier_holds_what_nothing_beats_in_both():
     best = frontier(
         [c for c in result(*gpu_run()).cases if c.rate], lambda c: c.number("cpu_cores")

@@ -1,6 +1,7 @@
 """What each setting does, read from cases that differ in little else."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from trainsweep.plan.axes import Change
 from trainsweep.plan.cases import spell
 from trainsweep.plan.settings import AXES, Flat, idle_axes, without_idle
 from trainsweep.result.records import CaseResult
+
+_SAME_COST = 1.02
 
 
 @dataclass(frozen=True)
@@ -136,12 +139,16 @@ def slices(ranking: Ranking) -> list[Slice]:
 
 
 def frontier(cases: Sequence[CaseResult], cost: Callable[[CaseResult], float]) -> list[CaseResult]:
-    """The cases that no other beats in both speed and cost, cheapest first."""
+    """The cases that no other beats in both speed and cost, cheapest first.
+
+    A case is left out too where the next faster one costs next to no more.
+    """
     best: list[CaseResult] = []
     for case in sorted(cases, key=lambda case: (cost(case), case.seconds)):
         if not best or (case.rate or 0) > (best[-1].rate or 0):
             best.append(case)
-    return best
+    dearer = [*map(cost, best[1:]), math.inf]
+    return [own for own, next_ in zip(best, dearer, strict=False) if next_ > _SAME_COST * cost(own)]
 
 
 def sort_key(value: Any) -> tuple[int, Any]:

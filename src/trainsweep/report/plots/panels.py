@@ -84,7 +84,7 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
     }
     missing = _missing([name for name, cost in costs.items() if not cost and on_gpu])
     costs = {name: cost for name, cost in costs.items() if cost}
-    is_ranked = not any(doubt_about(row.case) for row in rows)
+    is_ranked = not any(doubt_about(row.case) or len(row.case.trials) < 2 for row in rows)
     if len(rows) < 2 or not costs:
         return None
     figure, panels = stacked_panels(f"What the speed costs: {title}", len(costs), 2.1)
@@ -127,7 +127,7 @@ def trade_off_plot(machine: Result, ranking: Ranking, title: str) -> Plot | None
         "No case is both faster and cheaper than a ringed one. Numbers refer to the ranked table."
     )
     if not is_ranked:
-        caption = "The trials are too unsteady or disturbed to say which trade-off is best."
+        caption = "The trials are too few, unsteady or disturbed to say which trade-off is best."
     return Plot("trade-offs", figure, caption + missing)
 
 
