@@ -36,13 +36,16 @@ def doctor(
     findings += measured
     faults = list(dict.fromkeys(faults + [own.topic for own in measured if own.remedy]))
     if form is TableOrJson.JSON:
-        found = {"findings": list(map(asdict, findings)), "limits": limits or None}
+        found = {
+            "findings": [asdict(own) | {"state": own.state} for own in findings],
+            "limits": limits or None,
+        }
         print(strict_json({"underperforms": bool(faults), "faults": faults, **found}, indent=1))
     else:
         rows = [
             [
                 f.topic,
-                "check" if f.remedy else "ok" if f.is_known else "unknown",
+                f.state,
                 (f.text, f.remedy) if f.remedy else f.text,
             ]
             for f in findings

@@ -10,3 +10,7 @@ class CheckResult:
     remedy: str | None = None
     """None where all is well, or nothing is known."""
     is_known: bool = True
+
+    @property
+    def state(self) -> str:
+        return "check" if self.remedy else "ok" if self.is_known else "unknown"

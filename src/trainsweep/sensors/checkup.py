@@ -73,22 +73,23 @@ def gpu_findings(
         yield CheckResult("NVML", "Available.")
     else:
         yield CheckResult("NVML", "Absent, and not needed without a GPU.")
-    for gpu in driver.visible_gpus(visible):
+    for number, gpu in enumerate(gpus := driver.visible_gpus(visible)):
+        name = f"GPU {number} ({gpu.name})" if len(gpus) > 1 else gpu.name
         names = f": {', '.join(gpu.process_names)}" if gpu.process_names else ""
         if gpu.in_use:
-            text = f"{gpu.processes} other process(es) use {gpu.name}{names}."
+            text = f"{gpu.processes} other process(es) use {name}{names}."
             remedy = "Stop them, or pick a GPU with CUDA_VISIBLE_DEVICES."
             yield CheckResult("Other users", text, remedy)
         elif gpu.processes:
-            yield CheckResult("Other users", f"Only idle ones on {gpu.name}{names}.")
+            yield CheckResult("Other users", f"Only idle ones on {name}{names}.")
         elif gpu.processes == 0:
-            yield CheckResult("Other users", f"None seen on {gpu.name}.")
+            yield CheckResult("Other users", f"None seen on {name}.")
         if gpu.throttling:
-            text = f"{gpu.name}: {', '.join(gpu.throttling)}."
+            text = f"{name}: {', '.join(gpu.throttling)}."
             remedy = "Check its cooling and power limit: nvidia-smi -q."
             yield CheckResult("Throttling", text, remedy)
         elif gpu.throttling is not None:
-            yield CheckResult("Throttling", f"None on {gpu.name} now.")
+            yield CheckResult("Throttling", f"None on {name} now.")
 
 
 def _cuda_state(torch: Mapping[str, Any], driver: Driver, visible: str | None) -> tuple[str, ...]:
