@@ -102,8 +102,6 @@ def test_the_score_is_the_geometric_mean_and_needs_every_case():
 
 def compared(folder, *documents, prices=()):
     for number, document in enumerate(documents):
-        found = score_of(parse_result(document, ""))
-        document["trainsweep"]["score"] = found and asdict(found)
         (folder / f"{number}.json").write_text(json.dumps(document))
     done = call("compare", folder, *(f"--price={price}" for price in prices))
     assert done.returncode == 0, done.stderr
@@ -117,7 +115,7 @@ def test_compare_opens_with_the_fastest_the_cheapest_the_least_energy_and_why(tm
     assert text.startswith("Score on the suite gpu-1")
     assert (
         "Tuned, big is the fastest: 2.00× the speed of small."
-        " - Its lead over small goes with its matrix multiplication (2.00× as fast)."
+        " - The lead of big over small goes with its matrix multiplication (2.00× as fast)."
     ) in text
     assert "small is the cheapest: the same work costs 1.50× as much on big" in text
     assert "small takes the least GPU energy. Against it, the same work takes 3.00× on big" in text
@@ -129,6 +127,42 @@ def test_the_long_table_has_each_files_score(tmp_path):
     assert table.score_tuned["a"].tolist() == pytest.approx([600] * 4)
     assert (table.score_as_written_low["a"] < table.score_as_written["a"]).all()
     assert table.loc["b", ["suite", "score_tuned"]].isna().all(axis=None)
+
+
+def test_a_stated_score_is_not_trusted(tmp_path):
+    stated, partial = suite_run("b"), suite_run("c")
+    stated["trainsweep"]["score"] = asdict(score_of(parse_result(suite_run(speed=10), "")))
+    partial["trainsweep"] |= {"score": stated["trainsweep"]["score"], "partial": True}
+    assert "none is the fastest" in compared(tmp_path, suite_run("a"), stated, partial)
+    scores = load(tmp_path).groupby("label").score_tuned.max().fillna(0)
+    assert scores.tolist() == pytest.approx([600, 600, 0])
+
+
+def test_a_run_of_one_trial_does_not_keep_the_others_from_being_ranked(tmp_path):
+    once = suite_run("once", 3)
+    for case in once["benchmarks"]:
+        del case["stats"]["data"][1:]
+    text = compared(tmp_path, suite_run("a"), suite_run("b", 2), once)
+    assert "once has one trial a case, so it is not ranked. - Tuned, b is the fastest" in text
+
+
+def test_a_limit_within_its_own_noise_explains_nothing(tmp_path):
+    runs = suite_run("a"), suite_run("b", 1.3)
+    for run, rate, torch_version in zip(runs, (4e10, 6e10), ("2.1", "2.2"), strict=True):
+        run["trainsweep"]["limits"] = {"memory_bytes_per_second": rate}
+        run["trainsweep"]["machine"] = run["trainsweep"]["machine"] | {"torch": torch_version}
+    text = compared(tmp_path, *runs)
+    assert "No measured limit explains the lead of b over a. It has torch 2.2, against 2.1." in text
+
+
+def test_machines_with_one_label_are_priced_by_their_names(tmp_path):
+    runs = suite_run("box"), suite_run("box", 2)
+    for cores, run in enumerate(runs, 1):
+        run["trainsweep"]["machine"] = run["trainsweep"]["machine"] | {"usable_cores": cores}
+    text = compared(tmp_path, *runs, prices=["box (Cores 1)=1", "box (Cores 2)=4"])
+    assert "box (Cores 1) is the cheapest: the same work costs 2.00×" in text
+    for prices, cause in ((["box=1e308"], "must lie between"), (["box=1", "box=2"], "two prices")):
+        assert cause in call("compare", tmp_path, *(f"--price={own}" for own in prices)).stderr
 
 
 def test_a_tie_a_partial_suite_and_unlike_suites_have_no_winner(tmp_path):
@@ -164,7 +198,8 @@ def test_a_disturbed_or_edited_run_is_not_ranked_and_one_label_may_have_two_suit
         tmp_path, suite_run("a"), suite_run("b", 2), busy, suite_run("a", 3, suite="cpu-1"), edited
     )
     assert "busy was disturbed, so it is not ranked. - Tuned, b is the fastest" in text
-    assert "not ranked: the suite's code was edited" in text
+    assert "ranked apart: a (" in text
+    assert "); edited." in text
     assert "No score" not in text
 
 
@@ -192,3 +227,9 @@ def test_a_cpu_gets_a_score_and_limits_in_a_file_that_names_nobody(tmp_path):
     assert document["trainsweep"]["limits"]["memory_bytes_per_second"] > 1e8
     assert all(case["extra_info"]["matmul_share"] > 0 for case in document["benchmarks"])
     assert not any(str(folder) in text for folder in (suite.ROOT, tmp_path))
+
+
+@pytest.mark.slow
+def test_a_budget_that_leaves_no_score_is_named(tmp_path):
+    done = spawn("run", "hardware", "--device=cpu", "--budget=5", "--out=a.json", cwd=tmp_path)
+    assert "its budget ended before each case had a trial" in words(done.stdout), done.stderr

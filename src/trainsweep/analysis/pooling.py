@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from trainsweep.analysis.facts import TITLES, all_facts, differing_facts
-from trainsweep.analysis.score import pooled_score
+from trainsweep.analysis.score import pooled_score, score_of
 from trainsweep.analysis.scripts import file_names, told_apart
 from trainsweep.analysis.statistics import speedup
 from trainsweep.result.limits import pooled_limits
@@ -38,7 +38,7 @@ def columns(results: Sequence[Result]) -> list[Result]:
     groups: list[_Group] = []
     by_label: dict[str, list[_Group]] = defaultdict(list)
     for result in told_apart(distinct_runs(results)):
-        found = {**all_facts(result), "suite": result.score and result.score.suite}
+        found = {**all_facts(result), "suite": result.scenario.get("suite")}
         if found["torchvision"] is None and any(case.is_command for case in result.cases):
             del found["torchvision"]  # a script records it only if it imports it
         for known, members in by_label[result.label]:
@@ -65,7 +65,7 @@ def pool(results: Sequence[Result]) -> Result:
         cases=tuple(map(_pooled_case, versions.values())),
         partial=all(result.partial for result in results),
         pooled=len(results),
-        score=pooled_score([result.score for result in results]),
+        pooled_score=pooled_score(list(map(score_of, results))),
         limits=pooled_limits([r.limits for r in sorted(results, key=lambda r: r.datetime or "")]),
         data={k: v for result in results for k, v in result.data.items()},
         code={k: v for result in results for k, v in result.code.items()},

@@ -11,6 +11,8 @@ from trainsweep.errors import InputError, choices_hint
 from trainsweep.plan.axes import checked, number
 from trainsweep.result.records import CaseResult, Result
 
+_MOST_PRICE = 1e12
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -22,9 +24,9 @@ class Cost:
 
 
 def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str, float]:
-    """Parse `--price LABEL=PER_HOUR` options into a price for each label."""
+    """Parse `--price LABEL=PER_HOUR` options into a price for each label, or column's name."""
     prices: dict[str, Any] = {}
-    labels = list(dict.fromkeys(machine.label for machine in machines))
+    labels = list(dict.fromkeys(name for own in machines for name in (own.label, own.name)))
     for option in options:
         label, equals, price = option.rpartition("=")
         if not equals:
@@ -33,7 +35,11 @@ def read_prices(options: Sequence[str], machines: Sequence[Result]) -> dict[str,
             raise InputError(
                 f'--price: no file has the label "{label}". {choices_hint(label, labels)}'
             )
-        prices[label] = checked(number(above=0), price, f"--price {label}")
+        per_hour = checked(number(above=0), price, f"--price {label}")
+        if not 1 / _MOST_PRICE < per_hour < _MOST_PRICE:
+            raise InputError(f"--price {option}: a price must lie between 1e-12 and 1e12.")
+        if prices.setdefault(label, per_hour) != per_hour:
+            raise InputError(f'--price: "{label}" is given two prices.')
     return prices
 
 
@@ -46,17 +52,18 @@ def cost_per_million(case: CaseResult, per_hour: float | None) -> float | None:
 def costs(comparison: MachineComparison, prices: Mapping[str, float]) -> list[Cost]:
     """What each priced machine's case costs, cheapest first."""
     priced = [
-        (cost, best)
+        (cost, per_hour, best)
         for best in comparison.best_cases
-        if (cost := cost_per_million(best.case, prices.get(best.machine.label)))
+        if (per_hour := best.machine.price(prices))
+        and (cost := cost_per_million(best.case, per_hour))
     ]
     priced.sort(key=lambda pair: pair[0])
     # A trial's cost is its time by the price, so costs take the same test as times.
     paid = [
-        replace(best.case, trials=tuple(t * prices[best.machine.label] for t in best.case.trials))
-        for _, best in priced
+        replace(best.case, trials=tuple(t * per_hour for t in best.case.trials))
+        for _, per_hour, best in priced
     ]
     return [
-        Cost(best, prices[best.machine.label], cost, ratio_of(own, paid[0]))
-        for (cost, best), own in zip(priced, paid, strict=True)
+        Cost(best, per_hour, cost, ratio_of(own, paid[0]))
+        for (cost, per_hour, best), own in zip(priced, paid, strict=True)
     ]

@@ -7,6 +7,8 @@ from trainsweep.analysis.statistics import rate_interval
 from trainsweep.result.limits import KINDS, Estimate, Score
 from trainsweep.result.records import CaseResult, Result
 
+OVER_BUDGET = "The budget ended before this case."
+
 
 def cases_of(result: Result, kind: str) -> list[CaseResult]:
     return [case for case in result.cases if bool(case.cell) == (kind == "tuned")]
@@ -14,7 +16,9 @@ def cases_of(result: Result, kind: str) -> list[CaseResult]:
 
 def why_no_score(result: Result) -> str | None:
     """For a run of a suite, as a clause."""
-    if missing := [case for case in result.cases if case.status != "ok" or case.checked is False]:
+    if any(case.reason == OVER_BUDGET for case in result.cases):
+        return "its budget ended before each case had a trial. Give it a larger --budget"
+    if missing := [case for case in result.cases if not case.rate or case.checked is False]:
         cause = (
             "trains differently"
             if missing[0].status == "ok"
@@ -22,7 +26,7 @@ def why_no_score(result: Result) -> str | None:
         )
         return f"{len(missing)} of its cases cannot count, such as {missing[0].id} ({cause})"
     workloads = result.scenario.get("workloads")
-    if not isinstance(workloads, list) or any(
+    if not (isinstance(workloads, list) and workloads) or any(
         len(cases_of(result, kind)) != len(workloads) for kind in KINDS
     ):
         return "only some of the suite's cases were run"
@@ -30,10 +34,13 @@ def why_no_score(result: Result) -> str | None:
 
 
 def score_of(result: Result) -> Score | None:
+    """From its trials. The score that a file states is for other programs, and is not trusted."""
     suite = result.scenario.get("suite")
     if not suite or why_no_score(result):
         return None
-    return Score(suite, *(_estimate(cases_of(result, kind)) for kind in KINDS))
+    if result.pooled > 1:
+        return result.pooled_score
+    return Score(str(suite), *(_estimate(cases_of(result, kind)) for kind in KINDS))
 
 
 def _estimate(cases: Sequence[CaseResult]) -> Estimate:

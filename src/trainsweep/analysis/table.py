@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from trainsweep.analysis.diagnosis import diagnose_case
 from trainsweep.analysis.prices import cost_per_million
 from trainsweep.analysis.ranking import baseline_settings, largest_change
+from trainsweep.analysis.score import score_of
 from trainsweep.analysis.statistics import rate_interval, speedup
 from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import AXES
-from trainsweep.result.limits import KINDS, Score
+from trainsweep.result.limits import KINDS
 from trainsweep.result.read import read_results
 from trainsweep.result.readings import COLUMNS
 from trainsweep.result.records import CaseResult, Result
@@ -66,11 +67,12 @@ def long_table(
     """The columns, and rows that each have every column."""
     keys = {key for result in results for case in result.cases for key in case.settings}
     cost = ["cost_per_million_samples"] if prices else []
-    scores = ["suite", *_SCORES] if any(result.score for result in results) else []
+    scored = [(result, _score(result)) for result in results]
+    scores = ["suite", *_SCORES] if any(score for _, score in scored) else []
     fixed = (*_OUTCOME, *_SPEED, *COLUMNS, *cost, *_REMARKS, *scores)
     columns = [*_NAMES, *AXES, *sorted(keys - {*_NAMES, *AXES, *fixed}), *fixed]
     blank = dict.fromkeys(columns)
-    rows = [blank | _row(result, case, prices) for result in results for case in result.cases]
+    rows = [blank | _row(own, case, prices) | score for own, score in scored for case in own.cases]
     return columns, rows
 
 
@@ -91,7 +93,7 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         ratio = speedup(case.trials, baseline.trials, paired=True) if timed else None
     diagnosis = diagnose_case(case, result.machine)
     throttling = case.readings.get("throttling")
-    cost = cost_per_million(case, prices.get(result.label))
+    cost = cost_per_million(case, result.price(prices))
     return {
         **({"cost_per_million_samples": cost} if prices else {}),
         "bottleneck": diagnosis and diagnosis.bottleneck,
@@ -126,9 +128,10 @@ def _row(result: Result, case: CaseResult, prices: Mapping[str, float]) -> dict[
         "data": result.data.get(str(case.workload), {}).get("kind"),
         "throttling": ", ".join(map(str, throttling)) if isinstance(throttling, list) else None,
         "notes": " ".join(case.notes) or None,
-        **(_score(result.score) if result.score else {}),
     }
 
 
-def _score(score: Score) -> dict[str, Any]:
+def _score(result: Result) -> dict[str, Any]:
+    if (score := score_of(result)) is None:
+        return {}
     return {"suite": score.suite, **{name: attrgetter(own)(score) for name, own in _SCORES.items()}}

@@ -26,11 +26,12 @@ def _compare(files: Files, form: Form, prices: Prices) -> None:
     from trainsweep.result.read import read_results
 
     results = read_results(files)
+    results = results if form in (Format.CSV, Format.JSON) else columns(results)
     per_hour = read_prices(prices or (), results)
     if form is Format.CSV:
         sys.stdout.write(to_csv(*long_table(results, per_hour)))
     elif form is Format.JSON:
         print(strict_json(long_table(results, per_hour)[1]))
     else:
-        found = comparison_blocks(columns(results), per_hour, narrow=form is Format.TABLE)
+        found = comparison_blocks(results, per_hour, narrow=form is Format.TABLE)
         blocks.show(found, as_markdown=form is Format.MARKDOWN)

@@ -16,8 +16,8 @@ def report(
     from trainsweep.analysis.prices import read_prices
     from trainsweep.result.read import read_results
 
-    results = read_results(files)
-    per_hour = read_prices(prices or (), results)
+    machines = columns(read_results(files))
+    per_hour = read_prices(prices or (), machines)
     from trainsweep.report.page import write_report
 
-    print(write_report(columns(results), per_hour, out))
+    print(write_report(machines, per_hour, out))

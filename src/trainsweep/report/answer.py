@@ -41,7 +41,7 @@ def answer(
     blocks += score_blocks(own, prices) + limit_blocks(own)
     if len(own) == 1 and (spelt or len(machines) == 1):  # its numbered table follows
         for ranking in rank(own[0]):
-            sentences = findings(own[0], ranking, prices.get(own[0].label), spelt=spelt)
+            sentences = findings(own[0], ranking, own[0].price(prices), spelt=spelt)
             blocks += [Heading(f"{ranking.title} on {own[0].name}"), *map(Item, sentences)]
     else:
         blocks += _across_machines(own, prices)
@@ -72,7 +72,7 @@ def _across_machines(machines: Sequence[Result], prices: Mapping[str, float]) ->
                 sentences.append("No machine measured a case that trains for real.")
         for machine, ranking in ranked:
             said = advised(machine, ranking, {})
-            if alone and (cost := cost_sentence(ranking, prices.get(machine.label), {})):
+            if alone and (cost := cost_sentence(ranking, machine.price(prices), {})):
                 said.append(cost)
             sentences.append(f"On {machine.name}: {' '.join(said)}")
         sentences += host_gaps(machines, workload)

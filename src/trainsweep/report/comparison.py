@@ -27,7 +27,7 @@ def comparison_blocks(
     machines: Sequence[Result], prices: Mapping[str, float], *, narrow: bool
 ) -> list[Block]:
     if len(machines) == 1 and not machines[0].foreign:
-        return ranked_blocks(machines[0], prices.get(machines[0].label))
+        return ranked_blocks(machines[0], machines[0].price(prices))
     blocks = answer(machines, prices)
     blocks += [block for block in summary_blocks(machines, prices) if block not in blocks]
     for foreign in (False, True):
@@ -82,7 +82,7 @@ def _comparison_rows(comparison: MachineComparison, prices: Mapping[str, float])
     for above, best in zip([None, *comparison.best_cases], comparison.best_cases, strict=False):
         case, machine = best.case, best.machine
         diagnosis = diagnose_case(case, machine.machine)
-        cost = cost_per_million(case, prices.get(machine.label))
+        cost = cost_per_million(case, machine.price(prices))
         rows.append(
             [
                 machine.name,

@@ -138,7 +138,7 @@ def _sections(
     for machine in machines:
         for ranking in rank(machine):
             title = f"{ranking.title} on {machine.name}"
-            price = prices.get(machine.label)
+            price = machine.price(prices)
             # With one machine, the opening has said this already.
             found = findings(machine, ranking, price) if len(own) > 1 else []
             blocks: list[Block] = list(map(Item, found))

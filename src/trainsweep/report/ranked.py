@@ -33,7 +33,8 @@ def describe_machine(result: Result) -> str:
         result.name,
         None if result.foreign else machine.get("gpu") or "no GPU",
         machine.get("cpu"),
-        machine.get("usable_cores") and f"{machine['usable_cores']} cores",
+        machine.get("usable_cores")
+        and f"{machine['usable_cores']} core{'s' * (machine['usable_cores'] != 1)}",
         machine.get("torch") and f"torch {machine['torch']}",
         result.pooled > 1 and f"{result.pooled} files pooled",
         day and f"{'one of them ' if result.pooled > 1 else ''}measured on {day}",
@@ -66,8 +67,9 @@ def legend_blocks(result: Result, rankings: Sequence[Ranking]) -> list[Block]:
         texts.append(
             "Epoch is how much of one was timed." + rest * (not result.scenario.get("suite"))
         )
-    if any(row.case.number("matmul_share") for row in rows):
-        texts.append(f"Matmul is {numbers.MATMUL_SHARE}")
+    if most := max((row.case.number("matmul_share") or 0 for row in rows), default=0):
+        over = " It can pass 100%, since a kernel may skip work that is counted." * (most > 0.9)
+        texts.append(f"Matmul is {numbers.MATMUL_SHARE}{over}")
     return list(map(Item, texts))
 
 

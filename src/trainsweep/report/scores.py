@@ -1,13 +1,13 @@
 """The opening for runs of a suite: the scores, who leads, and which limit explains the gap."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from trainsweep.analysis.facts import facts
 from trainsweep.analysis.health import health
 from trainsweep.analysis.reliability import is_unsteady
-from trainsweep.analysis.score import joules_per_sample, why_no_score
+from trainsweep.analysis.score import joules_per_sample, score_of, why_no_score
 from trainsweep.report import numbers
 from trainsweep.report.blocks import Block, Heading, Item, Row, Table
 from trainsweep.report.names import joined
@@ -23,30 +23,23 @@ _LIMITS = {  # each with its unit, and that unit's size
     "all_reduce_bytes_per_second": ("all-reduce", "GB/s", 1e9),
 }
 _EXPLAINS = 0.6  # of the gap, in logarithms
+_NOISE, _NOISE_OF_A_CPUS_MEMORY = 1.15, 1.75  # two readings of one machine differ by up to this
 _SAME_ENERGY = 1.05
+_LEGEND = (
+    "A score is the geometric mean of the workloads' samples a second. As written is their"
+    " baselines, and tuned their other cases."
+)
 
 
 def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> list[Block]:
     by_suite: dict[str, list[Result]] = defaultdict(list)
     blocks: list[Block] = []
     for machine in machines:
-        if machine.score and not why_no_score(machine):
-            by_suite[machine.score.suite].append(machine)
+        if score := score_of(machine):
+            by_suite[score.suite].append(machine)
     for suite, own in by_suite.items():
         own.sort(key=lambda machine: -_score(machine).value)
-        sound = [machine for machine in own if not any(case.disturbed for case in machine.cases)]
-        sentences = [f"{m.name} was disturbed, so it is not ranked." for m in own if m not in sound]
-        sentences += [f"{m.name} is the mean of {m.pooled} files." for m in own if m.pooled > 1]
-        if len({str(sorted(machine.code.items())) for machine in own}) > 1:
-            sentences.append("They are not ranked: the suite's code was edited for some of them.")
-        elif len(sound) > 1:
-            sentences += [
-                f"The interval of {machine.name} allows for its unsteady cases, so its score can"
-                " be ranked."
-                for machine in sound
-                if any(is_unsteady(case.trials) for case in machine.cases)
-            ]
-            sentences += dict.fromkeys(_leaders(sound, prices))
+        sentences = [*_ranking(own, prices), _LEGEND]
         blocks += [Heading(f"Score on the suite {suite}"), _table(own), *map(Item, sentences)]
     if len(by_suite) > 1:
         blocks.append(
@@ -55,8 +48,8 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
             )
         )
     for machine in machines:
-        why = why_no_score(machine) or (not machine.score and "its file has none")
-        if why and (machine.score or machine.scenario.get("suite")):
+        if machine.scenario.get("suite") and not score_of(machine):
+            why = why_no_score(machine) or "none of its files has every case"
             blocks.append(Item(f"No score for {machine.name}: {why}."))
         found = health(machine.limits)
         blocks += [Item(f"{machine.name}: {own.text} {own.remedy}") for own in found if own.remedy]
@@ -65,6 +58,32 @@ def score_blocks(machines: Sequence[Result], prices: Mapping[str, float]) -> lis
             rest = f" These checks could not tell: {unknown}." if unknown else ""
             blocks.append(Item(f"{machine.name}: no fault of a GPU or its host was found.{rest}"))
     return blocks
+
+
+def _ranking(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterator[str]:
+    by_work: dict[str, list[Result]] = defaultdict(list)
+    for machine in machines:
+        if any(case.disturbed for case in machine.cases):
+            yield f"{machine.name} was disturbed, so it is not ranked."
+        elif len(machines) > 1 and _score(machine).low is None:
+            yield f"{machine.name} has one trial a case, so it is not ranked."
+        else:
+            work = (own for own in facts(machine).items() if own[0].startswith(("code", "data")))
+            by_work[str(sorted(work))].append(machine)
+    yield from (
+        f"{own.name} is the mean of {own.pooled} files." for own in machines if own.pooled > 1
+    )
+    if len(by_work) > 1:
+        sides = "; ".join(joined([own.name for own in alike]) for alike in by_work.values())
+        yield f"The suite's code or data was edited, so these are ranked apart: {sides}."
+    for alike in (own for own in by_work.values() if len(own) > 1):
+        for machine in alike:
+            if any(is_unsteady(case.trials) for case in machine.cases):
+                yield (
+                    f"The interval of {machine.name} allows for its unsteady cases, so its score"
+                    " can be ranked, though they cannot."
+                )
+        yield from dict.fromkeys(_leaders(alike, prices))
 
 
 def limit_rows(limits: Mapping[str, Any]) -> dict[str, str]:
@@ -86,7 +105,7 @@ def limit_blocks(machines: Sequence[Result]) -> list[Block]:
 
 
 def _score(machine: Result, kind: str = "tuned") -> Estimate:
-    found: Estimate = getattr(machine.score, kind)
+    found: Estimate = getattr(score_of(machine), kind)
     return found
 
 
@@ -105,12 +124,12 @@ def _leaders(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterato
         leads = [f"{numbers.times(gap)} the speed of {other.name}" for other, gap in ahead]
         yield f"{words.capitalize()}, {_verdict(first, 'fastest', leads, tied)}"
         yield from (_explained(first, other, gap, kind) for other, gap in ahead)
-    if len(priced := [machine for machine in machines if machine.label in prices]) > 1:
-        first, ahead, tied = _ranked(priced, lambda own: _score(own).times(1 / prices[own.label]))
+    if len(priced := [machine for machine in machines if machine.price(prices)]) > 1:
+        first, ahead, tied = _ranked(priced, lambda m: _score(m).times(1 / (m.price(prices) or 1)))
         leads = [
             f"the same work costs {numbers.times(gap)} as much on {own.name}" for own, gap in ahead
         ]
-        unpriced = [machine.name for machine in machines if machine.label not in prices]
+        unpriced = [machine.name for machine in machines if not machine.price(prices)]
         left_out = f" Left out: {joined(unpriced)} (no price)." if unpriced else ""
         yield f"For these prices, tuned, {_verdict(first, 'cheapest', leads, tied)}{left_out}"
     elif prices:
@@ -119,12 +138,12 @@ def _leaders(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterato
     if len(joules) > 1:
         (least, name), rest = joules[0], joules[1:]
         more = joined([f"{numbers.times(own / least)} on {other}" for own, other in rest])
-        verb = (
-            "takes the least"
+        verdict = (
+            f"{name} takes the least GPU energy. Against it"
             if rest[0][0] > _SAME_ENERGY * least
-            else "is among those with the least"
+            else f"{name} and {rest[0][1]} take about the same GPU energy. Against {name}"
         )
-        yield f"Tuned, {name} {verb} GPU energy. Against it, the same work takes {more}."
+        yield f"Tuned, {verdict}, the same work takes {more}."
     else:
         yield "Energy is not compared: it was read on fewer than two of them."
 
@@ -146,7 +165,7 @@ def _verdict(first: Result, word: str, leads: Sequence[str], tied: Sequence[Resu
     if not tied:
         return f"{first.name} is the {word}: {joined(leads)}."
     rivals = joined([machine.name for machine in tied])
-    rest = f" Against the rest: {joined(leads)}." if leads else ""
+    rest = f" For {first.name}, against the rest: {joined(leads)}." if leads else ""
     return f"none is the {word}: {first.name} cannot be told from {rivals}.{rest}"
 
 
@@ -173,18 +192,22 @@ def _explained(first: Result, other: Result, gap: float, kind: str) -> str:
             else {name: pair[::-1] if key == "launch_seconds" else pair}
         )
     ratios = {name: a / b for name, (a, b) in pairs.items() if a and b}
+    noise = {} if ours["gpus"] or theirs["gpus"] else {"memory bandwidth": _NOISE_OF_A_CPUS_MEMORY}
     causes = [
         f"{name} ({numbers.times(own)} as fast)"
         for name, own in ratios.items()
-        if math.log(own) >= _EXPLAINS * math.log(gap)
+        if own >= max(gap**_EXPLAINS, noise.get(name, _NOISE))
     ]
     cores = [own.machine.get("usable_cores") or 0 for own in (first, other)]
     more = (
         f" It has {cores[0]} usable cores, against {cores[1]}." if cores[0] > cores[1] > 0 else ""
     )
+    torches = [own.machine.get("torch") for own in (first, other)]
+    if all(torches) and torches[0] != torches[1]:
+        more += f" It has torch {torches[0]}, against {torches[1]}."
     if not ratios:
         return f"No limit was measured on both {first.name} and {other.name}.{more}"
     if not causes:
-        return f"No measured limit explains its lead over {other.name}.{more}"
+        return f"No measured limit explains the lead of {first.name} over {other.name}.{more}"
     named = joined([cause.removeprefix("the ") for cause in causes])
-    return f"Its lead over {other.name} goes with its {named}.{more}"
+    return f"The lead of {first.name} over {other.name} goes with its {named}.{more}"

@@ -97,7 +97,7 @@ def _cheapest(
     doubt = _doubt([(f"that on {other.best.machine.name}", other.ratio) for other in others])
     verdict = f"The cost on {leader} {doubt}." if doubt else f"{leader} is the cheapest."
     verdict = verdict if others else "No other cost is known."
-    unpriced = [best for best in comparison.best_cases if best.machine.label not in prices]
+    unpriced = [best for best in comparison.best_cases if not best.machine.price(prices)]
     return (
         f"At {comparison.training}, a million {comparison.unit}s cost {joined(each)}."
         f" {verdict}{_left_out(comparison, unpriced)}"

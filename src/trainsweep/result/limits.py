@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from trainsweep.result.fields import Malformed, get, is_time
+from trainsweep.result.fields import get, is_time
 
 MATMUL = "matmul_flops_per_second"
 KINDS = {"as_written": "as written", "tuned": "tuned"}
@@ -41,19 +41,6 @@ class Score:
     suite: str
     as_written: Estimate
     tuned: Estimate
-
-
-def checked_score(stored: dict[str, Any]) -> Score | None:
-    def estimate(kind: str) -> Estimate:
-        own = get(stored, kind, dict)
-        if not is_time(own.get("value")):
-            raise Malformed(f'its score "{kind}" is not a positive number')
-        value, low, high = own["value"], _number(own.get("low")), _number(own.get("high"))
-        if not (low or value) <= value <= (high or value):
-            raise Malformed(f'its score "{kind}" lies outside its own interval')
-        return Estimate(value, low, high) if low and high else Estimate(value)
-
-    return Score(get(stored, "suite", str), *map(estimate, KINDS)) if stored else None
 
 
 def checked_limits(stored: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from trainsweep.result.fields import (
     time_of,
 )
 from trainsweep.result.foreign import parse_foreign
-from trainsweep.result.limits import checked_limits, checked_score
+from trainsweep.result.limits import checked_limits
 from trainsweep.result.records import FORMAT, CaseResult, Result
 from trainsweep.textfile import read_text
 
@@ -139,7 +139,6 @@ def parse_result(document: Any, file: str) -> Result:
         data=_tables(ours, "data"),
         code=get(ours, "code", dict, {}),
         limits=checked_limits(get(ours, "limits", dict, {})),
-        score=checked_score(get(ours, "score", dict, {})),
         baselines={
             name: checked_settings(own, name) for name, own in _tables(ours, "baselines").items()
         },

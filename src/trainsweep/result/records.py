@@ -133,11 +133,14 @@ class Result:
     baselines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each workload's baseline settings, whether or not that case was measured."""
     limits: Mapping[str, Any] = field(default_factory=dict)
-    score: Score | None = None
+    pooled_score: Score | None = None
 
     @property
     def name(self) -> str:
         return self.column or self.label
+
+    def price(self, prices: Mapping[str, float]) -> float | None:
+        return prices.get(self.name, prices.get(self.label))
 
     def baseline_of(self, case: CaseResult) -> CaseResult | None:
         """The case with the baseline's settings, the same workload and the same arguments."""

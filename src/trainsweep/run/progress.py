@@ -1,5 +1,6 @@
 """Progress on standard error: a line a trial and, on a terminal, a bar with the time left."""
 
+import math
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -89,10 +90,10 @@ class _SweepProgress(_Bar):
 class CountedProgress(_SweepProgress):
     """For a run with a known number of trials."""
 
-    def __init__(self, trials: Mapping[str, int]) -> None:
-        """`trials` says how many each case will have."""
+    def __init__(self, trials: Mapping[str, int], end: float = math.inf) -> None:
+        """`trials` says how many each case will have, unless the run reaches its `end` first."""
         super().__init__()
-        self._left = Counter(trials)
+        self._left, self._end = Counter(trials), end
         self._trials: dict[str, list[Trial]] = defaultdict(list)
         self._began = time.monotonic()
 
@@ -108,7 +109,7 @@ class CountedProgress(_SweepProgress):
         if known := {case: expected_seconds(trials) for case, trials in self._trials.items()}:
             usual = statistics.median(known.values())
             work = sum(count * known.get(case, usual) for case, count in self._left.items())
-            left = f"{_clock(work - (time.monotonic() - self._began))} left"
+            left = f"{_clock(min(self._began + work, self._end) - time.monotonic())} left"
         return (
             f"{self._done}/{total}",
             left if total > self._done else "",

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainsweep.analysis.score import score_of
+from trainsweep.analysis.score import OVER_BUDGET, score_of
 from trainsweep.errors import Edited, InputError, NodeLeft
 from trainsweep.plan.cases import Case
 from trainsweep.result.header import Document, Shard
@@ -103,16 +103,18 @@ class Sweep:
 
     def _measure_whole_passes(self, end: float) -> None:
         """A score needs every case, so none is left out, and a pass begins only if it will fit."""
-        with CountedProgress({case.id: self._left(case) for case in self._cases}) as progress:
+        with CountedProgress({case.id: self._left(case) for case in self._cases}, end) as progress:
             for number in range(self._plan.scenario.repeats):
                 due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
                 needed = sum(expected_seconds(self.trials_of(case)) for case in due if number)
                 for case in due if time.monotonic() + needed < end else ():
                     trial = self._trial(case, progress.tick, end)
                     if time.monotonic() > end:
-                        return
+                        break
                     progress.finished(self._keep(case, trial))
                 self._runner.launcher.close()
+            for case in (own for own in self._cases if not self.trials_of(own)):
+                self._leave_out(case, OVER_BUDGET, progress)
 
     def _measure_until(self, end: float) -> None:
         scenario = self._plan.scenario
@@ -136,7 +138,11 @@ class Sweep:
                     self._leave_out(case, why, progress, spent)
 
     def _leave_out(
-        self, case: Case, reason: str, progress: TimedProgress, seconds: float = 0.0
+        self,
+        case: Case,
+        reason: str,
+        progress: TimedProgress | CountedProgress,
+        seconds: float = 0.0,
     ) -> None:
         number = len(self.trials_of(case))
         entry = Trial(
