@@ -10,7 +10,7 @@ import torch
 from tests.support.waste import same_as_alone, trained
 
 SCRIPT = """
-import torch
+import random, torch
 from torch import nn
 
 WIDTH, losses = 24, []
@@ -68,6 +68,11 @@ KINDS = {
     "columns first": text(
         "ids, tokens", "self.attend(ids.T, tokens[:, None, None])[:, 0]", "ids = ids.T"
     ),
+    "longer labels": text(
+        "ids, tokens, labels",
+        "self.attend(ids, tokens[:, None, None])[:, 0] * (labels != -100).sum(1, True) / 9",
+        "labels = torch.where(torch.arange(WIDTH, device=DEVICE) < 11 - n[:, None], 1, -100)",
+    ),
     "two texts": text(
         "ids, other",
         f"{OWN_MASK}[:, 0] * {OWN_MASK.replace('ids', 'other')}[:, 0]",
@@ -99,6 +104,22 @@ def test_a_real_run_cuts_it(code, device, tmp_path, widths):
     run = partial(script, tmp_path, code, device)
     assert not same_as_alone(tmp_path, run, "trim_padding").off
     assert sum(width < 14 for width in widths) >= 12
+
+
+@pytest.mark.parametrize(
+    ("weight", "made"),
+    [
+        ("aux", "torch.tensor(float(number > 6))"),
+        ("aux[:, None].to(DEVICE)", "torch.full((4,), float(number > 6))"),
+        ("(aux.item() > 6)", "torch.tensor(number)"),
+        ("(random.random() < 0.4)", "None"),
+        ("(1 if (aux == 7).any() else 0)", "torch.full((4,), number)"),
+    ],
+)
+def test_a_term_that_reads_the_padding_only_at_times_changes_nothing(weight, made, tmp_path):
+    result = f"{OWN_MASK}[:, 0] + {weight} * {OWN_MASK}.mean(1)"
+    run = partial(script, tmp_path, text("ids, aux", result, f"aux = {made}"))
+    assert same_as_alone(tmp_path, run, "trim_padding").off
 
 
 @pytest.mark.parametrize("code", [*KINDS.values(), TAGS], ids=[*KINDS, "tags"])

@@ -95,7 +95,6 @@ def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
         ("counts", "changes the model's attributes"),
         ("left", "looks at the padding"),
         ("labels for all", "looks at the padding"),
-        ("labels for all, later", "looks at the padding"),
         ("tags for all, later", "uses an output for each token"),
         ("labels, then logits", "uses an output for each token"),
         ("running mean", "its buffers would change"),
@@ -106,6 +105,11 @@ def test_it_cuts_and_trains_the_same(kind, device, tmp_path, widths):
 )
 def test_a_real_run_leaves_padding_that_could_matter(kind, reason, tmp_path):
     assert reason in same_as_alone(tmp_path, partial(train, kind), "trim_padding", 1e-4).off
+
+
+def test_padding_that_gets_labels_later_is_kept_from_then_on(tmp_path, widths):
+    same_as_alone(tmp_path, partial(train, "labels for all, later"), "trim_padding", 1e-4)
+    assert min(widths) < 10
 
 
 class Pooled(nn.Module):
@@ -185,6 +189,8 @@ def test_watch_names_it_with_its_size_and_an_edit_that_runs(tmp_path):
     exec(edit.code, {"model": model})
     cut = hooks[0](model, (), batch | {"labels": torch.ones(2), "count": 3})[1]
     assert (cut["input_ids"].shape, cut["labels"].shape) == ((2, 2), (2,))
+    longer = torch.tensor([[5, 5, 5, -100]] * 2)
+    assert hooks[0](model, (), batch | {"labels": longer})[1]["labels"].shape == (2, 3)
 
 
 def test_the_edit_uses_the_scripts_own_variables(tmp_path):
@@ -224,5 +230,8 @@ def test_hugging_faces_bert_ignores_its_padding(head):
     cut = cut_of(find_masks(model, inputs), inputs)
     assert (cut.end, compare(model, inputs, cut, False)) == (
         9,
-        ([None, -2 if "LM" in head else None], True),
+        (
+            [None, -2 if "LM" in head else None],
+            "its dropout would draw other numbers for a shorter batch",
+        ),
     )

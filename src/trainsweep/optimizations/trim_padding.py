@@ -15,6 +15,8 @@ _FOR_TRAINER = """\
 def cut_padding(model, args, batch):
     if model.training:
         used = batch["attention_mask"].any(0)
+        if getattr(batch.get("labels"), "shape", ())[1:] == used.shape:
+            used = used | (batch["labels"] != -100).any(0)
         for name, value in batch.items():
             if getattr(value, "shape", ())[1:2] == used.shape:
                 batch[name] = value[:, used]

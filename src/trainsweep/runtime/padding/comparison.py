@@ -16,29 +16,39 @@ from trainsweep.runtime.checks.results import are_alike
 from trainsweep.runtime.model_state import ModelState, keep_for_undo
 from trainsweep.runtime.padding.cut import Cut
 from trainsweep.runtime.padding.picks import Picks
-from trainsweep.runtime.randomness import generators_kept, torch_states
+from trainsweep.runtime.randomness import (
+    drawn_from,
+    generator_states,
+    generators_kept,
+    torch_states,
+)
 
 _LOOKS = "The model looks at the padding: without it, {} would change."
 _RANDOM = "The model draws random numbers beside its dropout, so two calls cannot be compared."
+_DROPOUT = "its dropout would draw other numbers for a shorter batch"
+_ON_THE_HOST = "the model draws random numbers, which may choose a way that uses the padding"
+_BRANCHES = "the model's code branches on a tensor's value, and may then use the padding"
 
 
-def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int | None], bool]:
+def compare(
+    model: Any, inputs: Any, cut: Cut, is_half: bool
+) -> tuple[list[int | None], str | None]:
     """Raises `Unsupported` unless results and gradients agree.
 
     Returns the dimension, from the end, in which each leaf of the result has the input's columns,
-    and whether the model draws random numbers.
+    and why other batches could differ all the same, as a clause.
     """
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise Unsupported("The model makes its weights in its first call.")
     first = ModelState(model)
     try:
-        draws = _call(model, cut.of(inputs))[2]
+        draws, draws_on_host = _call(model, cut.of(inputs))[2:]
         settled = ModelState(model)  # a first call may fill in an attribute
         with _without_dropout(model):
             with Picks() as picks:
-                whole, buffers, _ = _call(model, inputs)
+                whole, buffers, *_ = _call(model, inputs)
             with Picks() as short_picks:
-                short, short_buffers, is_random = _call(model, cut.of(inputs))
+                short, short_buffers, is_random, _ = _call(model, cut.of(inputs))
             if name := picks.among_padding(short_picks):
                 raise Unsupported(
                     f"The model's {name} picks among a row's columns, with its padding."
@@ -62,7 +72,8 @@ def compare(model: Any, inputs: Any, cut: Cut, is_half: bool) -> tuple[list[int 
         raise Unsupported(fails(error)) from None
     finally:
         first.undo()
-    return columns, draws
+    doubts = {_DROPOUT: draws, _ON_THE_HOST: draws_on_host, _BRANCHES: picks.branches}
+    return columns, next((doubt for doubt, holds in doubts.items() if holds), None)
 
 
 def fails(error: Exception) -> str:
@@ -70,13 +81,14 @@ def fails(error: Exception) -> str:
     return f"The model fails on a shorter batch: {cause}"
 
 
-def _call(model: Any, inputs: Any) -> tuple[list[Any], list[Tensor], bool]:
-    """The leaves of its result, its buffers after that, and whether it drew."""
+def _call(model: Any, inputs: Any) -> tuple[list[Any], list[Tensor], bool, bool]:
+    """The leaves of its result, its buffers after that, and whether torch drew, and the host."""
     arguments, options = map_leaves(inputs, lambda own: own.clone() if type(own) is Tensor else own)
     with undone(model):
-        before = torch_states()
+        before, on_host = torch_states(), generator_states()
         result = leaves(model._call_impl(*arguments, **options))
-        return result, [own.clone() for own in model.buffers()], torch_states() != before
+        buffers = [own.clone() for own in model.buffers()]
+        return result, buffers, torch_states() != before, bool(drawn_from(on_host))
 
 
 def _columns_of(whole: Any, short: Any, cut: Cut) -> int | None:

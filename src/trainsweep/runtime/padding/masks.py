@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from trainsweep.runtime.padding.cut import Cut
 
 MASKED = -1e4
 """A score this low counts for nothing in a softmax or a maximum."""
-_SHORTEST = 4
+_SHORTEST, _NO_LABEL = 4, -100
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,19 @@ def find_masks(model: Any, inputs: Any) -> list[Mask]:
             if are_ids or any(cut.dimensions(other) for other in given if other is not own):
                 found.append(((not cut.share, are_ids, not is_named), cut.width, mask))
     best = min(found, key=lambda own: own[0], default=None)
-    return [own[2] for own in found if best and own[:2] == best[:2]]
+    masks = [own[2] for own in found if best and own[:2] == best[:2]]
+    return masks and masks + list(_other_texts(masks, given))
+
+
+def _other_texts(masks: Sequence[Mask], given: Sequence[Any]) -> Iterator[Mask]:
+    """Labels or ids of the same shape that have their own lengths, as a translation has."""
+    known = [mask.tokens(given[mask.leaf]) for mask in masks]
+    for leaf, own in enumerate(given):
+        if _may_be_mask(own) and own.shape == known[0].shape and all(m.leaf != leaf for m in masks):
+            if (own == _NO_LABEL).any():
+                yield Mask(leaf, padding_id=_NO_LABEL)
+            elif (ids := _as_ids(leaf, own)) and own.max() > 1:
+                yield from [ids] * (not any(ids.tokens(own).cpu().equal(t.cpu()) for t in known))
 
 
 def _as_mask(leaf: int, name: str, own: Tensor, is_named: bool) -> Mask | None:

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.batches import leaves, with_leaves
+from trainsweep.runtime.batches import digest, leaves, with_leaves
 from trainsweep.runtime.deferred import deferred
 from trainsweep.runtime.machine import is_capturing
 from trainsweep.runtime.model_state import ModelState
 from trainsweep.runtime.padding.comparison import compare, fails, undone
 from trainsweep.runtime.padding.cut import Cut
-from trainsweep.runtime.padding.masks import Mask, cut_of, find_masks
+from trainsweep.runtime.padding.masks import Mask, cut_of, find_masks, named_leaves
 
 _CALLS_TO_FIND_A_MASK = 16
 _LOSS_LOOKS = "The loss looks at the model's outputs for the padding."
 _OUTSIDE = "the script's own code uses an output for each token, which includes the padding"
 _TOO_LATE = "In one step, an output that was read after the update had filler for the padding."
 _MOST_IN_A_ROW = 4
-_DROPOUT = "its dropout would draw other numbers for a shorter batch"
 
 
 class TrimmedCall:
@@ -95,12 +94,12 @@ class TrimmedCall:
     def _passes(self, model: Any, inputs: Any, cut: Cut) -> bool:
         """Compare at first, for each new kind of input and, in a real run, after any change."""
         given = leaves(inputs)
-        numbers = (own for own in given if isinstance(own, (int, float, str)))
+        options = (_option(*own, cut) for own in named_leaves(model, inputs))
         kind = (
             cut.start > 0,
             model.training,
             len(given),
-            *numbers,
+            *options,
             *(
                 (along, _filler(own, cut, along[-1]))
                 for own in given
@@ -125,11 +124,11 @@ class TrimmedCall:
                 raise Unsupported(
                     "The model or its options change in each step, so each would need a comparison."
                 )
-            self._columns, draws = compare(self._own(model), inputs, cut, bool(self._run.dtypes))
+            self._columns, doubt = compare(self._own(model), inputs, cut, bool(self._run.dtypes))
         except Unsupported as refusal:
             self._run.refusals.setdefault(self._setting, str(refusal))
             return False
-        if draws and not self._run.allows(self._setting, _DROPOUT):
+        if doubt and not self._run.allows(self._setting, doubt):
             return False
         if any(self._columns) and not self.is_checked:
             self._may_cut_at = self._run.steps + 1
@@ -162,6 +161,19 @@ class TrimmedCall:
         if output.requires_grad:
             output.register_hook(look)
         return output
+
+
+def _option(name: str, leaf: Any, cut: Cut) -> Any:
+    """What an argument may switch in the model. Of a value for each row, whether any is set."""
+    if name == "num_items_in_batch":  # by which Hugging Face's models divide their loss
+        return None
+    if not isinstance(leaf, Tensor):
+        return leaf if isinstance(leaf, (int, float, str)) else None
+    if cut.dimensions(leaf):
+        return None
+    if leaf.shape[:1] == (cut.rows,) and (cut.rows > 1 or not leaf.is_floating_point()):
+        return leaf.is_floating_point() and bool(leaf.any())
+    return digest(leaf)
 
 
 def _filler(tensor: Tensor, cut: Cut, along: int) -> float | None:
