@@ -275,11 +275,11 @@ def test_it_keeps_within_its_memory(folder, resizes, monkeypatch):
 
 
 class Slow(ByHand):
-    def __getitem__(self, index):
+    def __getitem__(self, i):
         time.sleep(0.002)
-        pixels = self.load(index)[:8, :8]
+        pixels = self.load(i)[:8, :8]
         scale = random.random()
-        return torch.from_numpy(pixels * scale), index % 2
+        return torch.from_numpy(pixels * scale), i % 2
 
 
 class SlowAfterItsDraw(ByHand):
@@ -299,7 +299,7 @@ def test_it_is_named_at_the_line_to_split(purpose, workers, folder):
     assert found.waste["samples"]["place"] == [__file__, first + 3]
     assert f"lines {first + 1} to {first + 2}" in found.waste["samples"]["cure"]
     assert found.run.epochs == 2
-    assert ("KEPT[index] = pixels\n" in found.waste["samples"]["code"]) == (purpose == "describe")
+    assert ("KEPT[i] = pixels\n" in found.waste["samples"]["code"]) == (purpose == "describe")
     torch.testing.assert_close(found.value, trained(folder.parent, script).value)
 
 
@@ -308,3 +308,20 @@ def test_nothing_is_claimed_where_nothing_repeats(make, epochs, folder):
     assert not trained(
         folder.parent, partial(train, make, folder, epochs=epochs), {}, "describe"
     ).waste
+
+
+class SeededByEpoch(ByHand):
+    epoch = 0
+
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.ones(192) * np.random.default_rng([self.epoch, index]).random(), 0
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_watch_claims_nothing_of_a_data_set_that_the_script_changes(is_changed, folder):
+    def change(dataset, epoch, _):
+        dataset.epoch = epoch * is_changed
+
+    script = partial(train, SeededByEpoch, folder, change=change)
+    assert bool(trained(folder.parent, script, {}, "watch").waste) != is_changed

@@ -75,7 +75,7 @@ class CacheFrozen(CacheOfWork):
             ends = (names.get(id(p)) or type(p).__name__ for p in (chain.parts[0], chain.parts[-1]))
             part = " to ".join(dict.fromkeys(ends))
             text = f"The frozen part ({part}) computes the same again for a sample that it has seen"
-            cure = f"compute the output of {part} once for each sample, and train on that"
+            cure = f"if {part} treats each row by itself, compute its output once and train on that"
             if share >= LEAST_SHARE:
                 own = [names.get(id(each)) for each in chain.parts]
                 code = _WITHIN.format(last=own[-1], names=own) if all(own) else _WHOLE

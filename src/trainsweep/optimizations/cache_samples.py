@@ -12,10 +12,10 @@ from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts
 
 _BY_INDEX = """\
-if index not in KEPT:  # KEPT = {{}} at the top. With workers, fill it before they start
+if {index} not in KEPT:  # KEPT = {{}} at the top. With workers, fill it before they start
     ...  # those lines
-    KEPT[index] = {names}
-{names} = KEPT[index]  # copy what the next lines change in place"""
+    KEPT[{index}] = {names}
+{names} = KEPT[{index}]  # copy what the next lines change in place"""
 
 
 class CacheSamples(CacheOfWork):
@@ -24,6 +24,11 @@ class CacheSamples(CacheOfWork):
     needs_loader = moves_data = True
     nothing = "its samples have no costly part that is the same in every epoch"
     idle_cause = "its training loader was not known in time"
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._state: Any = None
+        """Of the data set, early in a run that is only watched."""
 
     @classmethod
     def suggest(cls, at: Situation) -> Iterator[Move]:
@@ -38,6 +43,14 @@ class CacheSamples(CacheOfWork):
 
                 look_in_passing(loader)
 
+    def notice_update(self, run: ScriptFacts, optimizer: Any) -> None:
+        if run.is_real and self._state is None and (current := run.training_pass):
+            from trainsweep.runtime.caches.sample_look import fixed_part
+            from trainsweep.runtime.state import State
+
+            if (part := fixed_part(current.loader, may_read=False)) and part.share:
+                self._state = State(current.loader.dataset, counts_draws=False)
+
     def find_repeated(self, run: ScriptFacts) -> list[Waste]:
         from trainsweep.runtime.caches.sample_look import fixed_part
         from trainsweep.runtime.keeping import Impure
@@ -48,6 +61,8 @@ class CacheSamples(CacheOfWork):
         part = fixed_part(run.training_pass.loader, may_read=run.may_read_samples)
         if part is None or part.share * waiting < LEAST_SHARE:
             return []
+        if not run.may_read_samples and (self._state is None or self._state.changed()):
+            return []  # such as by the epoch's number, from which a sample may take its seed
         text = f"{part.share:.0%} of a sample's read gives the same in every epoch"
         cure = "read each sample once, and keep it"
         if part.is_random:
@@ -63,8 +78,8 @@ class CacheSamples(CacheOfWork):
             cache = _probed_cache(run) if run.may_read_samples else None
         except Impure:
             return []
-        names = cache.names_kept(part.first_line) if cache else []
-        code = _BY_INDEX.format(names=", ".join(names)) if names else ""
+        index, *names = cache.names_kept(part.first_line) if cache else [""]
+        code = _BY_INDEX.format(index=index, names=", ".join(names)) if names else ""
         is_possible = bool(cache) or not run.may_read_samples
         share = part.share * waiting
         return [Waste("samples", text, cure, place, share, ("data",), code, is_possible)]

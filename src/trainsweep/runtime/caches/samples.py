@@ -85,13 +85,12 @@ class SampleCache:
         self.store = SharedStore(self._count, most)
 
     def names_kept(self, first_line: int | None) -> list[str]:
-        """The variables of the function that begins on this line, if it is the last to be split."""
-        own = (
-            split
-            for code, split in self._splits.functions.items()
-            if code.co_firstlineno == first_line
-        )
-        return next((split.names for split in own if not split.goes_deeper), [])
+        """The index and the variables of the function on this line, if it is the last to split."""
+        for code, split in self._splits.functions.items():
+            if code.co_firstlineno == first_line and not split.goes_deeper:
+                is_read = code.co_name == "__getitem__"
+                return [code.co_varnames[1], *split.names] if is_read else [""]
+        return [""]
 
     def read(self, keys: Sequence[Any]) -> list[Any]:
         """A script without workers sees its own changes at once, so those are looked for first."""
