@@ -136,6 +136,36 @@ def test_a_nan_that_the_script_does_not_catch_still_ends_it(tmp_path):
     assert "run without drop_leftovers" in trained(tmp_path, script, ON).value
 
 
+def head_only(use, edit="cost.backward()"):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1)), torch.randn(4, 16)
+    opt = torch.optim.SGD(model[1].parameters(), 0.01)
+    for _ in range(6):
+        model.zero_grad()
+        cost = model(x).square().mean()
+        exec(edit)
+        use(model)
+        opt.step()
+    return cost.item(), model[0].weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+        lambda model: [own.data.sub_(0.01 * own.grad.sign()) for own in model[0].parameters()],
+    ],
+    ids=["clipping", "by hand"],
+)
+def test_gradients_that_count_without_an_optimizer_are_not_named(use, tmp_path):
+    assert not trained(tmp_path, partial(head_only, use), {}, "watch").waste
+
+
+def test_the_edit_for_unused_gradients_has_the_scripts_names(tmp_path):
+    found = trained(tmp_path, partial(head_only, id), {}, "watch")
+    edited = trained(tmp_path, partial(head_only, id, found.waste["gradients"]["code"]))
+    assert edited.value == (found.value[0], True)
+
+
 def test_a_trial_keeps_one_iterator(tmp_path):
     script = partial(train, "iterator")
     evidence = trained(tmp_path, script, {}, "describe").evidence

@@ -12,7 +12,7 @@ from trainsweep.optimizations.records import Waste
 from trainsweep.optimizations.remover import LEAST_SHARE, WasteRemover
 from trainsweep.optimizations.run import EDIT_ONLY, ScriptFacts
 from trainsweep.runtime.leftovers import switches
-from trainsweep.runtime.places import users_line
+from trainsweep.runtime.places import users_line, users_name
 
 _SAFE = {switches.BLOCKING, switches.ANOMALY, "gc.collect()", "torch.cuda.empty_cache()"}
 _ONLY_BY_EDIT = {  # a trial takes these out too, and a real run does not
@@ -24,9 +24,11 @@ _ONLY_BY_EDIT = {  # a trial takes these out too, and a real run does not
 _LEAST_PASSES, _LEAST_UNUSED, _LEAST_IN_POOLS = 6, 0.3, 0.3
 _MODEL = "forward", "backward"
 _ONE_ITERATOR = """\
-batches = (batch for _ in itertools.count() for batch in loader)  # before the loop
+batches = (batch for _ in itertools.count() for batch in {loader})  # before the loop
 batch = next(batches)"""
-_ONLY_ITS_WEIGHTS = 'loss.backward(inputs=[w for g in optimizer.param_groups for w in g["params"]])'
+_ONLY_ITS_WEIGHTS = """\
+trained = [w for g in {groups} for w in g["params"] if w.requires_grad]
+{loss}.backward(inputs=trained)  # in place of this line's backward()"""
 
 
 class DropLeftovers(WasteRemover):
@@ -40,6 +42,8 @@ class DropLeftovers(WasteRemover):
         self._starts: dict[Any, list[Any]] = {}
         """For each loader's record: how many passes it began, and the line of the last."""
         self._validations: dict[Any, Any] = {}
+        self._names: dict[Any, str] = {}
+        """The script's own, for each optimizer's id, each loader's record and each line's loss."""
         self._float64: Any = None
         self._in_pools = 0.0
         self._has_anomaly = False
@@ -121,7 +125,7 @@ class DropLeftovers(WasteRemover):
         start = self._starts.setdefault(record, [0, None])
         start[0] += 1
         if start[0] == _LEAST_PASSES and (length(loader) or 0) > 2:
-            start[1] = users_line()
+            start[1], self._names[record] = users_line(), users_name(loader) or "loader"
 
     def notice_validation(self, run: ScriptFacts, record: Any) -> None:
         if record not in self._validations:
@@ -141,8 +145,10 @@ class DropLeftovers(WasteRemover):
         self._has_anomaly = torch.is_anomaly_enabled()
         self._gradients = self._gradients or GradientLook()
         self._gradients.before_backward(loss, users_line())
+        self._names[users_line()] = users_name(loss) or "loss"
 
     def notice_update(self, run: ScriptFacts, optimizer: Any) -> None:
+        self._names[id(optimizer)] = users_name(optimizer) or "optimizer"
         if self._gradients is not None:
             self._gradients.before_update(optimizer)
 
@@ -201,7 +207,7 @@ class DropLeftovers(WasteRemover):
                     f" {record.batches:,} batches"
                 )
                 cure = "keep one iterator, and make a new one only when it is spent"
-                code = _ONE_ITERATOR
+                code = _ONE_ITERATOR.format(loader=self._names[record])
                 yield Waste("iterator", text, cure, place, run.share_of("data"), ("data",), code)
         if (current := run.training_pass) is not None and not self.value:
             self._in_pools = pools_share(current.record.workers) or self._in_pools
@@ -236,13 +242,17 @@ class DropLeftovers(WasteRemover):
         for place, share, users in self._gradients.unused(built) if self._gradients else ():
             if share >= _LEAST_UNUSED and all(user in built for user in users):
                 text = (
-                    f"{share:.0%} of the gradients that it computes come from this backward pass,"
-                    " and are thrown away"
+                    "This backward pass computes gradients that no optimizer uses:"
+                    f" {min(share, 0.99):.0%} of all"
                 )
                 cure = (
-                    "detach what this pass does not train, or freeze it with requires_grad_(False)"
+                    "unless the script reads them, detach what this pass does not train, or freeze"
+                    " it with requires_grad_(False)"
                 )
-                code = _ONLY_ITS_WEIGHTS
+                groups = " + ".join(
+                    f"{self._names.get(id(u), 'optimizer')}.param_groups" for u in users
+                )
+                code = _ONLY_ITS_WEIGHTS.format(groups=groups, loss=self._names.get(place, "loss"))
                 yield Waste(
                     "gradients",
                     text,

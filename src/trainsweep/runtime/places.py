@@ -60,3 +60,9 @@ def users_line(builder_of: object = None) -> Place | None:
         if not (builds and frame.f_locals.get(code.co_varnames[0]) is builder_of):
             return str(Path(code.co_filename).absolute()), frame.f_lineno
     return None
+
+
+def users_name(value: object) -> str | None:
+    """What the user's running function calls it."""
+    scopes = (own for frame in users_frames()[:1] for own in (frame.f_locals, frame.f_globals))
+    return next((name for scope in scopes for name, own in scope.items() if own is value), None)

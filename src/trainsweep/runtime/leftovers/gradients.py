@@ -24,6 +24,10 @@ class GradientLook:
         self._passes: Counter[Place | None] = Counter()
         self._used: set[tuple[Place | None, int]] = set()
         self._thrown: set[tuple[Place | None, int]] = set()
+        self._versions: dict[int, int] = {}
+        """What each gradient's version will be after the running pass."""
+        self._changed: set[int] = set()
+        """The weights whose gradients the script changes, as clipping does after reading all."""
         self._users: dict[Place | None, list[Any]] = defaultdict(list)
 
     def before_backward(self, loss: Tensor, place: Place | None) -> None:
@@ -36,9 +40,15 @@ class GradientLook:
                 self._first_values.setdefault(id(weight), _some_of(weight))
         for key in self._reached[place]:
             self._waiting[key].add(place)
+            gradient = self._weights[key].grad
+            self._versions[key] = 0 if gradient is None else gradient._version + 1
 
     def before_update(self, optimizer: Any) -> None:
         self._note_cleared()
+        for key, version in self._versions.items():
+            if (gradient := self._weights[key].grad) is not None and gradient._version > version:
+                self._changed.add(key)
+        self._versions = {}
         for weight in (own for group in optimizer.param_groups for own in group["params"]):
             for place in self._waiting.pop(id(weight), ()):
                 self._used.add((place, id(weight)))
@@ -66,8 +76,9 @@ class GradientLook:
         for place, keys in self._reached.items():
             unused = (
                 k
-                for k in keys
-                if (k in idle or (place, k) in self._thrown) and (place, k) not in self._used
+                for k in keys - self._changed
+                if (k in idle or (k in held and (place, k) in self._thrown))
+                and (place, k) not in self._used
             )
             if self._users[place]:
                 found.append((place, size(place, unused) / whole, self._users[place]))
