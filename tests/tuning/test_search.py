@@ -405,3 +405,12 @@ def test_a_chosen_budget_always_holds_three_rounds(tuned, seconds):
 
     done = tuned(lambda s: (np.inf, np.inf, 1000 * 1.5**s.fused_optimizer), kind=slow, budget=None)
     assert len(done.found.winner.trials) >= 3
+
+
+@pytest.mark.parametrize(("epochs", "is_named"), [(2, True), (10_000, False), (None, False)])
+def test_a_set_up_that_the_scripts_epochs_do_not_repay_is_named(tuned, epochs, is_named, tmp_path):
+    done = tuned(kind=ScriptMachine, gpu=True, allow=["precision"], budget=400)
+    assert done.changes["compile"]
+    done.found.search.trials.target.observed.epochs = epochs
+    text = plain_text(tuning_blocks(done.found, tmp_path / "best.toml"))
+    assert ("Leave compile out of a run as short as this" in text) == is_named
