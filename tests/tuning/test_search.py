@@ -120,7 +120,7 @@ class Machine:
 class ScriptMachine(Machine):
     """Its `seconds` are the script's start, which a fork spares."""
 
-    def __init__(self, *arguments, gpu=False, **options):
+    def __init__(self, *arguments, gpu=False, epochs=None, **options):
         super().__init__(*arguments, **options)
         ref = WorkloadRef("/x/train.py", command=("python", "train.py"))
         self.scenario = Scenario(name="tune", source="", workloads=(ref,))
@@ -128,7 +128,7 @@ class ScriptMachine(Machine):
             self.hardware, self.machine = Hardware(), {"usable_cores": 2}
         places = {"loader": [None], "model": [None], "optimizer": []}
         seen = SimpleNamespace(
-            frameworks=[], evidence={}, uuids=[], places=places, speed="9/s", epochs=None
+            frameworks=[], evidence={}, uuids=[], places=places, speed="9/s", epochs=epochs
         )
         seen.wait_share = 0.8
         launch = Launch(words=ref.command, folder="", timeout=1, setup_timeout=1)
@@ -407,10 +407,19 @@ def test_a_chosen_budget_always_holds_three_rounds(tuned, seconds):
     assert len(done.found.winner.trials) >= 3
 
 
-@pytest.mark.parametrize(("epochs", "is_named"), [(2, True), (10_000, False), (None, False)])
-def test_a_set_up_that_the_scripts_epochs_do_not_repay_is_named(tuned, epochs, is_named, tmp_path):
-    done = tuned(kind=ScriptMachine, gpu=True, allow=["precision"], budget=400)
-    assert done.changes["compile"]
-    done.found.search.trials.target.observed.epochs = epochs
-    text = plain_text(tuning_blocks(done.found, tmp_path / "best.toml"))
-    assert ("Leave compile out of a run as short as this" in text) == is_named
+@pytest.mark.parametrize(
+    ("epochs", "gain", "is_chosen", "is_named"),
+    [
+        (2, 1.5, True, True),
+        (2, 1.1, False, False),
+        (9999, 1.1, True, False),
+        (None, 1.1, True, False),
+    ],
+)
+def test_a_set_up_that_the_scripts_epochs_do_not_repay(tuned, epochs, gain, is_chosen, is_named):
+    def rates(settings):
+        return np.inf, np.inf, 20_000 * (gain if settings.compile else 1)
+
+    done = tuned(rates, kind=ScriptMachine, gpu=True, epochs=epochs, budget=400)
+    assert ("compile" in (done.changes or ())) == is_chosen
+    assert ("Leave compile out of a run as short as this" in done.text) == is_named

@@ -29,7 +29,6 @@ from trainsweep.tuning.script_search import ScriptSearch
 from trainsweep.tuning.snippets import flag_lines, trainer_lines
 
 _FAR_ABOVE = 1.5
-_NOISE_OF_A_SET_UP_SECONDS = 3
 _GO_ON = "To go on from here, repeat the command with tune --resume."
 
 
@@ -70,22 +69,12 @@ def _over_epochs(winner: Finalist, tuning: Tuning, epochs: int | None) -> list[s
 
 def _unpaid(tuning: Tuning, changes: Mapping[str, Any], epochs: int | None) -> list[str]:
     """The changes whose set-up takes longer than they save in this very script."""
-    found = []
-    for key in changes if epochs else ():
-        if (pair := tuning.search.without.get(key)) and pair[0].trial.status == "ok":
-            setup, saved = _set_up_and_saved(*pair)
-            if saved > 0 and (lost := setup - saved * (epochs or 0)) > _NOISE_OF_A_SET_UP_SECONDS:
-                found.append(
-                    f"Leave {key} out of a run as short as this: over the {epochs:,} epochs that"
-                    f" the script asks for, its set-up makes it {lost:,.0f} s slower."
-                )
-    return found
-
-
-def _set_up_and_saved(without: Probe, with_it: Probe) -> tuple[float, float]:
-    """The seconds that a change adds once, and those that it saves in an epoch."""
-    samples = with_it.trial.readings.get("epoch_samples") or 0
-    return with_it.setup_seconds - without.setup_seconds, (without.cost - with_it.cost) * samples
+    return [
+        f"Leave {key} out of a run as short as this: over the {epochs:,} epochs that the script"
+        f" asks for, its set-up makes it {lost:,.0f} s slower."
+        for key, (without, with_it) in tuning.search.without.items()
+        if key in changes and (lost := with_it.seconds_lost(without, epochs))
+    ]
 
 
 def _what_is_left(tuning: Tuning) -> list[Block]:
@@ -294,7 +283,7 @@ def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
     without, with_it = pair
     if without.trial.status != "ok":
         return [name, "needed by the rest", "", "", ""]
-    setup, saved = _set_up_and_saved(without, with_it)
+    setup, saved = with_it.set_up_and_saved(without)
     repay = "0" if setup <= 0 else numbers.count(setup / saved) if saved > 0 else numbers.MISSING
     cores = f"{without.cores:.2f} to {with_it.cores:.2f}"
     return [name, times(without.cost / with_it.cost), cores, f"{setup:+z.1f} s", repay]

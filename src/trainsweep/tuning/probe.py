@@ -11,6 +11,7 @@ from trainsweep.plan.cases import Case
 from trainsweep.plan.settings import AXES, to_flat
 from trainsweep.result.journal import Trial
 
+_NOISE_OF_A_SET_UP_SECONDS = 3
 _MEMORY_READINGS = ("peak_reserved_bytes", "peak_tree_memory_bytes", "peak_host_memory_bytes")
 
 
@@ -67,6 +68,17 @@ class Probe:
     def learns_otherwise(self) -> bool:
         """Whether it must be compared by its time to a score."""
         return any(AXES[key].changes is Change.LEARNING for key in self.changes if key in AXES)
+
+    def set_up_and_saved(self, without: "Probe") -> tuple[float, float]:
+        """The seconds that its changes add once, and those that they save in an epoch."""
+        samples = self.trial.readings.get("epoch_samples") or 0
+        return self.setup_seconds - without.setup_seconds, (without.cost - self.cost) * samples
+
+    def seconds_lost(self, without: "Probe", epochs: int | None) -> float:
+        """By a set-up that these epochs do not repay. 0 if they do, or that cannot be told."""
+        setup, saved = self.set_up_and_saved(without)
+        lost = setup - saved * epochs if epochs and 0 < saved < math.inf else 0
+        return lost if lost > _NOISE_OF_A_SET_UP_SECONDS else 0
 
     def excess(self, limits: ResourceLimits) -> float:
         """How many times over the limits it is. 1 if it is within them."""

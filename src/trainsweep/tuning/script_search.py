@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from trainsweep.optimizations.records import Changes, Stage
 from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import AXES
+from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.probe import Probe
 from trainsweep.tuning.search import Search
 
@@ -68,6 +69,14 @@ class ScriptSearch(Search):
             elif AXES[key].changes is not Change.SPEED or (is_sure and self._beats(seen, best)):
                 best = self._without_idle(seen)
         return best
+
+    def _beats(self, probe: Probe, other: Probe) -> bool:
+        """A lead that may be noise is not worth a set-up that the script's epochs do not repay."""
+        target = self.trials.target
+        epochs = target.observed.epochs if isinstance(target, CommandTarget) else None
+        is_slight = probe.cost < other.cost < _CLEAR_LEAD * probe.cost
+        is_unpaid = is_slight and self._valid(other) and probe.seconds_lost(other, epochs)
+        return not is_unpaid and super()._beats(probe, other)
 
     def _looked_again(self, probe: Probe, best: Probe) -> Probe:
         if best.case == self.baseline.case and best.cost > _CLEAR_LEAD * probe.cost:
