@@ -17,7 +17,7 @@ import ast
 import inspect
 import linecache
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -37,13 +37,19 @@ class Rewritten:
     names: list[str]
     """The variables that the first statements assign, and the rest reads."""
     goes_deeper: bool
+    _made: dict[Any, Any] = field(default_factory=dict)
+    """The last that `of` gave, by its function."""
 
     def of(self, function: Any) -> Any:
         """The function with this code, and its own globals, closure and defaults."""
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        closure = tuple(cells[name] for name in self.code.co_freevars)
-        made = FunctionType(self.code, function.__globals__, None, function.__defaults__, closure)
-        made.__kwdefaults__ = function.__kwdefaults__
+        if (made := self._made.get(function)) is None:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+            closure = tuple(cells[name] for name in self.code.co_freevars)
+            self._made.clear()
+            made = self._made[function] = FunctionType(
+                self.code, function.__globals__, closure=closure
+            )
+        made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return made
 
 
