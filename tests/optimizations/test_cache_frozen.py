@@ -123,13 +123,12 @@ def test_weights_that_nothing_touches_are_not_summed_again(tmp_path):
     assert 0 < sums.call_count < 12
 
 
-def test_its_edit_gives_the_same_outputs(tmp_path):
-    code = trained(tmp_path, partial(train, "backbone"), {}, "watch").waste["frozen"]["code"]
-    model, x = Network("backbone"), torch.randn(70, 3, 24, 24)
-    wanted, dataset = model(x), TensorDataset(x, torch.arange(70))
-    exec(
-        code,
-        names := {"torch": torch, "DataLoader": DataLoader, "model": model, "dataset": dataset},
-    )
-    assert names["dataset"].tensors[0].shape == (70, 32)
-    torch.testing.assert_close(model(names["dataset"].tensors[0]), wanted)
+@pytest.mark.parametrize("kind", ["backbone", "teacher"])
+def test_its_edit_gives_the_same_outputs(kind, device, tmp_path):
+    code = trained(tmp_path, partial(train, kind, device), {}, "watch").waste["frozen"]["code"]
+    model, x = Network(kind).to(device), torch.randn(70, 3, 24, 24)
+    wanted, data = model(x.to(device)), TensorDataset(x, torch.arange(70))
+    exec(code, names := {"torch": torch, "model": model, "data": data})
+    kept = names["data"].tensors[0 if kind == "backbone" else 2].to(device)
+    assert kept.shape == (70, 32 if kind == "backbone" else 2)
+    torch.testing.assert_close(model(kept) if kind == "backbone" else kept, wanted)

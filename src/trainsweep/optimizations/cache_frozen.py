@@ -9,22 +9,24 @@ from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts
 
 _EPOCHS_TO_REPEAT = 1.25
-_IN_ORDER = "DataLoader(dataset, 64, generator=torch.Generator())"
+_IN_ORDER = "torch.utils.data.DataLoader({dataset}, 64, generator=torch.Generator())"
 _WITHIN = f"""\
 # Before the loader is made, where a sample is (x, y) and x goes straight to that part:
-kept = []
-hook = model.get_submodule({{last!r}}).register_forward_hook(lambda _, x, out: kept.append(out))
+kept, part = [], {{model}}.get_submodule({{last!r}})
+hook = part.register_forward_hook(lambda _, x, out: kept.append(out.cpu()))
 with torch.no_grad():
-    labels = [(model(x), y)[1] for x, y in {_IN_ORDER}]
+    in_order = {_IN_ORDER}
+    labels = [({{model}}({{x}}), y)[1] for x, y in in_order]
 hook.remove()
-dataset = torch.utils.data.TensorDataset(torch.cat(kept), torch.cat(labels))
+{{dataset}} = torch.utils.data.TensorDataset(torch.cat(kept), torch.cat(labels))
 for name in {{names}}:
-    model.set_submodule(name, torch.nn.Identity())"""
+    {{model}}.set_submodule(name, torch.nn.Identity())"""
 _WHOLE = f"""\
 # Before the loader is made, where a sample is (x, y). Each batch then brings the output too:
 with torch.no_grad():
-    batches = [(x, y, frozen(x)) for x, y in {_IN_ORDER}]
-dataset = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches)))"""
+    in_order = {_IN_ORDER}
+    batches = [(x, y, {{model}}({{x}}).cpu()) for x, y in in_order]
+{{dataset}} = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches)))"""
 _NO_REPEATS = "The frozen part's input does not repeat."
 _SHARED = "Each of its ranks or replicas gets other samples in each epoch."
 
@@ -77,8 +79,7 @@ class CacheFrozen(CacheOfWork):
             text = f"The frozen part ({part}) computes the same again for a sample that it has seen"
             cure = f"if {part} treats each row by itself, compute its output once and train on that"
             if share >= LEAST_SHARE:
-                own = [names.get(id(each)) for each in chain.parts]
-                code = _WITHIN.format(last=own[-1], names=own) if all(own) else _WHOLE
+                code = _edit(run, chain, [names.get(id(each)) for each in chain.parts])
                 waste = Waste("frozen", text, cure, chain.place, share, ("forward",), code)
                 self._found.append((waste, chain, _sums(chain)))
 
@@ -102,6 +103,22 @@ class CacheFrozen(CacheOfWork):
 
     def fit_share(self, run: ScriptFacts) -> float:
         return float(self._cache.fit_share(run.epoch_samples() or 0)) if self._cache else 0.0
+
+
+def _edit(run: ScriptFacts, chain: Any, names: list[str | None]) -> str:
+    """`names` are those of its parts within their model. A whole model has none."""
+    from trainsweep.runtime.places import users_name
+
+    owners = (own for own in run.models if any(part is chain.parts[0] for part in own.modules()))
+    dataset = run.training_pass.loader.dataset if run.training_pass else None
+    model = users_name(next(owners) if all(names) else chain.parts[0], dataset)
+    return (_WITHIN if all(names) else _WHOLE).format(
+        model=model or ("model" if all(names) else "frozen"),
+        dataset=(dataset is not None and users_name(dataset)) or "dataset",
+        x="x.cuda()" if next(chain.parts[0].parameters()).is_cuda else "x",
+        last=names[-1],
+        names=names,
+    )
 
 
 def _sums(chain: Any) -> Any:

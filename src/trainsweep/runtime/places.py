@@ -62,7 +62,11 @@ def users_line(builder_of: object = None) -> Place | None:
     return None
 
 
-def users_name(value: object) -> str | None:
-    """What the user's running function calls it."""
-    scopes = (own for frame in users_frames()[:1] for own in (frame.f_locals, frame.f_globals))
-    return next((name for scope in scopes for name, own in scope.items() if own is value), None)
+def users_name(value: object, beside: object = None) -> str | None:
+    """What the user's innermost function calls it, of those that also hold `beside`."""
+    for frame in users_frames():
+        held = [*frame.f_locals.items(), *frame.f_globals.items()]
+        names: dict[int, str] = {id(own): name for name, own in reversed(held)}
+        if id(value) in names and (beside is None or id(beside) in names):
+            return names[id(value)]
+    return None
