@@ -146,6 +146,13 @@ def test_a_run_of_one_trial_does_not_keep_the_others_from_being_ranked(tmp_path)
     assert "once has one trial a case, so it is not ranked. - Tuned, b is the fastest" in text
 
 
+def test_runs_of_one_code_are_ranked_whatever_their_datas_fingerprint(tmp_path):
+    runs = suite_run("a"), suite_run("b", 2)
+    for number, run in enumerate(runs):
+        run["trainsweep"]["data"] = {"a": {"kind": "own", "size": 9, "fingerprint": str(number)}}
+    assert "Tuned, b is the fastest" in compared(tmp_path, *runs)
+
+
 def test_a_limit_within_its_own_noise_explains_nothing(tmp_path):
     runs = suite_run("a"), suite_run("b", 1.3)
     for run, rate, torch_version in zip(runs, (4e10, 6e10), ("2.1", "2.2"), strict=True):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trainsweep.analysis.facts import facts
 from trainsweep.analysis.health import health
 from trainsweep.analysis.reliability import is_unsteady
 from trainsweep.analysis.score import joules_per_sample, score_of, why_no_score
@@ -68,14 +67,14 @@ def _ranking(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterato
         elif len(machines) > 1 and _score(machine).low is None:
             yield f"{machine.name} has one trial a case, so it is not ranked."
         else:
-            work = (own for own in facts(machine).items() if own[0].startswith(("code", "data")))
-            by_work[str(sorted(work))].append(machine)
+            # Its code makes its data, whose fingerprint may differ with the JPEG library.
+            by_work[str(sorted(machine.code.items()))].append(machine)
     yield from (
         f"{own.name} is the mean of {own.pooled} files." for own in machines if own.pooled > 1
     )
     if len(by_work) > 1:
         sides = "; ".join(joined([own.name for own in alike]) for alike in by_work.values())
-        yield f"The suite's code or data was edited, so these are ranked apart: {sides}."
+        yield f"The suite's code was edited, so these are ranked apart: {sides}."
     for alike in (own for own in by_work.values() if len(own) > 1):
         for machine in alike:
             if any(is_unsteady(case.trials) for case in machine.cases):
