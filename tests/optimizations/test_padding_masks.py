@@ -112,6 +112,7 @@ def test_a_real_run_cuts_it(code, device, tmp_path, widths):
         ("aux", "torch.tensor(float(number > 6))"),
         ("aux[:, None].to(DEVICE)", "torch.full((4,), float(number > 6))"),
         ("(aux.item() > 6)", "torch.tensor(number)"),
+        ("(aux == 1)[:, None]", "torch.tensor([0, 0, 0, number == 9]).long()"),
         ("(random.random() < 0.4)", "None"),
         ("(1 if (aux == 7).any() else 0)", "torch.full((4,), number)"),
     ],

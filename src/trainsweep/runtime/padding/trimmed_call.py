@@ -22,7 +22,7 @@ _CALLS_TO_FIND_A_MASK = 16
 _LOSS_LOOKS = "The loss looks at the model's outputs for the padding."
 _OUTSIDE = "the script's own code uses an output for each token, which includes the padding"
 _TOO_LATE = "In one step, an output that was read after the update had filler for the padding."
-_MOST_IN_A_ROW = 4
+_MOST_IN_A_ROW, _MOST_KINDS_OF_ROWS = 4, 16
 
 
 class TrimmedCall:
@@ -32,8 +32,8 @@ class TrimmedCall:
         self._calls = self._next_check = self._in_a_row = 0
         self._checked: set[Any] = set()
         """The kinds of padding that were compared."""
-        self._sizes: set[Any] = set()
-        """And the widths, by their power of two and whether they are odd."""
+        self._traits: set[Any] = set()
+        """And the widths, by their power of two and whether they are odd, and the kinds of rows."""
         self._narrowest = math.inf
         """A model may read its first few columns, whatever they hold."""
         self._columns: list[int | None] = []
@@ -111,13 +111,13 @@ class TrimmedCall:
         ):
             self._checked.clear()
         width = cut.end - cut.start
-        size = width.bit_length(), width % 2
-        is_new = size not in self._sizes or width < self._narrowest
+        traits = {(width.bit_length(), width % 2), *_kinds_of_rows(given, cut)}
+        is_new = not traits <= self._traits or width < self._narrowest
         is_due = self._run.is_real and (self._calls >= self._next_check or is_new)
         self._in_a_row = 0 if kind in self._checked else self._in_a_row + 1
         if kind in self._checked and not is_due:
             return True
-        self._sizes.add(size)
+        self._traits |= traits
         self._narrowest = min(self._narrowest, width)
         try:
             if self._in_a_row > _MOST_IN_A_ROW:
@@ -174,6 +174,17 @@ def _option(name: str, leaf: Any, cut: Cut) -> Any:
     if leaf.shape[:1] == (cut.rows,) and (cut.rows > 1 or not leaf.is_floating_point()):
         return leaf.is_floating_point() and bool(leaf.any())
     return digest(leaf)
+
+
+def _kinds_of_rows(given: list[Any], cut: Cut) -> set[str]:
+    """Small whole numbers, one for each row, such as a task's. Some task may use the padding."""
+    return {
+        f"{value} in {leaf}"
+        for leaf, own in enumerate(given)
+        if isinstance(own, Tensor) and own.shape == (cut.rows,) and not own.is_floating_point()
+        for value in own.tolist()
+        if abs(value) < _MOST_KINDS_OF_ROWS
+    }
 
 
 def _filler(tensor: Tensor, cut: Cut, along: int) -> float | None:
