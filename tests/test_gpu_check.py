@@ -85,7 +85,8 @@ def test_the_first_call_fits_in_ten_minutes():
 def test_all_is_on_disk_during_a_part_and_after_a_signal(state, number):
     code = (
         f"print(open({str(state.folder / 'summary.md')!r}).read());"
-        f"import os, time; os.kill({os.getpid()}, {int(number)}); time.sleep(600)"
+        "import os, time; time.sleep(0.5);"  # a signal may cut off the line that is being read
+        f"os.kill({os.getpid()}, {int(number)}); time.sleep(600)"
     )
     assert run(state, program("a", ""), program("b", code), program("c", "")) == 128 + number
     assert statuses(state) == ["passed", "interrupted", "not run"]
