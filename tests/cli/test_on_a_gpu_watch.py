@@ -21,6 +21,7 @@ model = torch.nn.Linear(8, 8).to(sys.argv[1])
 model(torch.ones(4, 8, device=sys.argv[1])).sum().backward()
 for batch in torch.utils.data.DataLoader(Slow(), batch_size=4):
     model(batch.to(sys.argv[1])).sum().backward()
+time.sleep(0.05)  # torch may abort if Python exits while its backward thread tidies up
 """
 # Holds a context on the first GPU, "idle" or "busy", while its other arguments run.
 NEIGHBOUR = """
