@@ -10,7 +10,7 @@ import torch
 from tests.support.waste import same_as_alone, trained
 
 SCRIPT = """
-import random, torch
+import numpy, random, torch, types
 from torch import nn
 
 WIDTH, losses = 24, []
@@ -113,6 +113,8 @@ def test_a_real_run_cuts_it(code, device, tmp_path, widths):
         ("aux[:, None].to(DEVICE)", "torch.full((4,), float(number > 6))"),
         ("(aux.item() > 6)", "torch.tensor(number)"),
         ("(aux == 1)[:, None]", "torch.tensor([0, 0, 0, number == 9]).long()"),
+        ("float(aux)", "numpy.float32(number > 8)"),
+        ("aux.weight", "types.SimpleNamespace(weight=float(number > 8))"),
         ("(random.random() < 0.4)", "None"),
         ("(1 if (aux == 7).any() else 0)", "torch.full((4,), number)"),
     ],

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainsweep.errors import Unsupported
-from trainsweep.runtime.batches import digest, leaves, with_leaves
+from trainsweep.runtime.batches import digest, is_text, leaves, with_leaves
 from trainsweep.runtime.deferred import deferred
 from trainsweep.runtime.machine import is_capturing
 from trainsweep.runtime.model_state import ModelState
@@ -93,25 +93,14 @@ class TrimmedCall:
 
     def _passes(self, model: Any, inputs: Any, cut: Cut) -> bool:
         """Compare at first, for each new kind of input and, in a real run, after any change."""
-        given = leaves(inputs)
-        options = (_option(*own, cut) for own in named_leaves(model, inputs))
-        kind = (
-            cut.start > 0,
-            model.training,
-            len(given),
-            *options,
-            *(
-                (along, _filler(own, cut, along[-1]))
-                for own in given
-                if (along := cut.dimensions(own))
-            ),
-        )
+        arguments = (_signature(name, own, cut) for name, own in named_leaves(model, inputs))
+        kind = (cut.start > 0, model.training, *arguments)
         if self._state is not None and (
             self._state.changed() or self._versions != _versions(model)
         ):
             self._checked.clear()
         width = cut.end - cut.start
-        traits = {(width.bit_length(), width % 2), *_kinds_of_rows(given, cut)}
+        traits = {(width.bit_length(), width % 2), *_kinds_of_rows(leaves(inputs), cut)}
         is_new = not traits <= self._traits or width < self._narrowest
         is_due = self._run.is_real and (self._calls >= self._next_check or is_new)
         self._in_a_row = 0 if kind in self._checked else self._in_a_row + 1
@@ -163,17 +152,18 @@ class TrimmedCall:
         return output
 
 
-def _option(name: str, leaf: Any, cut: Cut) -> Any:
-    """What an argument may switch in the model. Of a value for each row, whether any is set."""
-    if name == "num_items_in_batch":  # by which Hugging Face's models divide their loss
+def _signature(name: str, leaf: Any, cut: Cut) -> Any:
+    """The part of an argument that could change how the model treats the padding."""
+    if along := cut.dimensions(leaf):
+        return along, _filler(leaf, cut, along[-1])
+    # Hugging Face's models only divide their loss by num_items_in_batch.
+    if name == "num_items_in_batch" or is_text(leaf) or callable(leaf):
         return None
-    if not isinstance(leaf, Tensor):
-        return leaf if isinstance(leaf, (int, float, str)) else None
-    if cut.dimensions(leaf):
-        return None
-    if leaf.shape[:1] == (cut.rows,) and (cut.rows > 1 or not leaf.is_floating_point()):
-        return leaf.is_floating_point() and bool(leaf.any())
-    return digest(leaf)
+    has_rows = getattr(leaf, "shape", ())[:1] == (cut.rows,)
+    is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+    if has_rows and (cut.rows > 1 or not is_float):  # such as labels, or a weight for each row
+        return is_float and bool(leaf.any())
+    return digest(leaf, 1)
 
 
 def _kinds_of_rows(given: list[Any], cut: Cut) -> set[str]:
