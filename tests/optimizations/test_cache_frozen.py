@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 from functools import partial
 from unittest import mock
 
@@ -19,10 +20,17 @@ class Centred(nn.Module):
         return x - x.mean(0)
 
 
+class Timed(nn.Module):
+    def forward(self, x):
+        return x * (time.time_ns() > 0)
+
+
 class Network(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        last = {"dropout": nn.Dropout(0.3), "mixes rows": Centred()}.get(kind, nn.Tanh())
+        last = {"dropout": nn.Dropout(0.3), "mixes rows": Centred(), "clock": Timed()}.get(
+            kind, nn.Tanh()
+        )
         self.stem, self.norm, self.act = nn.Conv2d(3, 32, 5), nn.BatchNorm2d(32), nn.ReLU(True)
         self.body = nn.Sequential(nn.Conv2d(32, 32, 5), nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)
         self.requires_grad_(kind == "teacher").train(kind in ("dropout", "batch norm"))
@@ -101,7 +109,12 @@ def test_a_part_that_is_not_or_no_longer_frozen_is_computed(kind, device, tmp_pa
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("average", "still move"), ("mixes rows", "other rows"), ("augmented", "does not repeat")],
+    [
+        ("average", "still move"),
+        ("mixes rows", "other rows"),
+        ("augmented", "does not repeat"),
+        ("clock", "reads the clock"),
+    ],
 )
 def test_it_goes_off_with_the_reason(kind, reason, tmp_path):
     assert reason in same_as_alone(tmp_path, partial(train, kind), "cache_frozen").off

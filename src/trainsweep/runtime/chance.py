@@ -31,7 +31,7 @@ _CLOCK_NAMES = tuple(
 )
 _CONVERTERS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 """Each reads the clock if it gets no more than this many arguments."""
-_CLOCKS = tuple(getattr(time, name) for name in _CLOCK_NAMES)
+CLOCKS = tuple(getattr(time, name) for name in _CLOCK_NAMES)
 _URANDOM = os.urandom
 _DATES = ("now", "utcnow", "today")
 NAMES = (*_CLOCK_NAMES, *_DATES, "seed", "initial_seed", "urandom")
@@ -61,7 +61,7 @@ def chance_in(frame: Any, event: str, called: Any) -> str | None:
     if called is _URANDOM or (name == "seed" and isinstance(owner, torch.Generator)):
         return ENTROPY
     is_date = name in _DATES and isinstance(owner, type) and issubclass(owner, datetime.date)
-    return CLOCK if (is_date or called in _CLOCKS) and is_users(frame.f_code.co_filename) else None
+    return CLOCK if (is_date or called in CLOCKS) and is_users(frame.f_code.co_filename) else None
 
 
 @contextlib.contextmanager

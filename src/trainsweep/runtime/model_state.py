@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainsweep.runtime.chance import CLOCKS
 from trainsweep.runtime.places import is_users
 from trainsweep.runtime.randomness import default_generator, drawn_from, generator_states
 from trainsweep.runtime.state import State
@@ -20,7 +20,7 @@ _GLOBAL_HOOKS = [
     v for k, v in vars(nn.modules.module).items() if k.endswith("_hooks") and "global" in k
 ]
 _OF_THE_HOST: dict[Any, str] = {
-    **dict.fromkeys((time.time, time.perf_counter, time.monotonic), "reads the clock"),
+    **dict.fromkeys(CLOCKS, "reads the clock"),
     print: "prints",
 }
 # A model may hold these, and they change in every step. A call that uses none can ignore them.
