@@ -30,16 +30,14 @@ const limits = ["input", "host", "device", "compute"];
 const values = (key) => [...facts.values()].flatMap(({ fields }) => fields.get(key) ?? []);
 const isNumber = (text) => /^\d+(\.\d+)?$/.test(text ?? "");
 
-// The end of a name will do, or else its start: workers for num_workers, batch for batch_size.
+// The start or the end of a name will do: batch for batch_size, width for args.width.
 function keysFor(name) {
-  const ends = keys.filter((key) => key.endsWith(`_${name}`) || key.endsWith(`.${name}`));
-  const starts = keys.filter((key) => key.startsWith(`${name}_`));
-  return keys.includes(name) ? [name] : name === "batch" || !ends.length ? starts : ends;
+  return keys.includes(name) ? [name] : keys.filter((key) => key.startsWith(`${name}_`) || key.endsWith(`_${name}`) || key.endsWith(`.${name}`));
 }
 
 // The one setting with numbers that a word beside a number means: workers, worker or batch.
 function countedKey(word) {
-  const found = [...keysFor(word), ...keysFor(`${word}s`), ...keys.filter((key) => key.startsWith(`${word}_`))];
+  const found = [...keysFor(word), ...keysFor(`${word}s`)];
   return found.find((key) => values(key).some(isNumber));
 }
 
