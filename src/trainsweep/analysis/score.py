@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from trainsweep.analysis.statistics import rate_interval
+from trainsweep.errors import OUT_OF_BUDGET
 from trainsweep.result.limits import KINDS, Estimate, Score
 from trainsweep.result.records import CaseResult, Result
-
-OVER_BUDGET = "The budget ended before this case."
 
 
 def cases_of(result: Result, kind: str) -> list[CaseResult]:
@@ -16,7 +15,7 @@ def cases_of(result: Result, kind: str) -> list[CaseResult]:
 
 def why_no_score(result: Result) -> str | None:
     """For a run of a suite, as a clause."""
-    if any(case.reason == OVER_BUDGET for case in result.cases):
+    if any(case.reason == OUT_OF_BUDGET for case in result.cases):
         return "its budget ended before each case had a trial. Give it a larger --budget"
     if missing := [case for case in result.cases if not case.rate or case.checked is False]:
         cause = (

@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainsweep.analysis.score import OVER_BUDGET, score_of
-from trainsweep.errors import Edited, InputError, NodeLeft
+from trainsweep.analysis.score import score_of
+from trainsweep.errors import OUT_OF_BUDGET, Edited, InputError, NodeLeft
 from trainsweep.plan.cases import Case
 from trainsweep.result.header import Document, Shard
 from trainsweep.result.journal import Trial
@@ -102,7 +102,7 @@ class Sweep:
                     self._runner.launcher.close()
 
     def _measure_whole_passes(self, end: float) -> None:
-        """A score needs every case, so none is left out, and a pass begins only if it will fit."""
+        """A score needs every case, so a pass after the first begins only if it will fit."""
         with CountedProgress({case.id: self._left(case) for case in self._cases}, end) as progress:
             for number in range(self._plan.scenario.repeats):
                 due = [c for c in self._cases if self._left(c) and len(self.trials_of(c)) == number]
@@ -114,7 +114,7 @@ class Sweep:
                     progress.finished(self._keep(case, trial))
                 self._runner.launcher.close()
             for case in (own for own in self._cases if not self.trials_of(own)):
-                self._leave_out(case, OVER_BUDGET, progress)
+                self._leave_out(case, OUT_OF_BUDGET, progress)
 
     def _measure_until(self, end: float) -> None:
         scenario = self._plan.scenario
