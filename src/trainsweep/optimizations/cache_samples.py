@@ -78,8 +78,8 @@ class CacheSamples(CacheOfWork):
             cache = _probed_cache(run) if run.may_read_samples else None
         except Impure:
             return []
-        index, *names = cache.names_kept(part.first_line) if cache else [""]
-        code = _BY_INDEX.format(index=index, names=", ".join(names)) if names else ""
+        kept = cache and cache.names_kept(part.first_line)
+        code = _BY_INDEX.format(index=kept[0], names=", ".join(kept[1])) if kept else ""
         is_possible = bool(cache) or not run.may_read_samples
         share = part.share * waiting
         return [Waste("samples", text, cure, place, share, ("data",), code, is_possible)]

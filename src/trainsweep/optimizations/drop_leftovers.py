@@ -144,8 +144,8 @@ class DropLeftovers(WasteRemover):
 
         self._has_anomaly = torch.is_anomaly_enabled()
         self._gradients = self._gradients or GradientLook()
-        self._gradients.before_backward(loss, users_line())
-        self._names[users_line()] = users_name(loss) or "loss"
+        self._gradients.before_backward(loss, place := users_line())
+        self._names[place] = users_name(loss) or "loss"
 
     def notice_update(self, run: ScriptFacts, optimizer: Any) -> None:
         self._names[id(optimizer)] = users_name(optimizer) or "optimizer"
@@ -249,10 +249,8 @@ class DropLeftovers(WasteRemover):
                     "unless the script reads them, detach what this pass does not train, or freeze"
                     " it with requires_grad_(False)"
                 )
-                groups = " + ".join(
-                    f"{self._names.get(id(u), 'optimizer')}.param_groups" for u in users
-                )
-                code = _ONLY_ITS_WEIGHTS.format(groups=groups, loss=self._names.get(place, "loss"))
+                groups = " + ".join(f"{self._names[id(u)]}.param_groups" for u in users)
+                code = _ONLY_ITS_WEIGHTS.format(groups=groups, loss=self._names[place])
                 yield Waste(
                     "gradients",
                     text,

@@ -84,13 +84,13 @@ class SampleCache:
         self._least_bytes = min(sizes)
         self.store = SharedStore(self._count, most)
 
-    def names_kept(self, first_line: int | None) -> list[str]:
-        """The index and the variables of the function on this line, if it is the last to split."""
+    def names_kept(self, first_line: int | None) -> tuple[str, list[str]] | None:
+        """The index and the kept variables of this line's `__getitem__`, if the split is in it."""
         for code, split in self._splits.functions.items():
-            if code.co_firstlineno == first_line and not split.goes_deeper:
-                is_read = code.co_name == "__getitem__"
-                return [code.co_varnames[1], *split.names] if is_read else [""]
-        return [""]
+            is_read = (code.co_name, code.co_firstlineno) == ("__getitem__", first_line)
+            if is_read and split.names and not split.goes_deeper:
+                return code.co_varnames[1], split.names
+        return None
 
     def read(self, keys: Sequence[Any]) -> list[Any]:
         """A script without workers sees its own changes at once, so those are looked for first."""

@@ -77,11 +77,15 @@ def _other_texts(masks: Sequence[Mask], given: Sequence[Any]) -> Iterator[Mask]:
     """Labels or ids of the same shape that have their own lengths, as a translation has."""
     known = [mask.tokens(given[mask.leaf]) for mask in masks]
     for leaf, own in enumerate(given):
-        if _may_be_mask(own) and own.shape == known[0].shape and all(m.leaf != leaf for m in masks):
-            if (own == _NO_LABEL).any():
-                yield Mask(leaf, padding_id=_NO_LABEL)
-            elif (ids := _as_ids(leaf, own)) and own.max() > 1:
-                yield from [ids] * (not any(ids.tokens(own).cpu().equal(t.cpu()) for t in known))
+        is_known = any(mask.leaf == leaf for mask in masks)
+        if is_known or not _may_be_mask(own) or own.shape != known[0].shape:
+            continue
+        if (own == _NO_LABEL).any():
+            yield Mask(leaf, padding_id=_NO_LABEL)
+        elif (ids := _as_ids(leaf, own)) and own.max() > 1:  # or it is a mask
+            tokens = ids.tokens(own).cpu()
+            if not any(tokens.equal(other.cpu()) for other in known):
+                yield ids
 
 
 def _as_mask(leaf: int, name: str, own: Tensor, is_named: bool) -> Mask | None:
