@@ -24,23 +24,41 @@ from trainsweep.result.journal import Journal, Trial
 from trainsweep.result.read import read_result
 
 FAULTY = suite.ROOT / "tests" / "support" / "faulty.py"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+# The long switch interval keeps the GIL from the threads that wait for it.
+ENDS_AFTER_A_STEP = """
+import sys, torch
+from trainsweep import Settings, Trainer, Workload
+sys.setswitchinterval(5)
+if {own_group}:
+    torch.distributed.init_process_group("nccl")
+workload = Workload(model=torch.nn.Linear(2, 1), dataset=torch.ones(16, 2),
+                    loss=lambda model, x: model(x).square().mean(), optimizer=torch.optim.RMSprop)
+trainer = Trainer(workload, Settings(batch_size=4, parallel="ddp"))
+for batch in trainer.batches():
+    trainer.step(batch)
+if {own_group}:
+    torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("own_group", [False, True])
+def test_ranks_that_end_right_after_a_step_do_not_abort(tmp_path, own_group):
+    (tmp_path / "mine.py").write_text(ENDS_AFTER_A_STEP.format(own_group=own_group))
+    for _ in range(3):  # it is a race
+        done = spawn("--nproc-per-node=2", "mine.py", cwd=tmp_path, command=TORCHRUN)
+        assert done.returncode == 0, done.stderr
 
 
 def test_two_ranks_give_the_weights_of_one_process_with_one_reduction_an_update(tmp_path):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
     done = spawn(
         "--nproc-per-node=2",
         "-m",
         "tests.support.two_ranks",
         tmp_path,
         cwd=suite.ROOT,
-        command=torchrun,
+        command=TORCHRUN,
     )
     assert done.returncode == 0, done.stderr
     ranks = [torch.load(tmp_path / f"{number}.pt") for number in range(2)]

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -106,7 +107,9 @@ def join(settings: Settings, device: torch.device) -> Group:
             raise Unsupported('parallel = "ddp" needs its ranks. Start the script with torchrun.')
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(minutes=30))
-        atexit.register(_end_threads)
+        atexit.register(_destroy_group)
+    atexit.unregister(_let_threads_finish)  # once, however many trainings the program has
+    atexit.register(_let_threads_finish)
     size = distributed.get_world_size()
     if settings.devices not in ("all", size):
         raise Unsupported(f"devices = {settings.devices}, but torchrun started {size} ranks.")
@@ -115,7 +118,15 @@ def join(settings: Settings, device: torch.device) -> Group:
     return Group(distributed.get_rank(), size, distributed.new_group(backend="gloo"))
 
 
-def _end_threads() -> None:
-    """Those of a process group can abort a program that has finished."""
+def _destroy_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def _let_threads_finish() -> None:
+    """Release the GIL, which gloo's and autograd's threads need to free their last job.
+
+    A thread that still waits for it when Python ends aborts the program. Neither can be joined:
+    autograd's never end, and gloo's outlive their group while the model refers to it.
+    """
+    time.sleep(0.25)
