@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import trainsweep
 from tests.support.commands import COMMAND, ENVIRONMENT, leftovers, on_own_gpus, spawn, words
 from trainsweep.process.confinement import NO_OVERLAY_VARIABLE, landlock_version
 from trainsweep.process.syscalls import can_hold
@@ -278,19 +279,20 @@ print(os.getuid(), sorted(os.listdir("old")))
     with tempfile.TemporaryDirectory(dir="/tmp") as top:
         work = Path(top, "work")
         (work / "outputs").mkdir(parents=True)
+        # Its right to read another's files, below, ends in the trial's user namespace.
+        shutil.copytree(Path(trainsweep.__file__).parent, Path(top, "trainsweep"))
         for name, text in (("train.py", code), ("log.txt", "mine"), ("outputs/b", "mine")):
             (work / name).write_text(text)
         for path in (Path(top), *Path(top).rglob("*")):
             os.chown(path, 4321, group)
             path.chmod(0o2775)
         before = contents(work)
-        # It may read this checkout and its Python, wherever they are, and nothing more.
+        # It may read this Python, wherever it is, and nothing more.
         rights = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
         user = "setpriv", "--reuid=4321", "--regid=4321", "--groups=4322", *rights
         command = [*user, *COMMAND, "run", "--", "/usr/bin/python3", "train.py"]
-        done = subprocess.run(
-            command, cwd=work, env=ENVIRONMENT | {"HOME": top}, capture_output=True, text=True
-        )
+        environment = ENVIRONMENT | {"HOME": top, "PYTHONPATH": top}
+        done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
         assert "Its last lines: 4321 ['a', 'b']" in words(done.stderr)
         assert contents(work) == before
 
