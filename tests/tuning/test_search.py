@@ -343,7 +343,16 @@ def test_a_scripts_likeliest_gains_are_tried_together_and_confirmed_afresh(tuned
 def test_changes_that_are_each_too_small_are_proved_together(tuned):
     done = tuned(small_gains, kind=ScriptMachine)
     assert done.changes == {"fused_optimizer": True, "channels_last": True}
-    assert done.text.count("only with the rest") == 2
+    assert done.text.count("not told apart") == 2
+
+
+def test_a_large_gain_that_was_never_tried_alone_is_not_said_to_need_the_rest(tuned):
+    def rates(s):
+        return np.inf, np.inf, 1000 * (5 if s.fused_optimizer else 1)
+
+    done = tuned(rates, kind=ScriptMachine, seconds=10, budget=30)
+    assert [len(cell) for cell, _ in done.machine.tried] == [0, 2]
+    assert "fused_optimizer not told apart" in done.text
 
 
 @pytest.mark.parametrize("loss", [0.3, 0.9])

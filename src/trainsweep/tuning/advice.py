@@ -278,8 +278,8 @@ def _gain(finalist: Finalist, tuning: Tuning) -> str:
 
 
 def _row(name: str, pair: tuple[Probe, Probe] | None) -> list[str]:
-    if pair is None:
-        return [name, "only with the rest", "", "", ""]
+    if pair is None:  # its gain was too small to show, or no time was left to try without it
+        return [name, "not told apart", "", "", ""]
     without, with_it = pair
     if without.trial.status != "ok":
         return [name, "needed by the rest", "", "", ""]
