@@ -1,5 +1,6 @@
 """The package as a stranger installs it: outside the checkout, beside files of their own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zipfile
 import pytest
 
 from trainsweep import suite
+from trainsweep.plan.sources import fingerprint, hash_files
 
 pytestmark = pytest.mark.slow
 CLEAN = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -57,6 +59,8 @@ def test_it_works_in_a_folder_with_its_own_pytest_set_up(wheel, tmp_path, source
     (work / "pytest.ini").write_text("[pytest]\naddopts = --their-option")
     command = python.with_name("trainsweep")
     assert "small_cnn" in run(command, "run", "smoke", "--out=r.json", cwd=work)
+    code = json.loads((work / "r.json").read_text())["trainsweep"]["code"]
+    assert code["small_cnn"] == fingerprint(hash_files([str(suite.workloads()["small_cnn"])]))
     assert (work / run(command, "report", "r.json", "--out=page", cwd=work).strip()).exists()
     # On a busy machine the gate would judge nothing, which says nothing of the install.
     quiet = (work / "r.json").read_text().replace('"disturbed"', '"ignored"')

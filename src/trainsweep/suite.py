@@ -5,6 +5,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parent
 ROOT = _PACKAGE / "_suite" if (_PACKAGE / "_suite").is_dir() else _PACKAGE.parents[1]
 BENCHMARKS = ROOT / "benchmarks"
+SUITES = ROOT / "models" / "suites"
 VERSIONS = {"hardware": "gpu-1", "hardware-cpu": "cpu-1"}
 """The scenarios that give a score. Only scores of one version are compared."""
 

@@ -20,7 +20,7 @@ from trainsweep.result.read import parse_result
 from trainsweep.run.request import Request, resolve_scenario
 from trainsweep.training.flops import count_flops
 
-SUITES = suite.ROOT / "models" / "suites"
+SUITES = suite.SUITES
 
 
 @pytest.fixture
@@ -227,13 +227,17 @@ def test_a_case_is_held_against_its_own_precision_and_devices(amp, readings, sha
 
 @pytest.mark.slow
 def test_a_cpu_gets_a_score_and_limits_in_a_file_that_names_nobody(tmp_path):
-    done = spawn("run", "hardware", "--device=cpu", "--repeats=1", "--out=a.json", cwd=tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("# Some machines load such a file.")
+    command = "run", "hardware", "--device=cpu", "--repeats=1", "--out=a.json"
+    done = spawn(*command, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{suite.ROOT / 'src'}")
     assert "Score on the suite cpu-1" in done.stdout, done.stderr
     document = json.loads(text := (tmp_path / "a.json").read_text())
     assert set(document["trainsweep"]["score"]["tuned"]) == {"value", "low", "high"}
     assert document["trainsweep"]["limits"]["memory_bytes_per_second"] > 1e8
     assert all(case["extra_info"]["matmul_share"] > 0 for case in document["benchmarks"])
     assert not any(str(folder) in text for folder in (suite.ROOT, tmp_path))
+    reference = suite.ROOT / "results" / "reference" / "hardware-epyc-2-cores.json"
+    assert document["trainsweep"]["code"] == json.loads(reference.read_text())["trainsweep"]["code"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import trainsweep
+from trainsweep import suite
 from trainsweep.errors import Diverged, InputError, RankFailed, Unsupported
 from trainsweep.process.causes import KERNEL_TOO_LARGE, OUT_OF_MEMORY, known_cause
 from trainsweep.process.jobs import Failure
@@ -71,7 +72,9 @@ def _located(message: str, traceback_text: str, *, show_code: bool) -> str:
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_THE_USERS) and "-packages/" not in file
+    """The built-in workloads stand for a user's, whether they are installed or in a checkout."""
+    is_library = file.startswith(_NOT_THE_USERS) or "-packages/" in file
+    return not is_library or file.startswith(f"{suite.ROOT}/models/")
 
 
 def users_line(traceback_text: str, *, show_code: bool) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from trainsweep import suite
 from trainsweep.data.images import PilImages
 from trainsweep.data.photos import DecodedPhotos
 from trainsweep.data.text import Windows
@@ -41,8 +42,10 @@ def describe_device(wanted: str) -> DeviceFacts:
     return DeviceFacts(**found, torch=torch_facts(), other_accelerator=unused)
 
 
-def _users_modules() -> set[str]:
+def _users_modules(workload: str) -> set[str]:
     own = filter(is_users, sources.loaded_files())
+    if Path(workload).parent == suite.SUITES:  # what else a machine loads must not part its scores
+        return {file for file in own if Path(file).parent == suite.SUITES}
     roots = [root for root in sys.path if Path(root).is_absolute() and is_users(f"{root}/")]
     return sources.with_imports(own, roots, is_users)
 
@@ -51,7 +54,7 @@ def describe_workload(job: Job, task: DescribeWorkload, channel: Channel) -> Wor
     assert job.workload is not None
     check_arguments(job.workload, list(task.arguments))
     workload, _, device = workload_for(job)
-    files = sources.hash_files(_users_modules())
+    files = sources.hash_files(_users_modules(job.workload.file))
     known = WorkloadFacts(
         baseline=to_flat(workload.baseline),
         arg_defaults=argument_defaults(job.workload),
