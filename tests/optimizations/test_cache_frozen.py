@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support.waste import same_as_alone, step, trained
 from trainsweep.runtime.caches import frozen_state
+from trainsweep.runtime.caches.frozen_look import FrozenLook
 
 
 class Centred(nn.Module):
@@ -43,6 +44,10 @@ class Network(nn.Module):
         return self.head(features + early.mean((2, 3)) if self.kind == "skip" else features)
 
 
+def doubled(module, x, out):
+    return 2 * out
+
+
 def train(kind, device="cpu", epochs=4):
     data = TensorDataset(torch.randn(30, 3, 24, 24), torch.randint(2, (30,)))
     model, losses, loader = Network(kind).to(device), [], DataLoader(data, 8, True)
@@ -61,6 +66,10 @@ def train(kind, device="cpu", epochs=4):
             model.stem.weight.data[0, 0, 0, 0] += 1
         if epoch == 2 and kind == "starts to train":
             model.train()
+        if epoch == 2 and kind == "gets a hook":
+            model.stem.register_forward_hook(doubled)
+        if kind == "moves each epoch":
+            model.stem.weight.data.mul_(0.9)
         for x, y in loader:
             x, y = (x + torch.randn(()) if kind == "augmented" else x).to(device), y.to(device)
             if is_teacher:
@@ -111,6 +120,8 @@ def test_a_part_that_is_not_or_no_longer_frozen_is_computed(kind, device, tmp_pa
     ("kind", "reason"),
     [
         ("average", "still move"),
+        ("moves each epoch", "still move"),
+        ("gets a hook", "has changed"),
         ("mixes rows", "other rows"),
         ("augmented", "does not repeat"),
         ("clock", "reads the clock"),
@@ -145,3 +156,11 @@ def test_its_edit_gives_the_same_outputs(kind, device, tmp_path):
     kept = names["data"].tensors[0 if kind == "backbone" else 2].to(device)
     assert kept.shape == (70, 32 if kind == "backbone" else 2)
     torch.testing.assert_close(model(kept) if kind == "backbone" else kept, wanted)
+
+
+def test_beside_compile_it_says_that_they_do_not_work_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda call: call)
+    monkeypatch.setattr(FrozenLook, "chains", lambda _: [])  # as within a compiled model
+    settings = {"cache_frozen": True, "compile": True}
+    off = trained(tmp_path, partial(train, "backbone", epochs=1), settings).off
+    assert "It does not work together with compile." in off

@@ -35,6 +35,8 @@ class Optimization:
     """Whether a line or two switch it on in one's own code."""
     moves_data: ClassVar[bool] = False
     """Whether it changes the way that data comes, so that other changes deserve another try."""
+    rivals: ClassVar[tuple[str, ...]] = ()
+    """The settings beside which it takes no effect."""
     acts_early: ClassVar[bool] = False
     """Whether it acts before the training begins, so that a script must start afresh for it."""
     first_trial_seconds: ClassVar[float] = 0.0

@@ -9,6 +9,7 @@ from trainsweep.optimizations.remover import LEAST_SHARE, CacheOfWork
 from trainsweep.optimizations.run import ScriptFacts
 
 _EPOCHS_TO_REPEAT = 1.25
+_CALLS_TO_STAY_CHANGED = 4
 _IN_ORDER = "torch.utils.data.DataLoader({dataset}, 64, generator=torch.Generator())"
 _WITHIN = f"""\
 # Before the loader is made, where a sample is (x, y) and x goes straight to that part:
@@ -28,15 +29,20 @@ with torch.no_grad():
     batches = [(x, y, {{model}}({{x}}).cpu()) for x, y in in_order]
 {{dataset}} = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches)))"""
 _NO_REPEATS = "The frozen part's input does not repeat."
+_CHANGED = (
+    "The frozen part has changed: its mode, its hooks, which weights train, or an attribute or a"
+    " variable that it reads."
+)
 _SHARED = "Each of its ranks or replicas gets other samples in each epoch."
 
 
 class CacheFrozen(CacheOfWork):
     setting = "cache_frozen"
+    rivals = ("compile", "cuda_graph")
     nothing = "no costly part of its models is frozen, and gets the same input in every epoch"
     idle_cause = (
         "no costly part of its models is frozen. One with dropout or BatchNorm in training mode is"
-        " not, and a compiled one cannot be reached"
+        " not, nor is one that reads a variable that changes. A compiled one cannot be reached"
     )
 
     def __init__(self, value: Any) -> None:
@@ -68,6 +74,8 @@ class CacheFrozen(CacheOfWork):
             self._cache = FrozenCache(
                 chains, run.free_bytes, lambda why: run.refusals.setdefault(self.setting, why)
             )
+        elif rival := next((key for key in self.rivals if run.wanted.get(key)), None):
+            run.refusals[self.setting] = f"It does not work together with {rival}."
 
     def _note(self, run: ScriptFacts) -> None:
         names = {id(part): name for model in run.models for name, part in model.named_modules()}
@@ -89,10 +97,14 @@ class CacheFrozen(CacheOfWork):
 
     def after_update(self, run: Any, optimizer: Any) -> None:
         chains = list(self._cache.chains.values()) if self._cache else []
-        if chains and not self.hits(run):
+        if chains and all(chain.changed_calls >= _CALLS_TO_STAY_CHANGED for chain in chains):
+            self._cache.stop(_CHANGED)
+        elif chains and not self.hits(run):
             most = _EPOCHS_TO_REPEAT * (run.epoch_samples() or float("inf"))
             if all(chain.misses > most or (chain.is_full and not run.loader) for chain in chains):
-                self._cache.stop(_NO_REPEATS)
+                from trainsweep.runtime.caches.chain import MOVES
+
+                self._cache.stop(MOVES if any(own.has_moved for own in chains) else _NO_REPEATS)
 
     def in_effect(self, run: Any) -> bool:
         chains = self._cache.chains.values() if self._cache else ()

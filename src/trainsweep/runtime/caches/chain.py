@@ -18,6 +18,7 @@ from trainsweep.runtime.randomness import torch_states
 _MOST_STORES = 4  # each is for one shape of input, and one precision
 _CALLS_BETWEEN_CHECKS = 4096  # of a hit against a miss
 _PLAIN = (type(None), bool, int, float, str)
+MOVES = "The weights of the part without gradients, or other tensors that it reads, still move."
 _MIXES_ROWS = "A row of the frozen part's output depends on the other rows in its batch."
 
 
@@ -29,7 +30,9 @@ class Chain:
         self.hits = self.misses = self._calls_with_hits = 0
         self.is_full = False
         self._state = FrozenState(parts)
-        self._has_moved = False
+        self.has_moved = False
+        self.changed_calls = 0
+        """The latest calls in a row in which it was not as it had been at first."""
 
     def compute(self, inputs: Any, count: int | None = None) -> Any:
         """Run the first `count` modules, or all."""
@@ -42,7 +45,8 @@ class Chain:
     def result(self, inputs: Any, spare_bytes: Callable[[Tensor], float]) -> Any:
         """What `compute` gives. Raises `Unsupported` once it is known that keeping will not do."""
         batched = _batched(inputs)
-        if not batched or self._state.changed():  # as a validation's `eval()` does, for a while
+        self.changed_calls = self.changed_calls + 1 if self._state.changed() else 0
+        if not batched or self.changed_calls:  # as with a validation's `eval()`, for a while
             return self.compute(inputs)
         self._follow_weights()
         context = _context(inputs, batched)
@@ -71,10 +75,10 @@ class Chain:
     def _follow_weights(self) -> None:
         """Weights that are loaded once empty the cache. Those that keep moving end it."""
         if self._state.have_weights_moved():
-            if self._has_moved and not self._calls_with_hits:
-                raise Unsupported("The weights of the part that gets no gradients still move.")
+            if self.has_moved and not self._calls_with_hits:
+                raise Unsupported(MOVES)
             self.stores, self._state = {}, FrozenState(self.parts)
-            self._has_moved, self._calls_with_hits = True, 0
+            self.has_moved, self._calls_with_hits = True, 0
 
     def _fill(self, store: RowStore, inputs: Any, keys: list[int], spare: float) -> list[Any]:
         """Compute the rows that are missing. Returns the batch's result in a list, if it has it."""

@@ -59,7 +59,10 @@ def compare(
             kept = [own.narrow(n, cut.start, width) if n else own for own, n in zip(whole, columns)]
             found, wanted = (_gradient(tensors(side), weights) for side in (short, kept))
         if settled.changed():
-            raise Unsupported("Each call changes the model's attributes, so it cannot be tried.")
+            raise Unsupported(
+                "Each call changes the model's attributes, or a variable of its code or its hooks,"
+                " so it cannot be tried."
+            )
         if not are_alike(short, kept, is_half=is_half):
             raise Unsupported(_RANDOM if is_random else _LOOKS.format("its results"))
         if not are_alike(short_buffers, buffers, is_half=is_half):
