@@ -432,3 +432,37 @@ def test_a_set_up_that_the_scripts_epochs_do_not_repay(tuned, epochs, gain, is_c
     done = tuned(rates, kind=ScriptMachine, gpu=True, epochs=epochs, budget=400)
     assert ("compile" in (done.changes or ())) == is_chosen
     assert ("Leave compile out of a run as short as this" in done.text) == is_named
+
+
+class FrozenBackbone(ScriptMachine):
+    """Its first epoch is a little slower than the baseline's, and fills the cache."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        waste = {"is_removable": True, "share": 0.9, "code": "", "place": None, "cure": "keep it"}
+        self.facts(None).evidence["cache_frozen"] = {"waste": [waste]}
+
+    def trial(self, case, number, deadline, min_time=0):
+        found = super().trial(case, number, deadline)
+        if case.settings.cache_frozen:
+            found.readings["first_epoch_samples_per_second"] = 900
+        return found
+
+
+@pytest.mark.parametrize(("gain", "chosen"), [(10, "cache_frozen"), (1.3, "cuda_graph")])
+def test_a_frozen_parts_cache_is_tried_in_place_of_its_rivals(tuned, gain, chosen):
+    def rates(s):
+        return np.inf, np.inf, 1000 * gain**s.cache_frozen * 3**s.cuda_graph
+
+    done = tuned(rates, kind=FrozenBackbone, gpu=True, budget=400)
+    assert {"cache_frozen", "cuda_graph"} & set(done.changes) == {chosen}
+    cached = [cell for cell, _ in done.machine.tried if cell.get("cache_frozen")]
+    assert cached
+    assert not any(cell.get("compile") or cell.get("cuda_graph") for cell in cached)
+
+
+def test_filling_a_cache_is_set_up_that_epochs_must_repay(tuned):
+    done = tuned(lambda s: (np.inf, np.inf, 1000 * 10**s.cache_frozen), kind=FrozenBackbone)
+    seconds, epochs = re.search(r"\+([\d.]+) s ([\d.]+)", done.text).groups()
+    assert float(seconds) == pytest.approx(50_000 / 900 - 5, abs=1)
+    assert epochs == "1.1"

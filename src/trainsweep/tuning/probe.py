@@ -57,6 +57,14 @@ class Probe:
         return sum(readings.get(key) or 0 for key in ("setup_seconds", "compile_seconds"))
 
     @property
+    def filling_seconds(self) -> float:
+        """What its first epoch takes beyond a later one, as when it fills a cache."""
+        readings, later = self.trial.readings, self.trial.seconds_per_sample
+        if not (later and (first := readings.get("first_epoch_samples_per_second"))):
+            return 0.0
+        return float(max(1 / first - later, 0) * (readings.get("epoch_samples") or 0))
+
+    @property
     def checked(self) -> bool | None:
         return self.trial.readings.get("checked")
 
@@ -72,7 +80,8 @@ class Probe:
     def set_up_and_saved(self, without: "Probe") -> tuple[float, float]:
         """The seconds that its changes add once, and those that they save in an epoch."""
         samples = self.trial.readings.get("epoch_samples") or 0
-        return self.setup_seconds - without.setup_seconds, (without.cost - self.cost) * samples
+        ours, theirs = (own.setup_seconds + own.filling_seconds for own in (self, without))
+        return ours - theirs, (without.cost - self.cost) * samples
 
     def seconds_lost(self, without: "Probe", epochs: int | None) -> float:
         """By a set-up that these epochs do not repay. 0 if they do, or that cannot be told."""

@@ -11,7 +11,7 @@ from trainsweep.plan.axes import Change
 from trainsweep.plan.settings import AXES
 from trainsweep.run.command_target import CommandTarget
 from trainsweep.tuning.probe import Probe
-from trainsweep.tuning.search import Search
+from trainsweep.tuning.search import Search, with_move
 
 _CLOSE = 1.8  # two single trials of one case have been this far apart
 _CLEAR_LEAD = 1.15
@@ -36,7 +36,7 @@ class ScriptSearch(Search):
         for option, *_ in self._moves(start, Stage.FIRST, Stage.USUAL):
             is_fed = any(AXES[key].feeds for key in found)
             if not (is_fed and AXES[next(iter(option))].feeds):
-                found = option | found
+                found = with_move(option, found)
         return found
 
     def _together(self, start: Probe) -> Probe:

@@ -99,14 +99,14 @@ class Search:
                 return best
             tried.append((move, feed))
             for changes in move:
-                merged = best.changes | changes
+                merged = with_move(best.changes, changes)
                 best = self._better(best, changes) or best
                 known = self.trials.probes.get(self.trials.case(merged).id)
                 if known is not None and self._valid(known):
                     break
 
     def _better(self, best: Probe, move: Changes) -> Probe | None:
-        changes = best.changes | move
+        changes = with_move(best.changes, move)
         probe = self.trials.probe(changes, best) if self.trials.is_new(changes) else None
         if probe is None:
             return None
@@ -180,6 +180,16 @@ class Search:
             self.target = first.scores[0]
         learned = self.trials.ask(probe.case, Learn(self.target, most), seed)
         return math.inf if isinstance(learned, Failure) else learned.epochs or math.inf
+
+
+def with_move(changes: Changes, move: Changes) -> Changes:
+    """The move takes the place of any change that does not work together with it."""
+    pairs = [{kind.setting, rival} for kind in OPTIMIZATIONS for rival in kind.rivals]
+    return {
+        key: value
+        for key, value in changes.items()
+        if not any({key, new} in pairs for new in move if move[new])
+    } | move
 
 
 def _data_path(probe: Probe) -> list[object]:
