@@ -118,3 +118,11 @@ def test_every_case_that_a_budget_left_out_is_named_and_so_are_too_few_trials():
     text = " ".join(plain_text(ranked_blocks(found)).split())
     assert all(f"[num_workers={n}]" in text for n in range(5, 10))
     assert "left out 5 of 6 cases, and had time for only 3 trials" in text
+
+
+@pytest.mark.parametrize(("gain", "is_best"), [(1.004, False), (1.03, True)])
+def test_a_gain_under_one_percent_is_the_same_speed(gain, is_best):
+    rates = [100] * 8 + [97] * 7
+    faster = [100 * gain] * 8 + [101 * gain] * 7
+    found = result(case(rates), case(faster, {"fused_optimizer": True}))
+    assert (rank(found)[0].leader(Change.SPEED) is not None) == is_best

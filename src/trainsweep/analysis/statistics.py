@@ -18,6 +18,7 @@ ALPHA = 0.05
 LEAST_TRIALS = 5  # within a budget. At 5% of noise, two show a gain of 1.6 in one run of four
 SAME_WITHIN = 0.1
 """Two speeds count as the same if their ratio's interval reaches no further than this from 1."""
+_LEAST_DIFFERENCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,12 @@ class Ratio:
 
     @property
     def differs(self) -> bool:
-        return self.p_value is not None and self.p_value < ALPHA
+        return self.p_value is not None and self.p_value < ALPHA and not self.is_slight
+
+    @property
+    def is_slight(self) -> bool:
+        """Too close to 1 to call a gain or a loss, however steady the trials."""
+        return abs(self.value - 1) < _LEAST_DIFFERENCE
 
     @property
     def is_same(self) -> bool:
@@ -82,4 +88,5 @@ def significant_after_fdr(ratios: Sequence[Ratio]) -> list[bool]:
     """
     p_values = sorted(ratio.p_value for ratio in ratios if ratio.p_value is not None)
     passed = [p for rank, p in enumerate(p_values, start=1) if p < ALPHA * rank / len(p_values)]
-    return [r.p_value is not None and r.p_value <= max(passed, default=-1) for r in ratios]
+    most = max(passed, default=-1)
+    return [r.p_value is not None and r.p_value <= most and not r.is_slight for r in ratios]
