@@ -66,6 +66,10 @@ def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: Kno
         phase = "worker_start"
     if phase in ("forward", "backward") and not (line["beneath"] or "backward" in line["phases"]):
         phase = "other"  # plain Python within a model
+    if phase == "other" and ".backward(" in code:
+        phase = "backward"
+    if phase == "other" and "zero_grad(" in code:  # doing it less often would train otherwise
+        return "set_to_none=True" if "False" in code else "larger batches, which learn differently"
     if phase in BY_HAND:
         return _for_phase(phase, training)
     if ".replay(" in code:
