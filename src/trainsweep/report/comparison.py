@@ -161,7 +161,7 @@ def _column(machine: Result, first: Result, *, stacked: bool, mixed: bool) -> di
             ratio = _ratio(ratios[case.id], differs[case.id]) + ("*" if unlike else "")
             cells[case.id] = (value, ratio) if stacked else f"{value}  {ratio:<19}"
         else:
-            cells[case.id] = value if stacked or machine is first else f"{value}  {'':<19}"
+            cells[case.id] = value if stacked or not ratios else f"{value}  {'':<19}"
     return cells
 
 

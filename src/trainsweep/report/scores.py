@@ -88,7 +88,10 @@ def _ranking(machines: Sequence[Result], prices: Mapping[str, float]) -> Iterato
 def limit_rows(limits: Mapping[str, Any]) -> dict[str, str]:
     """Each measured limit in words, by its name."""
     rates = limits.get(MATMUL, {}).items()
-    rows = {f"matrix multiplication in {key}": f"{rate / 1e12:,.4g} TFLOP/s" for key, rate in rates}
+    rows = {
+        f"matrix multiplication in {key}": f"{numbers.rate(rate / 1e12)} TFLOP/s"
+        for key, rate in rates
+    }
     for key, (name, unit, size) in _LIMITS.items():
         rows |= {name: f"{numbers.rate(limits[key] / size)} {unit}"} if limits.get(key) else {}
     return rows
