@@ -61,6 +61,11 @@ def test_it_works_in_a_folder_with_its_own_pytest_set_up(wheel, tmp_path, source
     assert "small_cnn" in run(command, "run", "smoke", "--out=r.json", cwd=work)
     code = json.loads((work / "r.json").read_text())["trainsweep"]["code"]
     assert code["small_cnn"] == fingerprint(hash_files([str(suite.workloads()["small_cnn"])]))
+    if source == "wheel":
+        run(command, "run", "hardware-cpu", "--repeats=1", "--out=suite.json", cwd=work)
+        files = work / "suite.json", suite.ROOT / "results/reference/hardware-epyc-2-cores.json"
+        ours, shipped = (json.loads(file.read_text())["trainsweep"]["code"] for file in files)
+        assert ours == shipped
     assert (work / run(command, "report", "r.json", "--out=page", cwd=work).strip()).exists()
     # On a busy machine the gate would judge nothing, which says nothing of the install.
     quiet = (work / "r.json").read_text().replace('"disturbed"', '"ignored"')

@@ -1,6 +1,7 @@
 """From an exception to a status and a sentence, with the user's line in place of our stack."""
 
 import contextlib
+import os
 import re
 import sysconfig
 import traceback
@@ -74,7 +75,7 @@ def _located(message: str, traceback_text: str, *, show_code: bool) -> str:
 def is_users(file: str) -> bool:
     """The built-in workloads stand for a user's, whether they are installed or in a checkout."""
     is_library = file.startswith(_NOT_THE_USERS) or "-packages/" in file
-    return not is_library or file.startswith(f"{suite.ROOT}/models/")
+    return not is_library or os.path.normpath(file).startswith(f"{suite.ROOT}/models/")
 
 
 def users_line(traceback_text: str, *, show_code: bool) -> str | None:

@@ -42,10 +42,14 @@ def describe_device(wanted: str) -> DeviceFacts:
     return DeviceFacts(**found, torch=torch_facts(), other_accelerator=unused)
 
 
+def _is_in_suite(file: str) -> bool:
+    return Path(file).resolve().parent == suite.SUITES.resolve()
+
+
 def _users_modules(workload: str) -> set[str]:
     own = filter(is_users, sources.loaded_files())
-    if Path(workload).parent == suite.SUITES:  # what else a machine loads must not part its scores
-        return {file for file in own if Path(file).parent == suite.SUITES}
+    if _is_in_suite(workload):  # what else a machine loads must not part its scores
+        return set(filter(_is_in_suite, own))
     roots = [root for root in sys.path if Path(root).is_absolute() and is_users(f"{root}/")]
     return sources.with_imports(own, roots, is_users)
 
