@@ -134,7 +134,7 @@ def test_shards_at_once_warn_of_each_other_and_merge(folder):
 
 def test_a_full_disk_is_reported_and_the_finished_trials_stay(folder):
     def limit():  # on this process alone: room for the journal's header and a trial or two
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (11_000, 11_000))
 
     with start(*RUN, cwd=folder, preexec_fn=limit) as run:
         errors = run.communicate(timeout=300)[1]
