@@ -1,7 +1,6 @@
 """From an exception to a status and a sentence, with the user's line in place of our stack."""
 
 import contextlib
-import os
 import re
 import sysconfig
 import traceback
@@ -10,11 +9,11 @@ from pathlib import Path
 import torch
 
 import trainsweep
-from trainsweep import suite
 from trainsweep.errors import Diverged, InputError, RankFailed, Unsupported
 from trainsweep.process.causes import KERNEL_TOO_LARGE, OUT_OF_MEMORY, known_cause
 from trainsweep.process.jobs import Failure
 from trainsweep.result.readings import Readings
+from trainsweep.runtime.places import is_installed_workload
 
 _FRAME = re.compile(r'^ *File "([^"]+)", line (\d+).*\n(?: {4,}(\S.*))?', re.MULTILINE)
 _NOT_THE_USERS = (
@@ -73,9 +72,8 @@ def _located(message: str, traceback_text: str, *, show_code: bool) -> str:
 
 
 def is_users(file: str) -> bool:
-    """The built-in workloads stand for a user's, whether they are installed or in a checkout."""
     is_library = file.startswith(_NOT_THE_USERS) or "-packages/" in file
-    return not is_library or os.path.normpath(file).startswith(f"{suite.ROOT}/models/")
+    return not is_library or is_installed_workload(file)
 
 
 def users_line(traceback_text: str, *, show_code: bool) -> str | None:

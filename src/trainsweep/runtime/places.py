@@ -25,8 +25,13 @@ def _folders(torch: str) -> tuple[str, ...]:
     return tuple(f"{own}/" for own in (sysconfig.get_path("stdlib"), ours, Path(torch).parent))
 
 
+def is_installed_workload(file: str) -> bool:
+    """The built-in workloads stand for a user's, though a wheel puts them among the libraries."""
+    return "/trainsweep/_suite/" in file
+
+
 def is_users(file: str, libraries: tuple[str, ...] | None = None) -> bool:
-    if "/trainsweep/_suite/" in file:  # the built-in workloads stand for a user's
+    if is_installed_workload(file):
         return True
     generated = file.startswith("<") or "/torchinductor_" in file or "/compiled-" in file
     return not (
