@@ -33,12 +33,9 @@ class Ratio:
 
     @property
     def differs(self) -> bool:
-        return self.p_value is not None and self.p_value < ALPHA and not self.is_slight
-
-    @property
-    def is_slight(self) -> bool:
-        """Too close to 1 to call a gain or a loss, however steady the trials."""
-        return abs(self.value - 1) < _LEAST_DIFFERENCE
+        """Whether it is beyond the noise, and far enough from 1 to call a gain or a loss."""
+        is_slight = abs(self.value - 1) < _LEAST_DIFFERENCE
+        return self.p_value is not None and self.p_value < ALPHA and not is_slight
 
     @property
     def is_same(self) -> bool:
@@ -88,5 +85,4 @@ def significant_after_fdr(ratios: Sequence[Ratio]) -> list[bool]:
     """
     p_values = sorted(ratio.p_value for ratio in ratios if ratio.p_value is not None)
     passed = [p for rank, p in enumerate(p_values, start=1) if p < ALPHA * rank / len(p_values)]
-    most = max(passed, default=-1)
-    return [r.p_value is not None and r.p_value <= most and not r.is_slight for r in ratios]
+    return [r.differs and (r.p_value or 0) <= max(passed, default=-1) for r in ratios]
