@@ -10,6 +10,7 @@ from trainsweep.plan.next_steps import KnownTraining, moves
         ("trainer.fit(model)", ["scaler"], "fused=True"),
         ("static.copy_(x)", [None], "pin_memory"),
         ("graph.replay()", [], "a cheaper model"),
+        ("scheduler.step()", [], "if the training does not depend on it"),
         ("optimizer.zero_grad()", [], "larger batches"),
         ("optimizer.zero_grad(set_to_none=False)", [], "set_to_none=True"),
         ("cross_entropy(model(x), y).backward()", [], "bf16"),

@@ -78,7 +78,7 @@ def remedy_for_line(line: Mapping[str, Any], waits: Sequence[Any], training: Kno
         return "do without the copy, or copy only the rows that are needed"
     if re.search(r"\b(print|log\w*|write\w*|add_\w+)\(", code):
         return "log less often"
-    return "do it less often, or on whole tensors"
+    return "do it on whole tensors, or less often if the training does not depend on it"
 
 
 def _for_phase(phase: str, training: KnownTraining) -> str:
